@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from recpod.keys.buckets import kernel
 from recpod.schema import LOW_SECONDS, Layout
 
 
@@ -75,7 +75,7 @@ def make_layout(
     return Layout(positions, times, request_times, timed)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _plan(lengths: np.ndarray, by_length: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     left = np.zeros(length + 1, np.int64)
     for size in lengths:
@@ -100,7 +100,7 @@ def _plan(lengths: np.ndarray, by_length: np.ndarray, length: int) -> tuple[np.n
     return order, bounds[: rows + 1]
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _fill(
     firsts: np.ndarray,
     lengths: np.ndarray,

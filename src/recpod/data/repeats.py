@@ -4,6 +4,7 @@ import numba
 import numpy as np
 
 from recpod.data.spool import Scratch, zeros
+from recpod.keys.buckets import kernel
 from recpod.schema import Repeats
 
 
@@ -27,7 +28,7 @@ def candidate_repeats(
     return Repeats(*codes) if recency else Repeats(codes[0], None, None)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def count_repeats(items: np.ndarray, starts: np.ndarray, size: int) -> int:
     """The events whose user has had their item before."""
     last, count = np.full(size, -1), 0
@@ -47,7 +48,7 @@ def own_repeats(
     )
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _own(
     items: np.ndarray, times: np.ndarray, starts: np.ndarray, size: int, codes: np.ndarray
 ) -> np.ndarray:
@@ -72,7 +73,7 @@ def _code(x: int) -> int:
     return min((np.float32(1 + x).view(np.int32) >> 20) - (127 << 3), 255)  # type: ignore[return-value]
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _count(
     items: np.ndarray,
     times: np.ndarray,

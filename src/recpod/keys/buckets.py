@@ -9,6 +9,7 @@ key. A key whose bucket is full goes to the next. This layout and `hashed` are s
 import numba
 import numpy as np
 
+from recpod.kernel_cache import cached_njit
 from recpod.keys.machine import address_of, first_equal, load_uint32, prefetch, scale
 
 ABSENT, DELETED = -2, -1
@@ -17,8 +18,8 @@ KEYS_PER_BUCKET = 2.8
 AHEAD, _FAR = 16, 64
 """Keys between asking for a cache line and reading it."""
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
-uncounted = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+kernel = cached_njit(nogil=True, error_model="numpy")
+uncounted = cached_njit(nogil=True, error_model="numpy", _nrt=False)
 """A kernel that makes no array, and so passes arrays on without counting references."""
 inlined = numba.njit(inline="always", error_model="numpy")
 

@@ -1,7 +1,4 @@
-"""Machine instructions that Numba has no name for. Addresses are int64.
-
-Numba's cache watches only a kernel's own file: after changing this one, delete `__pycache__`.
-"""
+"""Machine instructions that Numba has no name for. Addresses are int64."""
 
 from typing import Any
 

@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from recpod.kernel_cache import cached_njit
 from recpod.ops.vectors import (
     LANES,
     REGISTER,
@@ -27,9 +28,8 @@ from recpod.ops.vectors import (
 
 Array = np.ndarray
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
-"""It allocates nothing, so its slices count no references. Numba's cache watches only a kernel's
-own file: after changing one that it calls, delete `__pycache__`."""
+kernel = cached_njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+"""It allocates nothing, so its slices count no references."""
 _INNER: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _INNER |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 part, inlined = numba.njit(**_INNER), numba.njit(**_INNER, forceinline=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numba
 import numpy as np
 import scipy.optimize
 import scipy.sparse
@@ -11,6 +10,7 @@ import scipy.special
 from recpod.data import spool
 from recpod.data.events import EventLog
 from recpod.data.histories import Catalogue, Histories
+from recpod.keys.buckets import kernel
 from recpod.metrics.ranks import MISS
 from recpod.schema import Seen
 
@@ -51,7 +51,7 @@ def counting_ranks(
     return {name: _ranks(*given, *weights) for name, weights in ways.items()}
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _ranks(
     items: np.ndarray,
     starts: np.ndarray,

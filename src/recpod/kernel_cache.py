@@ -1,0 +1,88 @@
+"""Numba kernels whose cached machine code follows the source.
+
+Numba's own cache watches only the file that defines a kernel. It misses a change to a function
+that the kernel calls, or to a constant that it reads, in any other file.
+"""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import xxhash
+from numba.core import caching
+
+_PACKAGE = Path(__file__).parent
+# Python's own parser would be several times slower, in every process that starts.
+_IMPORT = re.compile(r"^(?:from|import) (recpod[\w.]*)(?: import (\([^)]*\)|.*))?", re.MULTILINE)
+
+
+def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`numba.njit` with a cache. Every cached kernel of the package is made by this."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        dispatcher = numba.njit(**options)(function)
+        # Numba raises this if it can write to no folder. Each process then compiles for itself.
+        with contextlib.suppress(RuntimeError):
+            dispatcher._cache = _Cache(function)
+        return dispatcher
+
+    return decorate
+
+
+def imported_files(file: Path) -> set[Path]:
+    """`file`, and the package's files that its top-level imports reach, directly or not."""
+    reached, waiting = {file}, [file]
+    while waiting:
+        new = _read(waiting.pop()).imports - reached
+        reached |= new
+        waiting += new
+    return reached
+
+
+class _Source(NamedTuple):
+    digest: bytes
+    imports: set[Path]
+
+
+@functools.cache
+def _read(file: Path) -> _Source:
+    """Read once, since a process keeps the code that it imported when the file changes."""
+    content = file.read_bytes()
+    imports = set()
+    for module, names in _IMPORT.findall(content.decode()):
+        path = _PACKAGE.joinpath(*module.split(".")[1:])
+        if path.is_dir():
+            files = [path / f"{name}.py" for name in ("__init__", *re.findall(r"\w+", names))]
+            imports |= {each for each in files if each.exists()}
+        else:
+            imports.add(path.with_suffix(".py"))
+    return _Source(xxhash.xxh3_64_digest(content), imports)
+
+
+@functools.cache
+def _digest_with_imports(file: Path) -> str:
+    digests = sorted(_read(each).digest for each in imported_files(file))
+    return xxhash.xxh3_64_hexdigest(b"".join(digests))
+
+
+class _NamedBySource(caching.CompileResultCacheImpl):
+    """The digest is in the files' names, so that old and new code never write to the same file."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._digest = _digest_with_imports(Path(function.__code__.co_filename))
+        super().__init__(function)
+
+    def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        return f"{super().get_filename_base(fullname, abiflags)}.{self._digest}"
+
+
+class _Cache(caching.FunctionCache):
+    _impl_class = _NamedBySource
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not fail the kernel's caller
+            super().save_overload(signature, compiled)
