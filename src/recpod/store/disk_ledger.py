@@ -136,7 +136,7 @@ class DiskLedger(Ledger):
         if not self.needs_keeping:
             return cost > max(LEAST_LOG_BYTES, self.start.count * self.spec.row_bytes // 16)
         wanted = cost > LEAST_LOG_BYTES or self.start.checksum is not None
-        return wanted and self._claim() is not None
+        return wanted and self._claim()
 
     def compact(self) -> None:
         start = replace(self.start, count=self.count, positions=self.positions, adopted=None)
@@ -168,10 +168,13 @@ class DiskLedger(Ledger):
             finally:
                 holder.release()
 
-    def _claim(self) -> rocks.Holder | None:
+    def _claim(self) -> bool:
+        """Threads may claim at once, and the one that gets nothing must not undo the other."""
         if self.needs_keeping and not self._holder:
-            self._holder = rocks.Holder.claim(self._database, self.spec, self.identity)
-        return self._holder
+            holder = rocks.Holder.claim(self._database, self.spec, self.identity)
+            if holder:
+                self._holder = holder
+        return bool(self._holder)
 
     @property
     def _database(self) -> Path:

@@ -10,11 +10,13 @@ import logging
 import secrets
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from recpod.errors import RecpodError
 from recpod.store.changes import Mark, Update
+from recpod.store.locks import PATIENCE
 from recpod.store.redis_layout import (
     ANYTHING,
     EVICTED,
@@ -85,11 +87,14 @@ class RedisTier(Tier):
             self._try(layout.write(p, marks, (keys[at], rows[at])) for p, at in parts)
 
     def push(self, table: Keeping) -> None:
-        """A failure leaves it stale, for `keep` to report and mend."""
+        """A failure leaves it stale, for `keep` to report and mend.
+
+        A keeper may be writing this very update, which takes as long as the update is large. The
+        writer waits for that. The lock of a keeper that died expires by itself.
+        """
         with contextlib.suppress(RecpodError):
             if not self._link.failing:
-                with self._locked("update", self._link.deadline) as token:
-                    self._publish(table, self._catch_up(table, token))
+                self._update(table, PATIENCE)
 
     def keep(self, table: Keeping) -> None:
         """On opening, only a mistake by the user is an error."""
@@ -151,20 +156,30 @@ class RedisTier(Tier):
         if current and info and info["mark"] == str(mark) and not resized:
             self._take("")
             return
-        with contextlib.suppress(_InTheWayError), self._locked("update", 0) as token:
-            if not resized and (caught := self._catch_up(table, token)):
-                self._publish(table, caught)
-                return
         if holder := self._take(""):
             raise _InTheWayError(f"Another store, {holder}, keeps other rows of it in Redis.")
-        with contextlib.suppress(_InTheWayError), self._locked("fill", 0) as token:
-            self._pause = min(2 * self._pause + 1, 300)  # in case this fails, as a full Redis does
-            self._resume = time.monotonic() + self._pause
-            if not info and not any(state.mark for state in states):
-                self._check_foreign(table)
-            self._fill(table, token, resized)
-            self._publish(table, self._catch_up(table, token))
-            self._pause = self._resume = 0.0
+        # Whoever has the lock is doing this work. Writers do not wait for a fill, so one starts
+        # only when the log has proved not to be enough, and their updates are fetched after it.
+        with contextlib.suppress(_InTheWayError):
+            if not resized and self._update(table, 0):
+                return
+            with self._locked("fill", 0) as token:
+                self._pause = min(2 * self._pause + 1, 300)  # in case it fails, as a full one does
+                self._resume = time.monotonic() + self._pause
+                if not info and not any(state.mark for state in states):
+                    self._check_foreign(table)
+                self._fill(table, token, resized)
+                self._pause = self._resume = 0.0
+            self._update(table, self._link.deadline)
+
+    def _update(self, table: Keeping, patience: float) -> bool:
+        """Bring Redis to the table's version from the log. False if that does not reach."""
+        with self._locked("update", patience) as token:
+            info = read_info(self._link, self._spec.tag)  # which refuses a later format
+            mark = self._catch_up(table, token)
+            if mark is not None:
+                self._publish(table, mark, info)
+        return mark is not None
 
     def _check_foreign(self, table: Keeping) -> None:
         """Rows that HPS left may hold streamed updates that no file has."""
@@ -258,10 +273,9 @@ class RedisTier(Tier):
         link.all([layout.write(p, marks, partial=left < 0) for p, left in room.items()])
         self._rows = sum(state.rows for state in layout.states())
 
-    def _publish(self, table: Keeping, mark: Mark | None) -> None:
+    def _publish(self, table: Keeping, mark: Mark, info: dict[str, Any] | None) -> None:
         """For those who read Redis alone: the version, and the keys that their caches must drop."""
-        info = read_info(self._link, self._spec.tag)
-        if mark is None or (info and info["mark"] == str(mark)):
+        if info and info["mark"] == str(mark):
             return
         with table.steady() as ledger:
             if ledger.mark != mark:  # its writer, or the next round, will publish that

@@ -8,21 +8,27 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from recpod.errors import RecpodError, import_extra
 from recpod.store.changes import Chunk, Mark, chunk_rows
+from recpod.store.locks import PATIENCE, BusyError
 from recpod.store.rows import Rows
 from recpod.store.spec import Spec, as_bytes, from_bytes
 
 BLOCK_CACHE_BYTES = 1 << 26
 """For each table."""
 _SST_BYTES = 1 << 28
+_SST_FORMAT = 5
+"""The newest that HPS's RocksDB 6.29 reads."""
+_DATA_FILES = (".sst", ".log", ".blob")
+T = TypeVar("T")
 
 
 def is_database(path: Path) -> bool:
@@ -33,8 +39,8 @@ def families(path: Path) -> list[str]:
     """Without the default one."""
     if not is_database(path):
         return []
-    with _failing(path):
-        return [name for name in _library().Rdict.list_cf(str(path)) if name != "default"]
+    names = _at_one_manifest(path, lambda: _library().Rdict.list_cf(str(path)))
+    return [name for name in names if name != "default"]
 
 
 class Family:
@@ -120,7 +126,7 @@ class Holder:
                     named = {name: _options() for name in ["default", *families(path)]}
                     with _failing(path):
                         _OPEN[path] = _Database(_library().Rdict(str(path), _options(), named))
-                except OSError:
+                except (OSError, BusyError):
                     return None
             free = spec.tag not in _OPEN[path].tags and _OPEN[path].process == os.getpid()
             return cls(path, spec, identity) if free else None
@@ -202,22 +208,63 @@ def _options() -> Any:
     options = library.Options(raw_mode=True)
     options.create_if_missing(True)
     options.optimize_for_point_lookup(BLOCK_CACHE_BYTES >> 20)
+    options.set_block_based_table_factory(_sst_options())
     options.set_compression_type(library.DBCompressionType.none())  # floats do not compress
-    options.set_keep_log_file_num(4)
+    return options
+
+
+def _sst_options() -> Any:
+    """Those of `optimize_for_point_lookup`, in a format that HPS can still open."""
+    library = _library()
+    options = library.BlockBasedOptions()
+    options.set_format_version(_SST_FORMAT)
+    options.set_checksum_type(library.ChecksumType.crc32c())
+    options.set_data_block_index_type(library.DataBlockIndexType.binary_and_hash())
+    options.set_bloom_filter(10, False)
+    options.set_block_cache(library.Cache(BLOCK_CACHE_BYTES))
     return options
 
 
 def _read_only(path: Path, tag: str) -> Any:
-    """The holder may delete a file while this opens, so it gets a few tries."""
     library, named = _library(), {"default": _options(), tag: _options()}
     if not is_database(path):
         raise OSError(f"{path} holds no RocksDB database")
     arguments = str(path), _options(), named, library.AccessType.read_only()
-    for _ in range(4):
-        with contextlib.suppress(OSError), _failing(path):
-            return library.Rdict(*arguments)
-    with _failing(path):
-        return library.Rdict(*arguments)
+    return _at_one_manifest(path, lambda: library.Rdict(*arguments))
+
+
+def _at_one_manifest(path: Path, read: Callable[[], T]) -> T:
+    """What `read` returns or raises, from a call during which the holder retired no file.
+
+    A reader opens the manifest first and the write-ahead logs second. If the holder flushes a log
+    in between, RocksDB reports no error, and the reader lacks that log's rows. No lock can hold a
+    flush back, since RocksDB starts them by itself, but each one grows the manifest.
+    """
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        before = _file_states(path)
+        try:
+            with _failing(path):
+                result = read()
+        except OSError:
+            if before <= _file_states(path):
+                raise
+        else:
+            if before <= _file_states(path):
+                return result
+    raise BusyError(f"RocksDB at {path} kept changing for {PATIENCE:g} seconds. Try again.")
+
+
+def _file_states(path: Path) -> set[tuple[str, int]]:
+    """The name of each file that opening reads, with its size if it is a manifest."""
+    states = set()
+    for file in path.iterdir():
+        if file.name.startswith("MANIFEST-"):
+            with contextlib.suppress(FileNotFoundError):
+                states.add((file.name, file.stat().st_size))
+        elif file.suffix in _DATA_FILES or file.name.startswith("OPTIONS-"):
+            states.add((file.name, 0))
+    return states
 
 
 def _pairs(cursor: Any) -> Iterator[tuple[bytes, bytes]]:
