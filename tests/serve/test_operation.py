@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import ssl
@@ -227,13 +228,14 @@ def test_workers_share_the_tables_and_every_decision_and_outlive_a_death(
         return {(reply["version"], reply["items"][0]["id"]) for reply in replies}
 
     def mapped(pid):
+        """The files of the ranking model's tables but the first, which the other model has too."""
         lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-        return {line.split()[4] for line in lines if "rows/1" in line and "emb_vector" in line}
+        return {line.split()[4] for line in lines if re.search("tables/[1-9]/emb_vector", line)}
 
     flags = "--workers", 2, "--model-control-mode", "explicit", "--load-model", "*"
     with serving(tmp_path, *flags) as server:
         ((_, top),), (child,) = answers(), children_of(server.process)
-        assert len(mapped(child)) == 4 and mapped(child) == mapped(server.process.pid)
+        assert len(mapped(child)) == 3 and mapped(child) == mapped(server.process.pid)
         assert {metric(server, "nv_inference_count", model="m") for _ in range(10)} == {40}
         recpod.export(popular_run, tmp_path, "m")
         assert send(server, "/v2/repository/models/m/load", b"")[0] == 200
@@ -241,6 +243,8 @@ def test_workers_share_the_tables_and_every_decision_and_outlive_a_death(
         ((version, second),) = answers()
         assert version == "2" and second != top
         before = metric(server, "nv_inference_count", model="m")
+        shutil.rmtree(tmp_path / "rows/1")  # the successor needs neither of these
+        (tmp_path / "m/2/dense.safetensors").write_bytes(b"")
         os.kill(child, signal.SIGKILL)
         eventually(lambda: set(children_of(server.process)) - {child})
         assert 0 < metric(server, "nv_inference_count", model="m") < before  # so both had served

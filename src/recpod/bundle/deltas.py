@@ -5,11 +5,11 @@ assembled in the cache, where that manifest's checksums prove it equal to a full
 """
 
 import contextlib
-import fcntl
+import hashlib
 import json
 import os
-import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,11 +18,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from recpod.atomic import publishing, remove, write_json
+from recpod.atomic import write_json
+from recpod.bundle.cache import CachedFolder
 from recpod.errors import RecpodError, WriteError, quote
 from recpod.keys.index import KeyIndex
 from recpod.storage.folder import MANIFEST
-from recpod.storage.mirror import cache_folder
 from recpod.store import memory
 from recpod.store.changes import Chunk
 from recpod.store.files import INDEX, KEYS, VECTORS, write_files
@@ -33,6 +33,7 @@ MOST_IN_A_ROW = 64
 _SOURCES, _CHUNK_ROWS = "sources.parquet", 1 << 16
 _KEYS, _VECTORS = "changed_keys", "changed_rows"
 """Not named as a whole table's files, so that nothing takes them for one."""
+TABLE_FILES = _SOURCES, _KEYS, _VECTORS
 Read = Callable[[np.ndarray], Chunk]
 
 
@@ -84,37 +85,25 @@ def write_rest(
     write_json(draft / FILE, {"format": FORMAT, "base": base, "base_sha256": base_seal})
 
 
-def assemble(version: Path, manifest: Mapping[str, Any]) -> tuple[Path, Callable[[], None]]:
-    """The whole bundle, which processes share; and what lets go of it."""
-    versions, root = [version, *chain(version)], cache_folder("assembled")
-    whole = root / re.sub("[^0-9a-f]", "", manifest["sha256"])
+def assemble(version: Path, manifest: Mapping[str, Any]) -> CachedFolder:
+    """The whole bundle. Whoever opens it verifies its checksums."""
+    versions = [version, *chain(version)]
     for name in _rest(manifest):
-        (version / name).stat()  # or a missing file would pass for a cache that cannot be written
+        if not (version / name).is_file():  # or it would pass for a cache that cannot be written
+            raise RecpodError(f"{version} is damaged: it lacks {name}. Copy or export it again.")
+
+    def fill(draft: Path) -> None:
+        _copy_rest(version, draft, manifest)
+        for entry in manifest["tables"]:
+            write_files(draft / entry["folder"], _chunks(versions, entry, draft), str(version))
+
+    key = hashlib.sha256(os.fsencode(version.resolve() / manifest["sha256"])).hexdigest()
+    return CachedFolder(key, fill)
+
+
+def _chunks(versions: list[Path], entry: Mapping[str, Any], scratch: Path) -> Iterator[Chunk]:
     try:
-        root.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise WriteError(f"Cannot write {root}: {error.strerror}. Set XDG_CACHE_HOME.") from None
-    with _locked(root, fcntl.LOCK_EX):  # whoever holds it only copies local files
-        _sweep(root)
-        if not whole.exists():
-            with publishing(whole) as draft:
-                _copy_rest(version, draft, manifest)
-                for entry in manifest["tables"]:
-                    write_files(draft / entry["folder"], _chunks(versions, entry), str(version))
-        held = os.open(whole, os.O_RDONLY)
-        fcntl.flock(held, fcntl.LOCK_SH)
-
-    def release() -> None:
-        os.close(held)
-        with contextlib.suppress(OSError), _locked(root, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            _sweep(root)
-
-    return whole, release
-
-
-def _chunks(versions: list[Path], entry: Mapping[str, Any]) -> Iterator[Chunk]:
-    try:
-        read = _reader(versions, entry["name"])
+        read = _reader(versions, entry["name"], scratch)
         for first in range(0, entry["rows"], _CHUNK_ROWS):
             yield read(np.arange(first, min(first + _CHUNK_ROWS, entry["rows"])))
     except (OSError, ValueError, LookupError, pa.ArrowException) as error:
@@ -124,7 +113,7 @@ def _chunks(versions: list[Path], entry: Mapping[str, Any]) -> Iterator[Chunk]:
         ) from None
 
 
-def _reader(versions: list[Path], table: str) -> Read:
+def _reader(versions: list[Path], table: str, scratch: Path) -> Read:
     """What gives keys and rows by position, in the first of `versions`."""
     entry = {own["name"]: own for own in _manifest(versions[0])["tables"]}[table]
     folder, count = versions[0] / entry["folder"], entry["rows"]
@@ -133,11 +122,11 @@ def _reader(versions: list[Path], table: str) -> Read:
         sources = pyarrow.parquet.ParquetFile(folder / _SOURCES).read()["row"].to_numpy()
         changed = np.flatnonzero(sources < 0)
         count, names = len(changed), (_KEYS, _VECTORS)
-    keys = memory.mapped(folder / names[0], (count,), np.int64)
-    rows = memory.mapped(folder / names[1], (count, 4 * entry["width"]), np.uint8)
+    keys = _mapped_copy(folder / names[0], (count,), np.int64, scratch)
+    rows = _mapped_copy(folder / names[1], (count, 4 * entry["width"]), np.uint8, scratch)
     if count == entry["rows"]:
         return lambda at: (keys[at], rows[at])
-    older = _reader(versions[1:], table)
+    older = _reader(versions[1:], table, scratch)
 
     def read(at: np.ndarray) -> Chunk:
         own, found = sources[at] < 0, []
@@ -148,6 +137,20 @@ def _reader(versions: list[Path], table: str) -> Read:
         return found[0], found[1]
 
     return read
+
+
+def _mapped_copy(file: Path, shape: tuple[int, ...], dtype: type, scratch: Path) -> np.ndarray:
+    """Mapping the file itself would end the process if someone truncated it meanwhile."""
+    with file.open("rb") as source, tempfile.NamedTemporaryFile(dir=scratch) as copy:
+        try:
+            shutil.copyfileobj(source, copy)
+            copy.flush()
+        except OSError as error:
+            raise WriteError(f"Cannot copy {file} to {scratch}: {error.strerror}.") from None
+        try:
+            return memory.mapped(Path(copy.name), shape, dtype)
+        except ValueError:
+            raise ValueError(f"{file} has the wrong size") from None
 
 
 def _copy_rest(source: Path, to: Path, manifest: Mapping[str, Any]) -> None:
@@ -165,20 +168,3 @@ def _manifest(version: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads((version / MANIFEST).read_bytes()))
     return {}
-
-
-def _sweep(root: Path) -> None:
-    """Delete what no process holds."""
-    for folder in root.iterdir():
-        with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            remove(folder)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -102,24 +101,17 @@ class Bundle:
 
     def __init__(self, path: Path) -> None:
         self.source = self.path = path
-        try:
-            self.manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
-            self._verify_manifest()
-            with contextlib.ExitStack() as held:
-                if (path / deltas.FILE).exists():
-                    self.path, release = deltas.assemble(path, self.manifest)
-                    held.callback(weakref.finalize(self, release))
-                self._verify_files()
-                held.pop_all()
-        except OSError as error:
-            raise self.damaged(f"{error.filename}: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise self.damaged(f"{MANIFEST} is not a manifest") from None
+        self.manifest = read_manifest(path)
+        with contextlib.ExitStack() as on_failure:
+            if (path / deltas.FILE).exists():
+                self._assembled = deltas.assemble(path, self.manifest)
+                self.path = self._assembled.path
+                on_failure.callback(self._assembled.release)
+            self._verify_files()
+            on_failure.pop_all()
 
     def damaged(self, cause: str) -> RecpodError:
-        return RecpodError(
-            f"The bundle {self.source} is damaged: {cause}. Copy or export it again."
-        )
+        return _damaged(self.source, cause)
 
     def dense(self) -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(self.path / DENSE)
@@ -164,24 +156,39 @@ class Bundle:
         entry = next(each for each in self.manifest["tables"] if each["name"] == table)
         return entry, Spec.of("bundle/table", entry["width"], dtype=entry["dtype"])
 
-    def _verify_manifest(self) -> None:
-        manifest = self.manifest
+    def _verify_files(self) -> None:
+        for name, checksum in self.manifest["files"].items():
+            try:
+                if _sha256(self.path / name) != checksum:
+                    raise self.damaged(f"{name} does not match its checksum")
+            except OSError as error:
+                raise self.damaged(f"{error.filename}: {error.strerror}") from None
+
+
+def read_manifest(bundle: Path) -> dict[str, Any]:
+    """Verified, as are the names of the files in it, but not those files' contents."""
+    try:
+        manifest: dict[str, Any] = json.loads((bundle / MANIFEST).read_bytes())
         if (manifest["format"], manifest["key_scheme"]) != (FORMAT, KEY_SCHEME):
             raise RecpodError(
-                f"The bundle {self.path} has format {quote(manifest['format'])} and keys "
+                f"The bundle {bundle} has format {quote(manifest['format'])} and keys "
                 f"{quote(manifest['key_scheme'])}, and this recpod reads format {FORMAT} and keys "
                 f"{KEY_SCHEME!r}. Upgrade recpod."
             )
         if manifest["sha256"] != _seal(manifest):
-            raise self.damaged(f"{MANIFEST} does not match its own checksum")
-        for name in [*manifest["files"], *(entry["folder"] for entry in manifest["tables"])]:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise self.damaged(f"it names {quote(name)}, which is outside it")
+            raise _damaged(bundle, f"{MANIFEST} does not match its own checksum")
+        for name in [*manifest["files"].keys(), *(entry["folder"] for entry in manifest["tables"])]:
+            if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+                raise _damaged(bundle, f"it names {quote(name)}, which is outside it")
+    except OSError as error:
+        raise _damaged(bundle, f"{error.filename}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise _damaged(bundle, f"{MANIFEST} is not a manifest") from None
+    return manifest
 
-    def _verify_files(self) -> None:
-        for name, checksum in self.manifest["files"].items():
-            if _sha256(self.path / name) != checksum:
-                raise self.damaged(f"{name} does not match its checksum")
+
+def _damaged(bundle: Path, cause: str) -> RecpodError:
+    return RecpodError(f"The bundle {bundle} is damaged: {cause}. Copy or export it again.")
 
 
 def is_run_or_bundle(path: Path) -> bool:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 import shutil
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
@@ -15,12 +14,13 @@ from recpod.bundle import repository
 from recpod.errors import RecpodError, quote, suggest
 from recpod.serve import metrics, model_config, statistics
 from recpod.serve.decisions import Decisions, keys_of
-from recpod.serve.loading import Plan, steps_of
+from recpod.serve.loading import Plan, Version, steps_of
 from recpod.serve.model_config import ModelConfig
+from recpod.serve.pins import Pins, check_swap
 from recpod.serve.record import RETIRED, Record
 from recpod.serve.refusal import RefusedError
 from recpod.serve.settings import LOAD_SECONDS, Settings
-from recpod.serve.source import Source, version_in, write_upload
+from recpod.serve.source import Source, write_upload
 from recpod.serve.statistics import Snapshot
 from recpod.serve.worker import STARTING
 
@@ -36,6 +36,7 @@ class Control:
         self.workers: list[Any] = []
         self._models: dict[str, Record] = {}
         self._loading, self._decisions = asyncio.Lock(), Decisions(source, self._all)
+        self._pins = Pins()
         self._failures: Counter[str] = Counter()
         self._needed: set[str] = set()
         """Models that failed at the start. The server is not ready until they serve or go."""
@@ -83,8 +84,6 @@ class Control:
                     raise RecpodError(problem)
                 await worker.withdraw(name, keys_of(model.withdrawn))
                 await worker.commit(name)
-                if await worker.seals(name) != await self.workers[0].seals(name):
-                    raise RecpodError(f"The files of {name} changed since it was loaded. Load it.")
             self.workers.append(worker)
             await self._tell_readiness()
 
@@ -146,13 +145,14 @@ class Control:
         async with self._turn():
             model, plan = self._served(name)
             folders = await asyncio.to_thread(self._folders, name, model.uploaded)
-            state = await self._decisions.read(name, model)
+            state = await self._decisions.read(name)
             usable = [n for n in state.usable(folders) if model.unavailable.get(str(n)) in RETIRED]
             earlier = [n for n in usable if n < max(plan.versions)]
             if version is None and not earlier:
                 raise RecpodError(f"{name} has no good version before {max(plan.versions)}.")
             if version is not None and version not in folders:
                 raise RecpodError(f"{name} has no version {version}. It has {list(folders)}.")
+            await self._decisions.check_writable(name)
             config, wanted = ModelConfig.FromString(plan.config), [version] if version else earlier
             while True:  # a version that was never served may turn out to be bad
                 seals = await asyncio.to_thread(state.rolled_back_to, wanted.pop(), folders)
@@ -163,15 +163,19 @@ class Control:
                 except RecpodError:
                     if not wanted:
                         raise
-            saved = await self._decisions.change(
-                name, model, lambda now: replace(now, rolled_back=seals)
-            )
-            return {"name": name, "versions": list(map(str, self.serving[name])), "saved": saved}
+            try:
+                await self._decisions.change(
+                    name, model, lambda now: replace(now, rolled_back=seals)
+                )
+            except RecpodError:
+                await self._bring(name, config, list(plan.versions), folders, strict=True)
+                raise
+            return {"name": name, "versions": list(map(str, self.serving[name])), "saved": True}
 
     async def withdraw(self, name: str, items: list[str], restore: bool) -> dict[str, Any]:
         model, _ = self._served(name)
-        saved = await self._decisions.withdraw(name, model, items, restore)
-        return {"name": name, "withdrawn": len(model.withdrawn), "saved": saved}
+        await self._decisions.withdraw(name, model, items, restore)
+        return {"name": name, "withdrawn": len(model.withdrawn), "saved": True}
 
     async def withdrawn(self, name: str) -> list[str]:
         return sorted(self._served(name)[0].withdrawn)
@@ -204,6 +208,7 @@ class Control:
         return metrics.exposition(await self._snapshot(), self._failures)
 
     def close(self) -> None:
+        self._pins.release()
         for model in self._models.values():
             model.remove_upload()
 
@@ -255,13 +260,16 @@ class Control:
 
         If one fails, others stand in only where the model would otherwise have none, or where the
         newest is good. With `strict`, none do. After a rollback, a policy that picks no version
-        gives way to the newest left.
+        gives way to the newest left. A served version whose files have gone bad stays as it is.
         """
         model, problems, plan = self._models[name], dict[int, str](), None
-        fresh = secrets.token_hex(8) if "hps" in (config.backend, config.platform) else ""
+        serving, kept = model.plan.versions if model.plan else {}, dict[int, Version]()
+        # A rollback is the operator's word, here or on another server, whatever the signature.
+        rolled_past = max(serving, default=0) in folders.keys() - usable
+        replaced = None if strict or rolled_past or not serving else serving[max(serving)]
 
         def pick() -> list[int]:
-            good = [number for number in usable if number not in problems]
+            good = [number for number in usable if number not in problems or number in kept]
             return model_config.chosen_versions(config, good) or (good[-1:] if rolled else [])
 
         wanted = pick()
@@ -269,14 +277,16 @@ class Control:
             while numbers := pick():
                 if problems and (strict or (model.plan and wanted[-1] in problems)):
                     break
-                versions = {n: await asyncio.to_thread(version_in, folders[n]) for n in numbers}
-                versions = {n: own._replace(stamp=own.stamp + fresh) for n, own in versions.items()}
-                model.loading, trial = numbers, Plan(name, config.SerializeToString(), versions)
-                found = {n: p for own in await self._all("prepare", trial) for n, p in own.items()}
-                if not found:
+                model.loading = numbers
+                chosen = {number: kept.get(number, folders[number]) for number in numbers}
+                trial, failed = await self._prepare(name, config, chosen, replaced)
+                if not failed:
                     plan = trial
                     break
-                problems |= found
+                problems |= failed
+                for number in failed.keys() & serving.keys():
+                    if kept.pop(number, None) is None:
+                        kept[number] = serving[number]
             await self._all("discard" if plan is None else "commit", name)
         finally:
             model.loading = []
@@ -289,6 +299,32 @@ class Control:
         if problems or plan is None:
             none = {"": "It has no version that its version_policy allows."}
             raise await self._failed(name, {str(n): p for n, p in problems.items()} or none)
+
+    async def _prepare(
+        self,
+        name: str,
+        config: Any,
+        chosen: Mapping[int, Version | Path | None],
+        replaced: Version | None,
+    ) -> tuple[Plan, dict[int, str]]:
+        """Pin each folder, and have every worker load it. Also returns why any version failed.
+
+        The newest must suit the callers of `replaced`.
+        """
+        versions, problems = {}, {}
+        for number, version in chosen.items():
+            try:
+                if not isinstance(version, Version):
+                    version = await asyncio.to_thread(self._pins.pin, config, version)
+                if replaced and number == max(chosen):
+                    await asyncio.to_thread(check_swap, replaced, version)
+                versions[number] = version
+            except (RecpodError, OSError) as error:
+                problems[number] = str(error)
+        plan = Plan(name, config.SerializeToString(), versions)
+        for failed in () if problems else await self._all("prepare", plan):
+            problems |= failed
+        return plan, problems
 
     async def _failed(self, name: str, problems: dict[str, str]) -> RecpodError:
         model = self._models[name]
@@ -351,7 +387,12 @@ class Control:
         try:
             yield
         finally:
-            self._loading.release()
+            plans = [model.plan for model in self._models.values() if model.plan]
+            served = [version for plan in plans for version in plan.versions.values()]
+            try:
+                await asyncio.to_thread(self._pins.release, served)
+            finally:
+                self._loading.release()
 
     def _served(self, name: str) -> tuple[Record, Plan]:
         if (model := self._models.get(name)) is None or model.plan is None:

@@ -1,12 +1,11 @@
 """From a version's folder to a back end that is checked and warm."""
 
-import os
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from recpod.bundle.format import Bundle, find_bundle, is_run_or_bundle
-from recpod.bundle.repository import hold
 from recpod.errors import RecpodError, quote
 from recpod.serve import model_config
 from recpod.serve.backends.base import Backend
@@ -16,10 +15,15 @@ from recpod.serve.settings import Settings
 
 
 class Version(NamedTuple):
-    """`stamp` changes with the folder's files. A model of an HPS config alone has no folder."""
+    """`stamp` changes with the files of the repository's `folder`, and workers read their `copy`.
 
+    A model of an HPS config alone has no folder. Only bundles and ONNX models have a copy.
+    """
+
+    kind: str
     folder: Path | None
     stamp: str
+    copy: Path | None
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,6 @@ class Loaded(NamedTuple):
     backend: Backend
     pace: Pace
     identity: Any
-    lock: int | None
 
 
 def kind_of(config: Any, folder: Path | None) -> str:
@@ -57,21 +60,22 @@ def kind_of(config: Any, folder: Path | None) -> str:
 
 def identity_of(config: Any, version: Version) -> Any:
     """Equal where what is loaded can go on serving under this config."""
-    own = kind_of(config, version.folder) == "recpod"
-    return version, None if own else config.SerializeToString(deterministic=True)
+    is_bundle = version.kind == "recpod"
+    return version, None if is_bundle else config.SerializeToString(deterministic=True)
 
 
 def load(name: str, config: Any, version: Version, settings: Settings) -> Loaded:
-    lock, backend = hold(version.folder) if version.folder else None, None
-    try:
-        backend = _open(name, config, version.folder, settings)
-        return Loaded(backend, Pace(backend, backend.warm()), identity_of(config, version), lock)
-    except BaseException:
-        if backend:
-            backend.close(False)
-        if lock is not None:
-            os.close(lock)
-        raise
+    with contextlib.ExitStack() as on_failure:
+        try:
+            backend = _open(name, config, version.kind, version.copy, settings)
+        except RecpodError as error:  # the operator knows the version's folder, and not its copy
+            if version.copy is None:
+                raise
+            raise RecpodError(str(error).replace(str(version.copy), str(version.folder))) from None
+        on_failure.callback(backend.close, False)
+        loaded = Loaded(backend, Pace(backend, backend.warm()), identity_of(config, version))
+        on_failure.pop_all()
+    return loaded
 
 
 def check_files(config: Any, folder: Path) -> None:
@@ -84,9 +88,8 @@ def check_files(config: Any, folder: Path) -> None:
         OnnxBackend(_onnx(config, folder), config.max_batch_size)
 
 
-def _open(name: str, config: Any, folder: Any, settings: Settings) -> Backend:
+def _open(name: str, config: Any, kind: str, folder: Any, settings: Settings) -> Backend:
     """Imports wait until here, so that a server of HPS tables never loads JAX."""
-    kind = kind_of(config, folder)
     if kind == "recpod":
         from recpod.serve.backends.bundles import open_bundle
 

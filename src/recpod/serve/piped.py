@@ -28,11 +28,13 @@ def main(exchange: str, bundle: str) -> None:
 
     tuning.tune_process()
     from recpod.serve.backends.bundles import open_bundle
+    from recpod.serve.copies import copy_bundle
 
     try:
         if exchange != "1":
             raise RecpodError(f"{bundle} was exported by a later recpod. Upgrade this one.")
-        backend = open_bundle(Path(bundle))
+        copy = copy_bundle(Path(bundle))
+        backend = open_bundle(copy.path)
         backend.warm()
     except RecpodError as error:
         send(str(error))

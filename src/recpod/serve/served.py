@@ -1,7 +1,6 @@
 """One loaded version of a model, and a request's way through it."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -28,7 +27,7 @@ class Served:
 
     def __init__(self, worker: "Worker", name: str, version: str, loaded: Loaded) -> None:
         self._worker, self.name, self.version = worker, name, version
-        self.backend, self.identity, self._lock = loaded.backend, loaded.identity, loaded.lock
+        self.backend, self.identity = loaded.backend, loaded.identity
         self.head = {"model_name": name, "model_version": version}
         self.statistics, self.users, self._loaded = Statistics(), 0, time.time()
         self.batcher = Batcher(
@@ -101,11 +100,7 @@ class Served:
             await asyncio.sleep(0.005)
         await self.batcher.settled()
         self.batcher.close()
-        try:
-            await asyncio.to_thread(self.backend.close, retired)
-        finally:
-            if self._lock is not None:
-                os.close(self._lock)
+        await asyncio.to_thread(self.backend.close, retired)
 
     def _check(self, request: Request, work: Work) -> None:
         for name in request.outputs:

@@ -77,8 +77,8 @@ class Worker:
                     )
                     made.append(served := Served(self, name, key, loaded))
                 self._check_steps(served)
-                kind = loading.kind_of(config, version.folder)
-                ready[key] = served, model_config.completed(config, name, kind, served.backend)
+                completed = model_config.completed(config, name, version.kind, served.backend)
+                ready[key] = served, completed
             except (RecpodError, OSError) as error:
                 problems[number] = str(error)
             except Exception as error:
@@ -119,11 +119,6 @@ class Worker:
         for served in versions:
             served.backend.withdraw(keys)
         await asyncio.gather(*(served.batcher.settled() for served in versions))
-
-    async def seals(self, name: str) -> dict[str, str | None]:
-        """The checksum of each version's bundle."""
-        versions = self._models.get(name, {}).items()
-        return {key: (each.backend.manifest or {}).get("sha256") for key, each in versions}
 
     async def set_unready(self, reason: str) -> None:
         self.unready = STOPPING if self.unready == STOPPING else reason

@@ -1,0 +1,98 @@
+"""Folders in the cache that processes share, and that last only while some process holds them.
+
+An entry is a folder named by a checksum. Its holders have a shared lock on it, and the first one
+fills it. Nothing is synced, because an entry that has lost its holders is never used again.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from recpod.atomic import remove
+from recpod.errors import WriteError
+from recpod.storage.mirror import cache_folder
+
+_WAIT_SECONDS = 3600
+
+
+class CachedFolder:
+    """It is held until `release`, or until it is collected. `key` is 64 hexadecimal digits.
+
+    `fill` writes the contents into an empty folder, unless another holder has done that.
+    """
+
+    def __init__(self, key: str, fill: Callable[[Path], None]) -> None:
+        root = cache_folder("versions")
+        self.path = root / key / "whole"
+        try:
+            self._finalizer = weakref.finalize(self, _release, root, _hold(root / key))
+            try:
+                self._fill_once(fill)
+            except BaseException:
+                self.release()
+                raise
+        except OSError as error:
+            raise WriteError(
+                f"Cannot write a copy of the model to {root}: {error.strerror}. Set "
+                "XDG_CACHE_HOME to a folder with room for it."
+            ) from None
+
+    def release(self) -> None:
+        self._finalizer()
+
+    def _fill_once(self, fill: Callable[[Path], None]) -> None:
+        lock, draft = self.path.with_name("filling"), self.path.with_name("draft")
+        lock.touch()
+        with _locked(lock, _WAIT_SECONDS):
+            if not self.path.exists():
+                remove(draft)
+                draft.mkdir()
+                fill(draft)
+                draft.rename(self.path)
+
+
+def _hold(entry: Path) -> int:
+    entry.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with _locked(entry.parent, _WAIT_SECONDS):
+        _sweep(entry.parent)
+        entry.mkdir(exist_ok=True)
+        descriptor = os.open(entry, os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor
+
+
+def _release(root: Path, descriptor: int) -> None:
+    os.close(descriptor)
+    with contextlib.suppress(OSError), _locked(root, 0):  # or whoever has the lock sweeps later
+        _sweep(root)
+
+
+def _sweep(root: Path) -> None:
+    """Delete the entries that no process holds."""
+    for entry in root.iterdir():
+        if re.fullmatch("[0-9a-f]{64}", entry.name):
+            with contextlib.suppress(OSError), _locked(entry, 0):
+                remove(entry)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, seconds: float) -> Iterator[None]:
+    """Raises BlockingIOError if another process still has the lock after `seconds`."""
+    descriptor, until = os.open(path, os.O_RDONLY), time.monotonic() + seconds
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= until:
+                    raise
+                time.sleep(0.01)
+        yield
+    finally:
+        os.close(descriptor)
