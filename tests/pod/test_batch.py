@@ -34,6 +34,8 @@ def test_the_slurm_script_gives_each_node_its_place(project):
         "PATH": f"{project}:{os.environ['PATH']}",
     }
     lines = subprocess.check_output(["bash", "-c", script], env=os.environ | given).splitlines()
+    (secret,) = {json.loads(line)[0]["secret"] for line in lines}
+    assert len(secret) == 64 and secret not in script
     for rank, (job, words) in zip((0, 1), map(json.loads, lines), strict=True):
         assert (job["rank"], job["count"], job["coordinator"], words) == (
             rank,
@@ -57,6 +59,7 @@ def test_the_jobset_gives_each_pod_its_place():
     )
     assert (job["rank"], job["count"], words) == (6, 8, WORDS)
     assert job["coordinator"].startswith("recpod-slice-0-0.recpod:")
+    assert len(job["secret"]) == 64 and job["secret"] not in jobset(["true"], "image", nodes=2)
 
 
 @pytest.mark.parametrize(

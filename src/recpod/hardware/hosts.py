@@ -21,8 +21,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from recpod.errors import RecpodError, TrainingDivergedError, TrainingStoppedError
-from recpod.hardware.hub import QUIET_SECONDS, ROLL_CALL, Hub, Line, follow, is_loopback
-from recpod.hardware.job import LOST, Job, stopped_status
+from recpod.hardware.handshake import authenticate
+from recpod.hardware.hub import QUIET_SECONDS, ROLL_CALL, Hub, Line, follow
+from recpod.hardware.job import LOST, Job, is_loopback, stopped_status
 from recpod.messages import printable
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,11 @@ class Hosts:
             for work in (self._listen, self._beat):
                 threading.Thread(target=work, name="recpod hosts", daemon=True).start()
             self.leave_first()
+
+    @property
+    def hub_address(self) -> str:
+        """Where this host reached the first."""
+        return str(self._line.connection.getpeername()[0])
 
     def address(self) -> str:
         """This host's own, as the others reach it. Every host must call it, after the roll call."""
@@ -201,10 +207,15 @@ def _connect(job: Job) -> socket.socket:
     until = time.monotonic() + job.join_seconds
     while True:
         try:
-            connection = socket.create_connection(job.address, min(job.join_seconds, 3))
-            if connection.getsockname() != connection.getpeername():  # TCP can meet itself
-                return connection
-            connection.close()
+            with socket.create_connection(job.address, min(job.join_seconds, 3)) as connection:
+                if connection.getsockname() != connection.getpeername():  # TCP can meet itself
+                    connection.settimeout(job.silence_seconds)
+                    if authenticate(connection, job.secret, as_hub=False):
+                        return connection.dup()
+                    raise RecpodError(
+                        f"{job.coordinator} has another job, or another RECPOD_SECRET than "
+                        f"{job.name(job.rank)}. Give every host of a job the same secret."
+                    )
         except OSError as error:
             if time.monotonic() > until:
                 message = (

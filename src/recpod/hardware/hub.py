@@ -1,7 +1,7 @@
 """The first host's meeting point: roll call, heartbeats, small values, and word of a failure.
 
 JAX's own service aborts with no host's name and cannot say who is missing, so this runs beside it.
-Each message is a line of JSON. Like JAX's, the port takes no password.
+A host first proves that it knows the job's secret. After that each message is a line of JSON.
 """
 
 import contextlib
@@ -14,7 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from recpod.hardware.job import LOST, Job
+from recpod.hardware.handshake import authenticate
+from recpod.hardware.job import LOST, Job, is_loopback
 
 ROLL_CALL = "start-up"
 QUIET_SECONDS = 1.5
@@ -72,7 +73,7 @@ class Hub:
             time.sleep(0.002)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        with self._listener, contextlib.suppress(OSError):
             while True:
                 line = Line(self._listener.accept()[0], self._job.silence_seconds)
                 threading.Thread(target=self._serve, args=[line], daemon=True).start()
@@ -90,6 +91,8 @@ class Hub:
         messages = line.messages()
         with line.connection:
             try:
+                if not authenticate(line.connection, self._job.secret, as_hub=True):
+                    return
                 rank = self._admit(line, next(messages))
             except (OSError, ValueError, LookupError, TypeError, StopIteration):
                 return  # not one of this job's hosts
@@ -111,6 +114,9 @@ class Hub:
                 self.address = own
             if self._verdict:
                 outbox.put(_encode(self._verdict))
+            if len(self._outboxes) == job.count:  # nobody else is expected, so the port closes
+                with contextlib.suppress(OSError):
+                    self._listener.shutdown(socket.SHUT_RDWR)
         return rank
 
     def _handle(self, rank: int, message: dict[str, Any]) -> None:
@@ -171,10 +177,6 @@ def follow(
     except (OSError, ValueError):
         return f"has been silent for {job.silence_seconds:g} s: frozen or cut off"
     return "died, or its connection was cut"
-
-
-def is_loopback(address: str) -> bool:
-    return address.removeprefix("::ffff:").startswith("127.") or address == "::1"
 
 
 def _encode(message: dict[str, Any]) -> bytes:

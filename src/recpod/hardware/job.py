@@ -1,13 +1,15 @@
 """The environment by which a launcher tells each process its place in a job."""
 
+import ipaddress
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from recpod.errors import RecpodError, quote
 
 LOST = 75
 """The exit status of a process whose job lost a host. Starting it again may well succeed."""
+_SHORTEST_SECRET = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Job:
     silence_seconds: float = 20
     wait_seconds: float = 3600
     """For a host that is alive, and has not come to a point where all must meet."""
+    secret: str = field(default="", repr=False)
+    """Only a process that knows it can join. A job on loopback can do without one."""
 
     @staticmethod
     def read(environment: Mapping[str, str] = os.environ) -> "Job":
@@ -44,6 +48,7 @@ class Job:
             number("RECPOD_JOIN_SECONDS", Job.join_seconds, 1),
             number("RECPOD_SILENCE_SECONDS", Job.silence_seconds, 2),
             number("RECPOD_WAIT_SECONDS", Job.wait_seconds, 1),
+            environment.get("RECPOD_SECRET", ""),
         )
         if job.rank >= count:
             raise RecpodError(f"RECPOD_RANK counts from 0, so it must be below {count}.")
@@ -51,6 +56,12 @@ class Job:
         if count > 1 and not (host and port.isdecimal() and 0 < int(port) < 65536):
             raise RecpodError(
                 f"RECPOD_COORDINATOR must be HOST:PORT, not {quote(job.coordinator)}."
+            )
+        if count > 1 and not is_loopback(job.address[0]) and len(job.secret) < _SHORTEST_SECRET:
+            raise RecpodError(
+                f"Other machines can reach {job.coordinator}, so the job needs a secret. Set "
+                f"RECPOD_SECRET to the same random text of {_SHORTEST_SECRET} or more characters "
+                "on every host. `openssl rand -hex 32` makes one."
             )
         return job
 
@@ -61,6 +72,7 @@ class Job:
             "RECPOD_COORDINATOR": self.coordinator,
             "RECPOD_HOSTS": ",".join(self.names),
             "RECPOD_JOB": self.id,
+            "RECPOD_SECRET": self.secret,
         }
 
     @property
@@ -78,6 +90,14 @@ class Job:
 
 def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """No name but `localhost` counts, since a name may lead elsewhere on another machine."""
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def stopped_status() -> int:

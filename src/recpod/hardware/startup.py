@@ -14,9 +14,10 @@ from typing import Any
 
 from recpod.errors import RecpodError
 from recpod.hardware.compiler import set_start_flags
+from recpod.hardware.handshake import new_secret
 from recpod.hardware.hosts import Hosts, listen
 from recpod.hardware.hub import ROLL_CALL
-from recpod.hardware.job import Job, host_and_port
+from recpod.hardware.job import Job, host_and_port, is_loopback
 
 _LIBRARIES = ("jax", "jaxlib", "libtpu", "flax", "optax", "numpy", "numba", "pyarrow")
 
@@ -56,13 +57,15 @@ def _start_jax(hosts: Hosts) -> None:
 
     if jax.distributed.is_initialized():
         return
-    host, bound = hosts.job.address[0], ("", 0)
+    # JAX's service takes no secret, so it listens only on the address that the hosts came to.
+    address, bound = hosts.address(), ("", 0)
     if hosts.rank == 0:
-        with listen(host, 0) as probe:
+        with listen(address, 0) as probe:
             bound = probe.getsockname()[:2]
     interface, port = hosts.gather("starting JAX", bound)[0]
+    host = interface if is_loopback(hosts.hub_address) else hosts.hub_address
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM
-    _adjust_gloo(hosts.address())
+    _adjust_gloo(address)
     try:
         jax.distributed.initialize(
             host_and_port(host, port),
@@ -119,11 +122,11 @@ def _follow_jax(job: Job) -> Hosts:
 
     rank, name = jax.process_index(), socket.gethostname()
     listener = None if rank else listen(name, 0)
-    own = f"{name} {host_and_port(name, listener.getsockname()[1]) if listener else ''}".encode()
-    rows = process_allgather(np.frombuffer(own.ljust(512), np.uint8))
-    names, *_ = zip(*(words := [bytes(row).decode().split() for row in rows]), strict=False)
-    job = replace(job, rank=rank, count=len(rows), coordinator=words[0][1], names=names)
-    hosts = Hosts(job, listener)
+    hub = [host_and_port(name, listener.getsockname()[1]), new_secret()] if listener else []
+    rows = process_allgather(np.frombuffer(" ".join([name, *hub]).encode().ljust(1024), np.uint8))
+    words = [bytes(row).decode().split() for row in rows]
+    job = replace(job, rank=rank, count=len(rows), names=tuple(row[0] for row in words))
+    hosts = Hosts(replace(job, coordinator=words[0][1], secret=words[0][2]), listener)
     with hosts.together():
         _check_versions(hosts)
     return hosts

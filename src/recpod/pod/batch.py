@@ -7,6 +7,7 @@ from typing import Any
 
 from recpod.errors import RecpodError, quote
 from recpod.hardware.accelerators import CHIPS
+from recpod.hardware.handshake import new_secret
 from recpod.hardware.job import LOST
 
 _PORT = 8470
@@ -36,6 +37,7 @@ def slurm_script(
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH --{option}" for option in options),
+        "export RECPOD_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -dc 0-9a-f)",
         *(f"export {shlex.quote(f'{key}={value}')}" for key, value in given.items()),
         'export RECPOD_HOSTS=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd, -)',
         'export RECPOD_COORDINATOR="${RECPOD_HOSTS%%,*}:$((20000 + SLURM_JOB_ID % 10000))"',
@@ -71,6 +73,7 @@ def jobset(
     _check(command, name, nodes=hosts - 1, gpus=gpus, restarts=restarts, slices=slices - 1)
     limits |= {"nvidia.com/gpu": gpus} if gpus else {}
     given = {**_COMMON, "RECPOD_PROCESSES": str(slices * hosts), "RECPOD_JOB": name}
+    given["RECPOD_SECRET"] = new_secret()
     given |= {"RECPOD_COORDINATOR": f"{name}-slice-0-0.{name}:{_PORT}", **(environment or {})}
     index = {"fieldRef": {"fieldPath": "metadata.annotations['jobset.sigs.k8s.io/job-index']"}}
     ranked = f'RECPOD_RANK=$((RECPOD_SLICE * {hosts} + JOB_COMPLETION_INDEX)) exec "$@"'
