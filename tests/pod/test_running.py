@@ -71,6 +71,17 @@ def test_output_is_labelled_and_one_failure_fails_the_command(two):
     assert "no-such-program: No such file" in cli("pod", "run", *two, "no-such-program").stderr
 
 
+def test_a_jobs_hosts_share_a_secret_that_no_other_job_or_record_has(two):
+    def secret():
+        done = cli("pod", "run", *two, "printenv", "RECPOD_SECRET")
+        (shared,) = set(unlabelled(done.stdout))
+        return shared
+
+    first = secret()
+    assert len(first) == 64 and first != secret()
+    assert first not in cli("pod", "status", *two, "--json").stdout
+
+
 def test_a_timeout_ends_every_process(two):
     done = cli("pod", "run", *two, "--timeout", 2, *LINGER)
     assert done.returncode == 124 and "timeout has passed" in done.stderr
@@ -126,6 +137,7 @@ def test_sync_sends_what_changed_and_removes_only_what_it_sent(project, tmp_path
         Pod(local=1, folder=str(there)).sync(paths)
         return capsys.readouterr().err
 
+    subprocess.run(["git", "add", ".gitignore"], check=True)
     assert "sent 3 files" in sync()
     assert "sent 1 files of 1 bytes" in sync("big.csv")
     (project / "a b/é.py").write_text("9")

@@ -122,7 +122,7 @@ def train(
 def sync(
     pod: Any,
     paths: Annotated[
-        list[str] | None, Argument(metavar="[PATH]...", help="Data to send too, if git ignores it.")
+        list[str] | None, Argument(metavar="[PATH]...", help="Ignored or hidden files to send too.")
     ] = None,
 ) -> None:
     """Send what changed in the working tree."""

@@ -1,27 +1,52 @@
 """Sending the working tree and data to the hosts: only the files that differ."""
 
 import functools
+import logging
 import os
+import re
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recpod.errors import RecpodError
 from recpod.pod.hosts import Host
 from recpod.pod.links import Links, Reply, raise_any
 from recpod.pod.on_host.files import digest
 
+log = logging.getLogger(__name__)
+
 _NEVER = {".git", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"}
 _NOT_SOURCE = ("run.json", "pyvenv.cfg")
 """They mark a run and an environment, which would replace the host's own."""
-_CHUNK, _SILENCE_SECONDS = 1 << 22, 900
+_PRIVATE = re.compile(
+    r"\..*|.*\.(env|pem|key|p12|pfx|jks|keytab|tfstate|tfvars)|id_(rsa|dsa|ecdsa|ed25519)(_.*)?"
+    r"|(.*[-_.])?(credentials?|secrets?|service[-_]account|key)\.(json|toml|ya?ml|ini|txt)"
+    r"|credentials|kubeconfig",
+    re.IGNORECASE | re.DOTALL,
+)
+"""Hidden names, and the usual names of keys and passwords."""
+_CHUNK, _SILENCE_SECONDS, _NAMES_SHOWN = 1 << 22, 900, 8
+
+
+class Selection(NamedTuple):
+    files: set[str]
+    private: set[str]
+    """The files and folders that were left out because they may hold secrets."""
 
 
 def sync(hosts: Mapping[int, Host], folder: str, paths: Iterable[str]) -> dict[int, dict[str, int]]:
     """By rank: the `files` and `bytes` sent, and how many files were `removed`."""
-    tree, files = working_tree(), {}
-    for name in [*tree, *(name for path in paths for name in _files_at(path))]:
+    tree, named, files = working_tree(), Selection(set(), set()), {}
+    for path in paths:
+        _walk(_inside(path), named, follow=True)
+    if private := sorted((tree.private | named.private) - named.files - tree.files):
+        more = f" and {len(private) - _NAMES_SHOWN:,} more" if len(private) > _NAMES_SHOWN else ""
+        log.info(
+            f"Not sent, since they are hidden or may hold secrets: "
+            f"{', '.join(private[:_NAMES_SHOWN])}{more}. To send one, name it to `recpod pod sync`."
+        )
+    for name in sorted(tree.files | named.files):
         facts = Path(name).stat()
         if not os.access(name, os.R_OK):
             raise RecpodError(f"Cannot read {name}: Permission denied.")
@@ -33,55 +58,77 @@ def sync(hosts: Mapping[int, Host], folder: str, paths: Iterable[str]) -> dict[i
             held = reply["doubtful"]
             names = [n for n in files if n in held and not (held[n] and held[n] == own_digest(n))]
             links.send(rank, names, _pieces(names))
+        elif "kept" in reply:
+            log.warning(
+                f"{links.name(rank)} had {reply['count']:,} of these files in versions that sync "
+                f"did not send. Those versions are kept in {reply['kept']}."
+            )
 
-    request = {"folder": folder, "files": files, "tree": tree}
+    request = {"folder": folder, "files": files, "tree": sorted(tree.files)}
     with Links(hosts, "files", dict.fromkeys(hosts, request)) as links:
         results, errors = links.results(_SILENCE_SECONDS, on_reply)
     raise_any(errors)
     return results
 
 
-def working_tree() -> list[str]:
-    """Under the working folder: what git tracks or would track, or without git every file."""
+def working_tree() -> Selection:
+    """Under the working folder: what git tracks or would track, or without git every file.
+
+    A private file is among them only if git tracks it.
+    """
     if Path.cwd() in (Path.home(), *Path.home().parents):
         raise RecpodError(f"This would send all of {Path.cwd()}. Run it in your project's folder.")
-    in_git = any((folder / ".git").exists() for folder in (Path.cwd(), *Path.cwd().parents))
-    names = _listed_by_git() if in_git else [Path()]
+    selection = Selection(set(), set())
+    if not any((folder / ".git").exists() for folder in (Path.cwd(), *Path.cwd().parents)):
+        _walk(Path(), selection, follow=True)
+        return selection
+    tracked, untracked = _listed_by_git("--cached"), _listed_by_git("--others")
+    if not tracked | untracked:
+        raise RecpodError("Cannot ask git which files to send: it ignores all that is here.")
     skipped = functools.cache(_is_skipped)
-    return sorted({f for n in names if not any(map(skipped, n.parents[:-1])) for f in _walk(n)})
+    for path in tracked | untracked:
+        if any(map(skipped, path.parents[:-1])):
+            continue
+        private = [each for each in (path, *path.parents) if _PRIVATE.fullmatch(each.name)]
+        if private and path not in tracked:
+            selection.private.add(private[-1].as_posix())
+        else:
+            _walk(path, selection)
+    return selection
 
 
-def _listed_by_git() -> list[Path]:
+def _listed_by_git(which: str) -> set[Path]:
     """Without its answer, what it ignores would be sent: secrets, perhaps."""
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    command = ["git", "ls-files", "-z", which, "--exclude-standard"]
     try:
         done = subprocess.run(command, capture_output=True, timeout=_SILENCE_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RecpodError(f"Cannot ask git which files to send: {error}.") from None
-    if done.returncode or not done.stdout:
-        cause = done.stderr.decode(errors="replace").strip() or "it ignores all that is here."
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip()
         raise RecpodError(f"Cannot ask git which files to send: {cause}")
-    return [Path(os.fsdecode(name)) for name in done.stdout.split(b"\0") if name]
+    return {Path(os.fsdecode(name)) for name in done.stdout.split(b"\0") if name}
 
 
-def _files_at(name: str) -> list[str]:
+def _inside(name: str) -> Path:
     path = Path(os.path.relpath(name))
     if path.parts[:1] == ("..",):
         raise RecpodError(f"{name} is outside the working folder. Link to it from inside.")
     if not path.exists():
         raise RecpodError(f"{name} does not exist.")
-    return list(_walk(path, named=True))
+    return path
 
 
-def _walk(path: Path, named: bool = False) -> Iterator[str]:
-    """A link to a folder is followed only if it was named."""
+def _walk(path: Path, selection: Selection, follow: bool = False) -> None:
+    """Add a file, or a folder's files. `follow` enters even a link, a run or an environment."""
     if path.is_file():
-        yield path.as_posix()
-    elif path.is_dir() and (
-        named or path == Path() or not (path.is_symlink() or _is_skipped(path))
-    ):
-        for child in sorted(path.iterdir()):
-            yield from _walk(child)
+        selection.files.add(path.as_posix())
+    elif path.is_dir() and (follow or not (path.is_symlink() or _is_skipped(path))):
+        for child in path.iterdir():
+            if not _PRIVATE.fullmatch(child.name):
+                _walk(child, selection)
+            elif not (child.is_dir() and _is_skipped(child)):
+                selection.private.add(child.as_posix())
 
 
 def _is_skipped(folder: Path) -> bool:

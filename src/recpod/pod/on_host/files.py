@@ -1,4 +1,7 @@
-"""Receiving the files that differ. Each appears whole, and only such files are ever deleted."""
+"""Receiving the files that differ. Each appears whole, and only such files are ever deleted.
+
+A file that came from elsewhere, or was changed here, is moved aside before another takes its place.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,15 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
-_TREE = ".recpod-sent.json"
+_TREE, _SYNCED = ".recpod-sent.json", ".recpod-synced.json"
+"""Both give files' times: of the working tree's that were sent, and of all that were made equal."""
+_KEPT = ".recpod-kept"
 
 
 def main(request: dict[str, Any], say: Any) -> dict[str, int]:
@@ -20,18 +27,29 @@ def main(request: dict[str, Any], say: Any) -> dict[str, int]:
     """
     folder, files, doubtful = Path(request["folder"]).expanduser(), request["files"], {}
     folder.mkdir(parents=True, exist_ok=True)
+    synced = _read_times(folder / _TREE)
+    synced.update(_read_times(folder / _SYNCED))
+    foreign = set()
     for name, (size, written, _) in files.items():
         held = (folder / name).stat() if (folder / name).is_file() else None
         if not held or (held.st_size, held.st_mtime_ns) != (size, written):
             doubtful[name] = digest(folder / name) if held and held.st_size == size else None
+            if held and held.st_mtime_ns != synced.get(name):
+                foreign.add(name)
     say(doubtful=doubtful)
     names, total = json.loads(sys.stdin.buffer.readline()), 0
+    kept = folder / _KEPT / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    if foreign.intersection(names):
+        say(kept=str(kept), count=len(foreign.intersection(names)))
     for name in names:
-        total += _receive(folder / name, say)
+        total += _receive(folder / name, kept / name if name in foreign else None, say)
     for name in doubtful:
         _, written, mode = files[name]
         (folder / name).chmod(mode)
         os.utime(folder / name, ns=(written, written))
+        synced[name] = (folder / name).stat().st_mtime_ns
+    if doubtful:
+        _write_times(folder / _SYNCED, synced)
     removed = _remove_old(folder, set(request["tree"]), files, set(names))
     return {"files": len(names), "bytes": total, "removed": removed}
 
@@ -44,7 +62,8 @@ def digest(path: Path) -> str:
     return found.hexdigest()
 
 
-def _receive(path: Path, say: Any) -> int:
+def _receive(path: Path, aside: Path | None, say: Any) -> int:
+    """The file that is at `path` first moves `aside`, if that is given."""
     draft, total = path.parent / f".{os.urandom(6).hex()}.draft", 0
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,6 +71,10 @@ def _receive(path: Path, say: Any) -> int:
             while size := int(sys.stdin.buffer.readline()):
                 total += file.write(sys.stdin.buffer.read(size))
                 say(progress=total)
+        if aside:
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # hosts may share the folder
+                shutil.move(str(path), str(aside))
         draft.replace(path)
     except ValueError:
         raise OSError(f"{path} was cut short on its way") from None
@@ -66,9 +89,7 @@ def _receive(path: Path, say: Any) -> int:
 def _remove_old(folder: Path, tree: set[str], files: dict[str, Any], came: set[str]) -> int:
     """What left the working tree goes, unless it was changed here or was never sent: this folder
     may be the working tree itself."""
-    before, removed = {}, 0
-    with contextlib.suppress(OSError, ValueError):
-        before = json.loads((folder / _TREE).read_text())
+    before, removed = _read_times(folder / _TREE), 0
     for name in before.keys() - files.keys():
         with contextlib.suppress(OSError):
             if (folder / name).stat().st_mtime_ns == before[name]:
@@ -76,9 +97,19 @@ def _remove_old(folder: Path, tree: set[str], files: dict[str, Any], came: set[s
                 removed += 1
                 os.removedirs((folder / name).parent)
     sent = {name: files[name][1] for name in tree if name in came or name in before}
-    try:
-        if sent or before:
-            (folder / _TREE).write_text(json.dumps(sent))
-    except OSError as error:
-        raise OSError(f"Cannot write in {folder}: {error.strerror}") from None
+    if sent or before:
+        _write_times(folder / _TREE, sent)
     return removed
+
+
+def _read_times(record: Path) -> dict[str, int]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(record.read_text()))
+    return {}
+
+
+def _write_times(record: Path, times: dict[str, int]) -> None:
+    try:
+        record.write_text(json.dumps(times))
+    except OSError as error:
+        raise OSError(f"Cannot write in {record.parent}: {error.strerror}") from None

@@ -13,7 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-TOOLS = Path(os.environ.get("RECPOD_HOME") or Path.home() / ".recpod") / "tools"
+TOOLS = Path(os.environ.get("RECPOD_HOME") or Path.home() / ".recpod") / "tools/recpod-uv"
+_MARK = "made-by-recpod"
+"""In an environment that may be replaced."""
 _STEP_SECONDS = 1800
 
 
@@ -28,12 +30,19 @@ def main(request: dict[str, Any], say: Any) -> None:
 
 
 def _install(folder: Path, request: dict[str, Any]) -> None:
-    uv, python = _uv(), folder / ".venv/bin/python"
+    uv, venv, python = _uv(), folder / ".venv", folder / ".venv/bin/python"
     version = f"import sys; sys.exit('%d.%d' % sys.version_info[:2] != {request['python']!r})"
     if not python.exists() or _run(python, "-c", version):
-        _must(
-            uv, "venv", "--clear", "--no-project", "--python", request["python"], folder / ".venv"
-        )
+        if (venv / _MARK).exists():
+            shutil.rmtree(venv)
+        venv.mkdir(exist_ok=True)
+        if any(venv.iterdir()):
+            raise OSError(
+                f"{venv} is no environment of Python {request['python']}, and recpod replaces "
+                "only one that it marked as its own. Delete it, or choose another --dir."
+            )
+        (venv / _MARK).touch()
+        _must(uv, "venv", "--allow-existing", "--no-project", "--python", request["python"], venv)
     with tempfile.TemporaryDirectory() as temporary:
         for name, content in request["files"].items():
             Path(temporary, name).write_bytes(base64.b64decode(content))

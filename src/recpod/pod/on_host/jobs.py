@@ -13,7 +13,6 @@ import json
 import os
 import re
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -26,6 +25,7 @@ from typing import Any
 FORMAT, MARK = 1, "RECPOD_PROCESS"
 JOBS = Path(os.environ.get("RECPOD_HOME") or Path.home() / ".recpod") / "jobs"
 _KEPT_JOBS, _LONGEST_LINE = 200, 1 << 20
+_JOB_NAME, _JOB_FILE = r"\d{8}-\d{6}-[0-9a-f]{4}", r"\d+\.(json|log)|\.\d+\.draft|killed"
 _SILENCE_SECONDS, _GRACE_SECONDS = 120, 90
 
 
@@ -137,10 +137,23 @@ def _open_log(home: Path, rank: int, record: dict[str, Any], required: bool) -> 
         if required:
             raise
         return None
-    for old in sorted(JOBS.iterdir())[:-_KEPT_JOBS]:
-        if not any(map(_is_locked, old.glob("*.log"))):
-            shutil.rmtree(old, ignore_errors=True)
+    jobs = sorted(path for path in JOBS.iterdir() if re.fullmatch(_JOB_NAME, path.name))
+    for old in jobs[:-_KEPT_JOBS]:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            _remove_job(old)
     return log
+
+
+def _remove_job(home: Path) -> None:
+    """Unless it runs, or its folder holds anything that this release did not write."""
+    files = list(home.iterdir())
+    if home.is_symlink() or not all(re.fullmatch(_JOB_FILE, file.name) for file in files):
+        return
+    readable = all(json.loads(_read(file))["format"] == FORMAT for file in home.glob("*.json"))
+    if readable and not any(map(_is_locked, home.glob("*.log"))):
+        for file in files:
+            file.unlink()
+        home.rmdir()
 
 
 def _write_record(home: Path, rank: int, record: dict[str, Any]) -> None:
