@@ -67,7 +67,7 @@ def inspect(
     from recpod.data.rejects import COLUMNS, as_table
     from recpod.data.settings import DataConfig
 
-    target = None if rejects is None else check_target(_path(rejects), COLUMNS)
+    target = None if rejects is None else check_target(_path(rejects), COLUMNS, data)
     flags = _reading_settings(where, skip_bad or bool(target))
     sections = gather(config, settings or {}, flags, _column_settings(columns))
     with speaking():
@@ -319,7 +319,7 @@ def predict(
     from recpod.bundle.ranker import Ranker
     from recpod.data.output import check_target, write_rows
 
-    target = None if out is None else check_target(_path(out), ["probability"])
+    target = None if out is None else check_target(_path(out), ["probability"], data)
     with speaking():
         probabilities = _load_as(run, Ranker).predict(data, settings=settings)
     if target is not None:
@@ -336,30 +336,34 @@ def export(
     quantize: Literal["int8"] | None = None,
     index: bool = False,
     delta: bool = False,
+    force: bool = False,
 ) -> Path | str:
     """Write a run's model as the next version of `name` in the repository `to`. Returns its path,
     or on object storage its URL.
 
     `quantize` makes the tables' rows int8, and `index` adds an approximate index of the items. What
     either changes is measured on the run's held-out cases, printed, and kept in the manifest.
-    `delta` writes only the rows that differ from the model's latest version.
+    `delta` writes only the rows that differ from the model's latest version. A model of another
+    task, or with other inputs or outputs than that version, is refused without `force`.
     """
     from recpod.exports.version import export_version
 
     with speaking():
         source, target = _readable(run), Path(to).expanduser()
-        return export_version(source, target, name, format, quantize, index, delta)
+        return export_version(source, target, name, format, quantize, index, delta, force)
 
 
-def prune(repository: PathLike, *, keep: int = 3, name: str | None = None) -> list[Path]:
-    """Delete all but the `keep` newest versions of each model, or of `name`. Returns their paths.
+def prune(repository: PathLike, *, keep: int = 3, name: str | None = None) -> list[Path | str]:
+    """Delete all but the `keep` newest versions of each model, or of `name`. Returns their paths,
+    or on object storage their URLs.
 
-    A version stays if a server holds it, or if one that started now would serve it.
+    A version stays if a server holds it, or if one that started now would serve it. So does one
+    that recpod cannot read, or that holds a file which recpod did not write.
     """
     from recpod.serve.pruning import prune_repository
 
     with speaking():
-        return prune_repository(_path(repository), keep, name)
+        return prune_repository(Path(repository).expanduser(), keep, name)
 
 
 def serve(

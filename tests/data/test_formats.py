@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import recpod
 from recpod import RecpodError
 from recpod.data import sources
-from recpod.data.output import RECOMMENDATIONS, write_rows
+from recpod.data.output import RECOMMENDATIONS, check_target, write_rows
 from recpod.data.settings import DataConfig
 
 USERS, ITEMS = ["9007199254740993", "u é", "u é"], ["007", "7", 'a,"b']
@@ -229,6 +229,15 @@ def test_ids_in_a_csv_cannot_be_formulas_and_read_back_exactly(tmp_path_factory,
     for cell in pd.read_csv(path, dtype=str)["item"]:
         assert cell[0] not in "=+-@＝" or (cell[0] == "-" and cell[1:].isdigit())
     assert sources.read(path, DataConfig(separator=",")).table["item"].to_pylist() == ids
+
+
+def test_an_input_that_looks_like_earlier_output_is_not_replaced(tmp_path):
+    (file := tmp_path / "scores.csv").write_text("probability\n0.5\n")
+    (tmp_path / "link.csv").symlink_to(file)
+    for data in (file, [str(tmp_path)], tmp_path / "s*.csv", tmp_path / "link.csv"):
+        with pytest.raises(RecpodError, match="is part of the input"):
+            check_target(file, ["probability"], data)
+    assert check_target(file, ["probability"], ["synthetic:clicks", pa.table({"x": [1]})]) == file
 
 
 def test_numbers_as_accountants_write_them(capsys):

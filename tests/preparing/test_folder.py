@@ -101,6 +101,35 @@ def test_mistakes_are_named_and_overwrite_nothing(tmp_path):
     os.close(held)
 
 
+@pytest.mark.parametrize("name", ["events", "order/2024.csv", ".preparing/notes.txt"])
+def test_a_users_file_in_an_unfinished_folder_is_never_replaced(name, tmp_path):
+    (tmp_path / ".preparing").mkdir()
+    (file := tmp_path / name).parent.mkdir(exist_ok=True)
+    file.write_text("mine")
+    with pytest.raises(RecpodError, match="is in the way"):
+        recpod.prepare(shop_log(), tmp_path)
+    assert file.read_text() == "mine"
+
+
+def test_publishing_that_was_cut_short_is_done_again(tmp_path, monkeypatch):
+    rows = shop_rows(300).to_pandas(integer_object_nulls=True).assign(time=-np.arange(300))
+    write_json = job.atomic.write_json
+
+    def failing(target, value):
+        if target.name == "prepared.json":
+            raise OSError("cut short")
+        write_json(target, value)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job.atomic, "write_json", failing)
+        with pytest.raises(RecpodError, match="cut short"):
+            recpod.prepare(rows, tmp_path / "out", time_col="time")
+    assert (tmp_path / "out/order").exists()
+    for folder in ("out", "fresh"):
+        recpod.prepare(shop_log(), tmp_path / folder)
+    assert files_of(tmp_path / "out") == files_of(tmp_path / "fresh")
+
+
 @pytest.mark.parametrize(
     "table",
     [

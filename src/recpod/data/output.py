@@ -1,9 +1,11 @@
 """Writing results as CSV or Parquet."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +13,8 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from recpod.atomic import publishing
+from recpod.data import prepared, synthetic
+from recpod.data.files import find_files
 from recpod.data.frame import Frame
 from recpod.errors import RecpodError
 
@@ -19,13 +23,30 @@ _FORMULA = r"'*[-=+@\t\r\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]"
 """A spreadsheet runs text that starts so, less the apostrophes."""
 
 
-def check_target(target: Path, columns: list[str]) -> Path:
-    """Refuse a name of no known format, and a file that holds anything but earlier output."""
-    if target.suffix.lower() not in (".csv", ".parquet") or target.is_dir():
+def check_target(target: Path, columns: list[str], data: Any = ()) -> Path:
+    """Refuse a name of no known format, a file of the input `data`, and a file that holds anything
+    but earlier output."""
+    special = target.exists() and not target.is_file()
+    if target.suffix.lower() not in (".csv", ".parquet") or special:
         raise RecpodError(f"--out {target} must be a file that ends in .csv or .parquet.")
     if target.exists() and target.stat().st_size and _columns_of(target) != columns:
         raise RecpodError(f"--out {target} holds other data. Choose another file, or delete it.")
+    if target.exists() and any(map(target.samefile, _local_files(data))):
+        raise RecpodError(
+            f"{target} is part of the input, which is never replaced. Name another file."
+        )
     return target
+
+
+def _local_files(data: Any) -> list[Path]:
+    return [
+        file
+        for source in (data if isinstance(data, list | tuple) else [data])
+        if isinstance(source, str | os.PathLike) and not str(source).startswith(synthetic.PREFIX)
+        if not prepared.find(source)
+        for file in find_files(source)
+        if isinstance(file, Path)
+    ]
 
 
 def _columns_of(path: Path) -> list[str]:

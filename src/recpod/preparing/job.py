@@ -5,6 +5,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -37,6 +38,12 @@ log = logging.getLogger(__name__)
 COMMIT_SECONDS = 5.0
 _ESTIMATE_BYTES = 1 << 25
 """Once so much is written, the rest can be told from it."""
+_PUBLISHING = "publishing.json"
+"""In the working folder: the names of the final files, once they begin to move out of it."""
+_WORKING_FILE = re.compile(
+    r"(journal|publishing)\.json|result|duckdb|(users|items)(\.ends|\.text)?|times|records|labels"
+    r"|bag\d+|ids|rejects|\.\w+\.draft|\.nfs\w+"
+)
 
 
 class Writer(Protocol):
@@ -66,6 +73,7 @@ def prepare(data: Any, out: Path, config: DataConfig, budget: Budget) -> dict[st
             if (out / PREPARED).exists():
                 return _finished(out, identity)
             reader = Reader(found, config)
+            _unpublish(out)
             with contextlib.closing(Journal(out / PREPARING, identity)) as journal:
                 manifest = _Job(reader, config, journal, budget, found).run()
             return _publish(out, manifest | {"source": identity})
@@ -208,6 +216,10 @@ def _claimed(out: Path) -> Iterator[None]:
         names = {path.name for path in out.iterdir()}
         if names and names.isdisjoint({PREPARED, PREPARING}):
             raise RecpodError(f"--out {out} holds other files. Choose a new or empty folder.")
+        if PREPARING in names:
+            for path in (out / PREPARING).iterdir():
+                if not _WORKING_FILE.fullmatch(path.name):
+                    raise _in_the_way(path)
         yield
     finally:
         os.close(descriptor)
@@ -225,7 +237,10 @@ def _finished(out: Path, identity: str | None) -> dict[str, Any]:
 
 
 def _publish(out: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    atomic.remove(out / "order")  # of other data, whose publishing was cut short
+    for name in {*manifest["files"], "order"}:  # a reader would take any "order" as part of it
+        if os.path.lexists(out / name):
+            raise _in_the_way(out / name)
+    atomic.write_json(out / PREPARING / _PUBLISHING, list(manifest["files"]))
     for name in manifest["files"]:
         atomic.sync(file := out / PREPARING / "result" / name)
         file.replace(out / name)
@@ -233,3 +248,18 @@ def _publish(out: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     atomic.remove(out / PREPARING)
     log.info(f"Wrote {size_text(sum(manifest['files'].values()))} to {out}.")
     return dict(manifest["summary"])
+
+
+def _unpublish(out: Path) -> None:
+    """Remove the files that a killed `_publish` had already moved."""
+    with contextlib.suppress(FileNotFoundError):
+        for name in json.loads((out / PREPARING / _PUBLISHING).read_bytes()):
+            if not (out / PREPARING / "result" / name).exists():
+                (out / name).unlink(missing_ok=True)
+
+
+def _in_the_way(path: Path) -> RecpodError:
+    return RecpodError(
+        f"{path} is in the way, and `prepare` has no record of writing it. Move it and repeat the "
+        "command, or choose another --out."
+    )
