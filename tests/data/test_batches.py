@@ -1,11 +1,11 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recpod.data.packing import Packing, cut_windows
-from recpod.data.repeats import candidate_repeats, own_repeats
+from recpod.data.repeats import LONG, LongHistories, candidate_repeats, own_repeats
 from recpod.data.row_batches import ONE_HOT, RowBatches
 from recpod.data.rows import Cells
 from recpod.data.sequences import Sampling, SequenceBatches
@@ -55,6 +55,30 @@ def test_repeats_equal_plain_counting(items, data):
     assert np.stack(found, -1)[0].tolist() == [[expected(*s, c) for c in candidates] for s in spans]
     own = own_repeats(*arrays, np.array([0, len(items)]), 6)
     assert own.T.tolist() == [expected(0, at, item) for at, item in enumerate(items)]
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 2**32), st.booleans())
+def test_the_index_of_long_histories_gives_what_reading_them_does(seed, shared):
+    random, bounds = np.random.default_rng(seed), np.cumsum([0, 3 * LONG, 40, 2 * LONG])
+    items, times = (300 * random.random(bounds[-1]) ** 4).astype(np.int32), np.arange(bounds[-1])
+    users = np.sort(random.integers(0, 3, (4, 6)))
+    starts, ends = bounds[users], random.integers(bounds[users], bounds[users + 1])
+    candidates = np.sort(random.integers(0, 310, (1 if shared else 4, 50), np.int32))
+    asked = starts, ends, times[ends], random.random(ends.shape) < 0.8, candidates, True
+    read = candidate_repeats(items, times, *asked)
+    long = LongHistories.of(items, starts, ends)
+    np.testing.assert_array_equal(candidate_repeats(items, times, *asked, long), read)
+    partly = LongHistories.of(items, bounds[:1], np.array([LONG + 9]))
+    np.testing.assert_array_equal(candidate_repeats(items, times, *asked, partly), read)
+
+
+def test_the_events_of_an_indexed_history_are_not_read_again():
+    items, end = np.zeros(LONG + 1, np.int32), np.array([[LONG + 1]])
+    long = LongHistories.of(items, 0 * end, end)
+    asked = 0 * end, end, end, end < 0, np.int32([[0, 1]]), False
+    codes = candidate_repeats(items + 1, np.arange(LONG + 1), *asked, long)
+    assert codes.had.tolist() == [[[code(LONG + 1), 0]]]
 
 
 def sequence_batches(sampling, seed=0, batch_size=24):

@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 import recpod
 from recpod.data.histories import Histories
+from recpod.data.repeats import LONG
 from recpod.metrics.ranks import MISS
 from recpod.models.popularity import Popularity
+from recpod.scoring.selection import Choice
 from recpod.scoring.sequence import SequenceScorer
 from recpod.train.baselines import counting_ranks
-from samples import histories_of, shop_log
+from samples import SMALL_HSTU, histories_of, shop_log
 
 
 def histories(*lists):
@@ -41,14 +43,18 @@ def test_a_nan_score_is_an_error():
         scorer.ranks(histories([0]), np.array([1]))
 
 
-@settings(max_examples=30)
+@settings(max_examples=100)
 @given(
     st.lists(st.integers(1, 4), min_size=6, max_size=6),
-    st.lists(st.tuples(st.lists(st.integers(-1, 5), max_size=9), st.integers(-1, 5)), min_size=1),
+    st.lists(st.integers(-1, 5), min_size=12, max_size=12),
+    st.lists(st.tuples(st.integers(0, 2), st.integers(0, 10), st.integers(-1, 5)), min_size=1),
     st.sampled_from(["allow", "exclude"]),
 )
-def test_baselines_equal_plain_counting_and_the_popularity_model(counts, cases, seen):
-    past, targets = histories(*(items for items, _ in cases)), np.array([t for _, t in cases])
+def test_baselines_equal_plain_counting_and_the_popularity_model(counts, events, spans, seen):
+    """The histories overlap, so that one often extends the one before."""
+    cases = [(events[start : start + length], target) for start, length, target in spans]
+    starts, lengths, targets = np.array(spans).T.copy()
+    past = Histories.of(np.array(events), None, starts, starts + lengths)
     steps = np.random.default_rng(counts).integers(0, 3, (6, 6))
     ranks = counting_ranks(past, targets, np.array(counts), scipy.sparse.csr_array(steps), seen)
     for (items, target), rank in zip(cases, ranks["markov"], strict=True):
@@ -74,6 +80,18 @@ def test_a_score_does_not_depend_on_the_rest_of_the_batch(shop_run):
         np.testing.assert_allclose(
             scorer.top(histories(lists[at]), 150)[1][0], together[at], atol=1e-4
         )
+
+
+@pytest.mark.slow
+def test_a_long_history_scores_alike_with_its_index_and_in_a_shortlist(tmp_path):
+    recpod.train(shop_log(), tmp_path, seen="allow", epochs=1, settings=SMALL_HSTU)
+    scorer = recpod.load(tmp_path).scorer
+    past = histories([3], np.random.default_rng(0).integers(0, 60, 2 * LONG))
+    items, scores = scorer.top(past, 20)
+    assert len(past.indexed().long.entries) == 2 * LONG
+    np.testing.assert_array_equal(scorer.top(past.indexed(), 20), (items, scores))
+    listed = scorer.top(past, 20, [Choice(np.sort(row)) for row in items])
+    np.testing.assert_allclose(listed[1], scores, atol=1e-4)
 
 
 def test_the_reported_scores_are_those_of_the_recommendations(shop_run):

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from recpod.data import spool
 from recpod.data.events import EventLog
+from recpod.data.repeats import NO_LONG_HISTORIES, LongHistories
 from recpod.keys.buckets import frozen, kernel
 from recpod.keys.ids import check_no_collision, keys_of
 from recpod.keys.index import KeyIndex
@@ -55,6 +56,8 @@ class Histories:
     request_times: np.ndarray
     has_times: np.ndarray
     has_request_time: np.ndarray
+    long: LongHistories = NO_LONG_HISTORIES
+    """See `indexed`."""
 
     @staticmethod
     def of(
@@ -94,17 +97,24 @@ class Histories:
         flags = np.full(len(events), asked is not None)
         return Histories(
             items, times, starts, ends, 0 * events if asked is None else asked, flags, flags
-        )
+        ).indexed(log.scratch)
 
     @staticmethod
     def join(parts: Sequence["Histories"]) -> "Histories":
         if len(parts) == 1:
             return parts[0]
-        names = [field.name for field in fields(Histories)]
+        names = [field.name for field in fields(Histories) if field.name != "long"]
         joined = Histories(*(np.concatenate([getattr(p, name) for p in parts]) for name in names))
         sizes = np.array([len(part.items) for part in parts])
         shift = np.repeat(sizes.cumsum() - sizes, list(map(len, parts)))
         return replace(joined, starts=joined.starts + shift, ends=joined.ends + shift)
+
+    def indexed(self, scratch: spool.Scratch = None) -> "Histories":
+        """The same, for a caller that will ask many times what a long history holds."""
+        if self.long is not NO_LONG_HISTORIES:
+            return self
+        long = LongHistories.of(self.items, self.starts, self.ends, scratch)
+        return self if long is self.long else replace(self, long=long)
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -1,11 +1,49 @@
 """What a user already had of each candidate, over their whole history and not just a window."""
 
+from typing import NamedTuple
+
 import numba
 import numpy as np
 
-from recpod.data.spool import Scratch, zeros
+from recpod.data.spool import Scratch, spooled, zeros
 from recpod.keys.buckets import kernel
 from recpod.schema import Repeats
+
+LONG = 2048
+"""A history of more events is indexed, or each of its windows would read all that came before."""
+_OFFSET_BITS = 32
+
+
+class LongHistories(NamedTuple):
+    """An index of the history that begins at `starts[h]` lies from `bounds[h]` to `bounds[h + 1]`.
+
+    It is sorted, and has an entry for each event: its item, and in the low bits its offset.
+    """
+
+    starts: np.ndarray
+    bounds: np.ndarray
+    entries: np.ndarray
+
+    @staticmethod
+    def of(
+        items: np.ndarray, starts: np.ndarray, ends: np.ndarray, scratch: Scratch = None
+    ) -> "LongHistories":
+        """Histories with one start share the index of the longest."""
+        long = ends - starts > LONG
+        if not long.any():
+            return NO_LONG_HISTORIES
+        firsts, groups = np.unique(starts[long], return_inverse=True)
+        lengths = np.zeros(len(firsts), np.int64)
+        np.maximum.at(lengths, groups, ends[long] - starts[long])
+        entries = (
+            np.sort(items[first : first + n].astype(np.int64) << _OFFSET_BITS | np.arange(n))
+            for first, n in zip(firsts, lengths, strict=True)
+        )
+        bounds = np.append(0, lengths.cumsum())
+        return LongHistories(firsts.astype(np.int64), bounds, spooled(scratch, np.int64, entries))
+
+
+NO_LONG_HISTORIES = LongHistories(*(np.zeros(size, np.int64) for size in (0, 1, 0)))
 
 
 def candidate_repeats(
@@ -17,14 +55,16 @@ def candidate_repeats(
     timed: np.ndarray,
     candidates: np.ndarray,
     recency: bool,
+    long: LongHistories = NO_LONG_HISTORIES,
 ) -> Repeats:
     """Codes `[rows, queries, n]` for the histories from `starts` to `ends`, `[rows, queries]`.
 
     `candidates` are sorted within a row, and `[1, n]` if all rows share them. Consecutive queries
-    that extend one history cost only their new events.
+    that extend one history cost only their new events. A history that `long` indexes costs a
+    search for each candidate, whatever its length.
     """
     codes = np.zeros((3 if recency else 1, *starts.shape, candidates.shape[1]), np.uint8)
-    _count(items, times, starts, ends, request_times, timed, candidates, codes)
+    _count(items, times, starts, ends, request_times, timed, candidates, *long, codes)
     return Repeats(*codes) if recency else Repeats(codes[0], None, None)
 
 
@@ -82,6 +122,9 @@ def _count(
     request_times: np.ndarray,
     timed: np.ndarray,
     candidates: np.ndarray,
+    long_starts: np.ndarray,
+    long_bounds: np.ndarray,
+    entries: np.ndarray,
     codes: np.ndarray,
 ) -> None:
     size = candidates.shape[1]
@@ -97,6 +140,12 @@ def _count(
                     counts[slot] = 0
                 start = done = starts[row, query]
                 found = 0
+            if end - done > max(LONG, 2 * size):
+                long = _first_at_least(long_starts, start)
+                if long < len(long_starts) and long_starts[long] == start:
+                    index = entries[long_bounds[long] : long_bounds[long + 1]]
+                    done = min(end, start + len(index))
+                    found = _search(index, own, start, done, counts, last, had)
             for event in range(done, end):
                 slot = _first_at_least(own, items[event])
                 while slot < size and own[slot] == items[event]:
@@ -114,6 +163,29 @@ def _count(
                     if timed[row, query]:
                         gap = abs(request_times[row, query] - times[last[slot]])
                         codes[2, row, query, slot] = _code(1 + gap)
+
+
+@numba.njit(inline="always")
+def _search(
+    index: np.ndarray,
+    candidates: np.ndarray,
+    start: int,
+    end: int,
+    counts: np.ndarray,
+    last: np.ndarray,
+    had: np.ndarray,
+) -> int:
+    """Fill the last three as reading the events from `start` to `end` would. Returns how many
+    candidates are among those events."""
+    listed = 0
+    for slot, item in enumerate(candidates):
+        lowest = np.int64(item) << _OFFSET_BITS
+        first, stop = _first_at_least(index, lowest), _first_at_least(index, lowest + end - start)
+        counts[slot] = stop - first
+        if stop > first:
+            last[slot], had[listed] = start + index[stop - 1] - lowest, slot
+            listed += 1
+    return listed
 
 
 @numba.njit(inline="always")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recpod.data.packing import make_layout
-from recpod.data.repeats import candidate_repeats, own_repeats
+from recpod.data.repeats import LONG, LongHistories, candidate_repeats, own_repeats
 from recpod.data.spool import Scratch, zeros
 from recpod.data.windows import Windows
 from recpod.keys.mapped import fetch_ahead
@@ -72,6 +72,7 @@ class SequenceBatches:
         self._times = zeros(scratch, np.int64, len(items)) if times is None else times
         self.length, self.sampling, self._recency = length, sampling, recency
         self._own_repeats = own_repeats(items, self._times, starts, len(counts), scratch)
+        self._long = LongHistories.of(items, starts[:-1], starts[1:], scratch)
         self._chances = counts / counts.sum()
         self._cumulative = np.cumsum(self._chances)
         spans = np.diff(starts) if spans is None else spans
@@ -106,6 +107,7 @@ class SequenceBatches:
             timed,
             candidates,
             self._recency,
+            self._long,
         )
         asked = real & (last | (draw(self.length) < self._masked)) if self._masked else real
         emphasis = (1 + later / _RECENT_EVENTS) ** -self._fading
@@ -129,9 +131,10 @@ class SequenceBatches:
         )
 
     def _fetch_ahead(self, starts: np.ndarray, targets: np.ndarray, last: np.ndarray) -> None:
-        """Each window's history, up to its `last` target."""
+        """Each window's history, up to its `last` target. Of a long one, only the end is read."""
         last = last & (targets > 0)
-        firsts, ends = starts[last], targets[last] + 1
+        ends = targets[last] + 1
+        firsts = np.maximum(starts[last], ends - LONG - self.length)
         for array in (self._items, self._times, self._own_repeats.T):
             fetch_ahead(array, firsts, ends - firsts)
 

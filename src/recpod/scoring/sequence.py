@@ -131,8 +131,8 @@ class SequenceScorer:
         own = histories.starts, histories.ends, histories.request_times, histories.has_request_time
         axis = 0 if len(candidates) == 1 else 1
         queries: Any = (np.expand_dims(array, axis) for array in own)
-        recency = self.model.reads_recency
-        codes = candidate_repeats(histories.items, histories.times, *queries, candidates, recency)  # type: ignore[call-arg]
+        rest = candidates, self.model.reads_recency, histories.long
+        codes = candidate_repeats(histories.items, histories.times, *queries, *rest)  # type: ignore[call-arg]
         return Repeats(*(None if each is None else each.squeeze(axis) for each in codes))
 
     def warm(self) -> None:
@@ -187,6 +187,7 @@ class SequenceScorer:
     def _top_of_lists(
         self, histories: Histories, states: np.ndarray, k: int, choices: list[Choice], barred: Any
     ) -> Top:
+        histories = histories.indexed()  # each piece of a list asks about the whole history
         lists = [
             self._shortlist(histories.items[start:end], state, k, choice, barred)
             for start, end, state, choice in zip(

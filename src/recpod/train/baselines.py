@@ -64,25 +64,42 @@ def _ranks(
     by_history: int,
     by_step: int,
 ) -> np.ndarray:
-    """Each event of the history, and each step from its last, lifts an item past all others."""
-    scores, move = counts.astype(np.int64), counts.max() + 1
-    ranks, ordered = np.full(len(targets), MISS), np.sort(counts)
+    """Each event of the history, and each step from its last, lifts an item past all others.
+
+    Consecutive cases that extend one history read only their new events.
+    """
+    lift, ordered, ranks = counts.max() + 1, np.sort(counts), np.full(len(targets), MISS)
+    # Each distinct item of the history has a slot in the first `held` entries of three arrays.
+    slots, held_items = np.full(len(counts), -1), np.empty(len(counts), np.int64)
+    held_counts, held_scores = np.empty_like(held_items), np.empty_like(held_items)
+    held, start, done = 0, -1, -1
     for case, target in enumerate(targets):
-        history, first, end = items[starts[case] : ends[case]], 0, 0
-        if by_step and len(history):
-            first, end = bounds[history[-1]], bounds[history[-1] + 1]
-        for at in range(first, end):
-            scores[followers[at]] += move * steps[at]
-        for item in history:
-            scores[item] = -1 if by_history < 0 else scores[item] + by_history * move
-        own = scores[target] if target >= 0 else -1
-        rank = len(counts) - np.searchsorted(ordered, own)
-        for at in range(first - len(history), end):
-            item = followers[at] if at >= first else history[first - 1 - at]
-            rank += int(scores[item] >= own) - int(counts[item] >= own)
-            scores[item] = counts[item]  # so an item that comes again adds 0
-        if own >= 0:
-            ranks[case] = rank
+        if starts[case] != start or ends[case] < done:
+            slots[held_items[:held]] = -1
+            held, start, done = 0, starts[case], starts[case]
+        for item in items[done : ends[case] if by_history else done]:
+            if slots[item] < 0:
+                slots[item], held_items[held] = held, item
+                held_counts[held] = held_scores[held] = counts[item]
+                held += 1
+            held_scores[slots[item]] = -1 if by_history < 0 else held_scores[slots[item]] + lift
+        done = ends[case]
+        if target < 0 or (by_history < 0 and slots[target] >= 0):
+            continue
+        first = stop = 0
+        if by_step and done > start:
+            first, stop = bounds[items[done - 1]], bounds[items[done - 1] + 1]
+        score = counts[target] if slots[target] < 0 else held_scores[slots[target]]
+        for step in range(first, stop):
+            score += lift * steps[step] if followers[step] == target else 0
+        rank = len(counts) - np.searchsorted(ordered, score)
+        for slot in range(held):
+            rank += int(held_scores[slot] >= score) - int(held_counts[slot] >= score)
+        for step in range(first, stop):
+            if slots[followers[step]] < 0:
+                count = counts[followers[step]]
+                rank += int(count + lift * steps[step] >= score) - int(count >= score)
+        ranks[case] = rank
     return ranks
 
 
