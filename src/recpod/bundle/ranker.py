@@ -76,7 +76,7 @@ class Ranker:
                 f"data had {len(names)}. Keep those columns, with or without the label."
             )
         for name in (*self.roles.features, *also):
-            if name not in frame.names:
+            if not frame.has(name):
                 hint = suggest(name, frame.names)
                 raise RecpodError(f"{frame.source} lacks the model's column {name!r}. {hint}")
             if name in frame.lacking:

@@ -1,5 +1,6 @@
 """A table that can say where each of its rows came from."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
@@ -29,6 +30,8 @@ class UnreadableError(RecpodError):
     def __init__(self, cells: "Column", problem: str) -> None:
         super().__init__(cells.describe(0, problem))
         self.cells, self.problem = cells, problem
+        self.others: list[UnreadableError] = []
+        """Of later columns, so that skipping need not read the table again for each."""
 
 
 class UndecidedError(RecpodError):
@@ -71,9 +74,16 @@ class Frame:
         table = pa.table({name: self.column(name).values.take(rows) for name in self.names})
         return replace(self, table=table, locate=lambda row: self.locate(rows[row].as_py()))
 
-    @property
+    def has(self, name: str) -> bool:
+        return name in self._name_set
+
+    @functools.cached_property
     def names(self) -> list[str]:
         return self.table.column_names
+
+    @functools.cached_property
+    def _name_set(self) -> set[str]:
+        return set(self.names)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+from collections import Counter
 from dataclasses import replace
 from itertools import accumulate
 
@@ -24,7 +25,7 @@ def join(frames: list[Frame]) -> Frame:
     known, aligned = list(first.names), [first]
     for frame in frames[1:]:
         own = known_as(frame, known, first)
-        known += [name for name in own if name not in known]
+        known = list(dict.fromkeys([*known, *own]))
         aligned.append(replace(frame, table=frame.table.rename_columns(own)))
     columns = {name: _join_column(name, aligned) for name in known}
     ends = list(accumulate(len(frame.table) for frame in frames))
@@ -33,7 +34,7 @@ def join(frames: list[Frame]) -> Frame:
         at = bisect.bisect_right(ends, row)
         return frames[at].locate(row - (ends[at - 1] if at else 0))
 
-    lacking = {n: frame.source for frame in aligned[::-1] for n in known if n not in frame.names}
+    lacking = {n: frame.source for frame in aligned[::-1] for n in known if not frame.has(n)}
     source = f"{first.source} and {len(frames) - 1} more"
     return Frame(pa.table(columns), source, locate, first.named, rejects, lacking)
 
@@ -41,22 +42,24 @@ def join(frames: list[Frame]) -> Frame:
 def known_as(frame: Frame, known: list[str], first: Frame) -> list[str]:
     """Its columns' names in the files before it, where they had them."""
     if first.named and frame.named:
-        found = {name: name for name in frame.names if name in known}
+        found = {name: name for name in known if frame.has(name)}
         for meaning in (names.plain, names.role_of):
             left = [name for name in frame.names if name not in found]
+            if not left:
+                break
+            earlier = {meaning(name): name for name in known}
+            alike, rivals = (Counter(map(meaning, own)) for own in (known, frame.names))
             for name in left:
-                alike = [own for own in known if meaning(own) == meaning(name)]
-                rivals = [own for own in frame.names if meaning(own) == meaning(name)]
                 # A click and a conversion are both labels, and are not the same.
                 by_role = meaning is names.role_of
                 if (
                     meaning(name)
-                    and len(alike) == len(rivals) == 1
+                    and alike[meaning(name)] == rivals[meaning(name)] == 1
                     and not (by_role and meaning(name) == "label")
                 ):
-                    found[name] = alike[0]
+                    found[name] = earlier[meaning(name)]
                     if by_role:
-                        log.warning(f"{frame.source}: {name!r} is taken for {alike[0]!r}.")
+                        log.warning(f"{frame.source}: {name!r} is taken for {found[name]!r}.")
         if 2 * len(found) > min(len(frame.names), len(first.names)):
             return [found.get(name, name) for name in frame.names]
     elif not frame.named and len(frame.names) == len(first.names):  # as `split` leaves a file
@@ -69,7 +72,7 @@ def known_as(frame: Frame, known: list[str], first: Frame) -> list[str]:
 
 def _join_column(name: str, frames: list[Frame]) -> pa.ChunkedArray:
     """Text is the one type that files of differing types can share without rounding an id."""
-    found = {at: frame.column(name) for at, frame in enumerate(frames) if name in frame.names}
+    found = {at: frame.column(name) for at, frame in enumerate(frames) if frame.has(name)}
     if len({part.values.type for part in found.values()}) == 1:
         parts = {at: part.values for at, part in found.items()}
     elif any(part.is_list for part in found.values()):

@@ -57,24 +57,23 @@ def from_table(table: pa.Table) -> tuple[Reject, ...]:
 
 
 def _without(frame: Frame, error: UnreadableError) -> Frame:
-    column = frame.column(error.cells.name)
-    bad = _holding(column, error.cells)
-    if not bad.any():
+    """A row that several columns refuse is listed once, under the first of them."""
+    errors, causes = [error, *error.others], np.full(len(frame.table), -1)
+    for at, each in enumerate(errors):
+        causes[_holding(frame.column(each.cells.name), each.cells) & (causes < 0)] = at
+    if (causes < 0).all():
         raise error
-    rows = frame.take(pa.array(np.flatnonzero(bad)))
+    bad = np.flatnonzero(causes >= 0)
+    bad = bad[np.argsort(causes[bad], kind="stable")]
+    rows, listed = frame.take(pa.array(bad)), []
     columns = list(map(rows.column, rows.names))
-    cells = ({own.name: own.value(at) for own in columns} for at in range(len(rows.table)))
-    found = [
-        Reject(
-            rows.locate(at),
-            column.name,
-            "" if row[column.name] is None else str(row[column.name]),
-            error.problem,
-            json.dumps(row, default=str, ensure_ascii=False),
-        )
-        for at, row in enumerate(cells)
-    ]
-    return replace(frame.take(pa.array(np.flatnonzero(~bad))), rejects=(*frame.rejects, *found))
+    for at, cause in enumerate(errors[at] for at in causes[bad]):
+        row, name = {column.name: column.value(at) for column in columns}, cause.cells.name
+        value = "" if row[name] is None else str(row[name])
+        written = json.dumps(row, default=str, ensure_ascii=False)
+        listed.append(Reject(rows.locate(at), name, value, cause.problem, written))
+    rest = frame.take(pa.array(np.flatnonzero(causes < 0)))
+    return replace(rest, rejects=(*frame.rejects, *listed))
 
 
 def _holding(column: Column, cells: Column) -> np.ndarray:

@@ -49,7 +49,7 @@ class Roles:
 
 def find_column(frame: Frame, wanted: str, flag: str) -> str:
     """The column with this name, or else at this position from 0."""
-    if wanted in frame.names:
+    if frame.has(wanted):
         return wanted
     if wanted.isdecimal() and int(wanted) < len(frame.names):
         return frame.names[int(wanted)]
@@ -85,7 +85,11 @@ def assign_roles(frame: Frame, config: DataConfig, kind: Kind | None = None) -> 
             kinds["categorical" if role in _SINGLE else role].append(name)
     del kinds["ignore"]
     for name in kinds["categorical"] if time is None else []:
-        if name in free and not names.names_an_id(name) and looks_like_times(frame.column(name)):
+        if (
+            name not in given
+            and not names.names_an_id(name)
+            and looks_like_times(frame.column(name))
+        ):
             log.warning(f"Column {name!r} holds times. If rows happened then, give --time-col.")
     if not any(kinds.values()):
         raise RecpodError(f"{frame.source} has a label but no column to predict it from.")

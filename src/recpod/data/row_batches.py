@@ -60,7 +60,7 @@ def encode(
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Cells], np.ndarray]:
     """These rows as `RowBatches` takes them. All but a row's bags is one record: one read."""
     single = [table for table, pooling in transforms.tables.items() if not pooling]
-    bags = {t: Spool(rows.scratch, np.int32) for t in transforms.tables if t not in single}
+    bags = {t: Spool(rows.scratch, np.int32) for t, pooling in transforms.tables.items() if pooling}
     fields = {"numbers": ("f4", len(transforms.numeric)), "one_hot": ("i4", len(single))}
     fields |= {"firsts": ("i8", len(bags)), "counts": ("i4", len(bags))}
     kind = np.dtype(

@@ -1,7 +1,8 @@
 """Labelled rows: raw columns as numbers and keys."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpod.data.fingerprint import fingerprint_of_blocks
-from recpod.data.frame import Frame
+from recpod.data.frame import Frame, UnreadableError
 from recpod.data.roles import Roles
 from recpod.data.settings import DataConfig
 from recpod.data.spellings import Spellings, respell
@@ -105,22 +106,39 @@ def read_features(
 ) -> Features:
     """The one way raw columns are read, in training, `predict` and the server."""
     numbers = np.empty((len(frame.table), len(roles.numeric)), np.float32)
+    cells, errors = {}, list[UnreadableError]()
     for at, name in enumerate(roles.numeric):
-        numbers[:, at] = to_numbers(frame.column(name), config.decimal or spellings.get(name))
-    cells = {}
+        with _collecting(errors):
+            numbers[:, at] = to_numbers(frame.column(name), config.decimal or spellings.get(name))
     for name in roles.categorical:
-        ids = respell(to_ids(frame.column(name)), spellings.get(name))
-        cells[name] = Cells(
-            _keys(ids.drop_null(), name, met), mask(ids.is_valid()).astype(np.int32)
-        )
+        with _collecting(errors):
+            ids = respell(to_ids(frame.column(name)), spellings.get(name))
+            counts = mask(ids.is_valid()).astype(np.int32)
+            cells[name] = Cells(_keys(ids.drop_null(), name, met), counts)
     for name in roles.multi_hot:
-        column = frame.column(name)
-        ids, counts = to_bags(column, config.multi_hot_separator)
-        column.require(
-            counts <= MAX_BAG, f"has more ids than the {MAX_BAG:,} that a cell may have."
-        )
-        cells[name] = Cells(_keys(ids, name, met), counts.astype(np.int32))
+        with _collecting(errors):
+            column = frame.column(name)
+            ids, counts = to_bags(column, config.multi_hot_separator)
+            column.require(
+                counts <= MAX_BAG, f"has more ids than the {MAX_BAG:,} that a cell may have."
+            )
+            cells[name] = Cells(_keys(ids, name, met), counts.astype(np.int32))
+    if errors:
+        errors[0].others = errors[1:]
+        raise errors[0]
     return Features(numbers, cells)
+
+
+@contextlib.contextmanager
+def _collecting(errors: list[UnreadableError]) -> Iterator[None]:
+    """Any other error waits until the unreadable rows are gone, since they may be its cause."""
+    try:
+        yield
+    except UnreadableError as error:
+        errors.append(error)
+    except RecpodError:
+        if not errors:
+            raise
 
 
 def without_empty_rows(frame: Frame, label: str) -> Frame:

@@ -46,7 +46,7 @@ class Transforms:
             _fit_numeric(name, values[~np.isnan(values)], config.numeric_buckets)
             for name, values in zip(roles.numeric, train.numbers.T, strict=True)
         ]
-        hashed = config.hashed_cols or list(train.cells)
+        hashed = set(config.hashed_cols or train.cells)
         categorical = [
             Categorical(
                 name,

@@ -57,7 +57,7 @@ class Reader:
         if config.actions:
             raise RecpodError("`prepare` keeps no actions. Give the files to `train` itself.")
         self.ignored = self.roles.unused(head.names)
-        self._blank = [name for name in self.ignored if blank(head.column(name)).all()]
+        self._blank = {name for name in self.ignored if blank(head.column(name)).all()}
         self.spellings = learn_spellings(self._wanted(head), self.roles, config.decimal)
         self._head = replace(head, table=head.table.schema.empty_table(), locate=str, rejects=())
         self._names: dict[int, dict[str, str]] = {}
@@ -134,7 +134,8 @@ class Reader:
         if len(frame.table) and at not in self._names:
             known = known_as(frame, self._head.names, self._head)
             self._names[at] = dict(zip(frame.names, known, strict=True))
-            check_drift({n: frame.source for n in self._head.names if n not in known}, self.roles)
+            present = set(known)
+            check_drift({n: frame.source for n in self._head.names if n not in present}, self.roles)
 
     def _convert(
         self, place: Place, piece: sources.Piece, convert: Convert, choices: dict[str, str]
@@ -142,13 +143,11 @@ class Reader:
         frame, config = piece.read(), self._config
         known = self._names.get(place[0], {})
         table = frame.table.rename_columns([known.get(name, name) for name in frame.names])
-        new = [n for n in table.column_names if n not in self._head.names or n in self._blank]
-        lacking = {n: frame.source for n in self._head.names if known and n not in known.values()}
-        cells = {
-            n: table[n] if n in table.column_names else pa.nulls(len(table))
-            for n in self._head.names
-        }
-        late = [n for n in new if not blank(replace(frame, table=table).column(n)).all()]
+        frame = replace(frame, table=table)
+        new = [n for n in frame.names if not self._head.has(n) or n in self._blank]
+        lacking = {n: frame.source for n in self._head.names if known and not frame.has(n)}
+        cells = {n: table[n] if frame.has(n) else pa.nulls(len(table)) for n in self._head.names}
+        late = [n for n in new if not blank(frame.column(n)).all()]
         own = replace(
             frame, table=pa.table(cells), named=self._head.named, lacking=lacking, choices=choices
         )

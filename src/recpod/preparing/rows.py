@@ -42,12 +42,13 @@ class RowWriter:
         self._reader, self._config, self._journal, self._budget = reader, config, journal, budget
         self._roles = roles = reader.roles
         self._columns = (*roles.categorical, *roles.multi_hot)
+        self._places = {name: at for at, name in enumerate(self._columns)}
 
     def convert(self, frame: Frame) -> Piece:
         roles, ids = self._roles, [_IDS.empty_table()]
 
         def met(column: str, distinct: pa.Array, keys: np.ndarray) -> None:
-            places = np.full(len(keys), self._columns.index(column), np.int32)
+            places = np.full(len(keys), self._places[column], np.int32)
             ids.append(pa.table([places, keys, distinct], schema=_IDS))
 
         rows, summary = read_rows(frame, roles, self._config, self._reader.spellings, met)
