@@ -1,5 +1,7 @@
 """The entry point: the process's set-up, and how errors end it."""
 
+import contextlib
+import resource
 import sys
 
 from recpod.cli.commands import app
@@ -10,6 +12,9 @@ from recpod.messages import printable
 
 def main() -> None:
     """Exits 2 for a mistake by the user, 1 for a failure, and 130 when interrupted."""
+    with contextlib.suppress(ValueError, OSError):  # each mapped table holds files open
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         app(prog_name="recpod")
     except TrainingStoppedError as stop:

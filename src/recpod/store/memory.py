@@ -11,6 +11,9 @@ import numpy as np
 
 from recpod.errors import RecpodError
 
+_COPIED_BYTES, _CACHE_LINE = 1 << 16, 64
+"""A mapping holds its file open, and a model may have thousands of small tables."""
+
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """In huge pages where the system has them, since lookups land all over."""
@@ -27,13 +30,19 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def mapped(path: Path, shape: tuple[int, ...], dtype: Any, writable: bool = False) -> np.ndarray:
-    """A whole file. One of another size is a ValueError."""
+    """A whole file, or a copy of a small one. One of another size is a ValueError."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     with path.open("r+b" if writable else "rb") as file:
         if (actual := os.fstat(file.fileno()).st_size) != size:
             raise ValueError(f"{path} has {actual:,} bytes where {size:,} are expected")
         if not size:  # an empty file cannot be mapped
             return np.zeros(shape, dtype)
+        if size <= _COPIED_BYTES and not writable:
+            room = np.empty(size + _CACHE_LINE, np.uint8)
+            copy = room[-room.ctypes.data % _CACHE_LINE :][:size]
+            copy[:] = np.frombuffer(file.read(size), np.uint8)
+            copy.flags.writeable = False
+            return copy.view(dtype).reshape(shape)
         memory = mmap.mmap(
             file.fileno(), size, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         )
