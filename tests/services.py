@@ -1,6 +1,7 @@
 """Real servers on loopback, started and ended by the tests."""
 
 import contextlib
+import json
 import shutil
 import socket
 import subprocess
@@ -9,7 +10,11 @@ import textwrap
 import time
 from pathlib import Path
 
+import pyarrow.fs
 import pytest
+
+from recpod import RecpodError
+from recpod.storage.objects import Url
 
 
 def free_port():
@@ -36,6 +41,65 @@ def run_python(code, *arguments, **options):
     done = subprocess.run(python(code, *arguments), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+@contextlib.contextmanager
+def object_storage(scheme, folder):
+    """Gives the `Url` of an empty bucket, which this process and its children then reach.
+
+    A process keeps its client of each bucket, so every server's bucket has a name of its own.
+    """
+    port = free_port()
+    bucket, endpoint = Url(scheme, f"ours-{port}"), f"http://127.0.0.1:{port}"
+    if scheme == "s3":
+        command = _seaweed_command(folder, port)
+        variables = {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": "a"}
+        variables |= {"AWS_SECRET_ACCESS_KEY": "b", "AWS_EC2_METADATA_DISABLED": "true"}
+    else:
+        pytest.importorskip("gcp_storage_emulator")
+        command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
+        command += ["--host=127.0.0.1", f"--port={port}", f"--default-bucket={bucket.path}"]
+        variables = {"STORAGE_EMULATOR_HOST": endpoint}  # its client asks for no credentials
+
+    def works():
+        assert server.poll() is None, f"{command} ended"
+        with contextlib.suppress(OSError, RecpodError):
+            socket.create_connection(("127.0.0.1", port)).close()
+            if scheme == "s3":
+                options = {"region": "us-east-1", "allow_bucket_creation": True}
+                pyarrow.fs.S3FileSystem(endpoint_override=endpoint, **options).create_dir(
+                    bucket.path
+                )
+            (bucket / "probe").write_bytes(bytes(10_000))
+            bucket.remove_files(["probe"])
+            return True
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as server,
+    ):
+        try:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            eventually(works, 90)
+            yield bucket
+        finally:
+            server.kill()
+
+
+def _seaweed_command(folder, port):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    keys = {"accessKey": "a", "secretKey": "b"}
+    user = {"name": "a", "credentials": [keys], "actions": ["Admin"]}
+    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    return [
+        *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-volume.max=50"),
+        *("-master.volumeSizeLimitMB=64", "-master.telemetry=false"),
+        *("-s3", "-s3.config=users.json", f"-s3.port={port}", "-s3.port.iceberg=0"),
+        *(f"-{part}.port={free_port()}" for part in ("master", "volume", "filer")),
+        *(f"-{part}.port.grpc={free_port()}" for part in ("master", "volume", "filer", "s3")),
+    ]
 
 
 class Redis:

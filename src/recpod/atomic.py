@@ -11,8 +11,8 @@ from typing import Any
 
 from recpod.errors import WriteError
 
-DRAFTS = ".*.draft"
-"""Matches what a killed writer may have left beside its target."""
+DRAFTS = f".{'[0-9a-f]' * 12}*.draft"
+"""Matches what a killed writer may have left beside its target, and no name that a person picks."""
 
 
 def draft_in(folder: Path) -> Path:
@@ -27,8 +27,7 @@ def publishing(target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        for path in [*(draft.rglob("*") if draft.is_dir() else []), draft]:
-            sync(path)
+        sync_all(draft)
         draft.replace(target)
         sync(target.parent)
     except OSError as error:
@@ -51,6 +50,12 @@ def remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         path.unlink()
+
+
+def sync_all(path: Path) -> None:
+    """A file, or a folder with all that is in it."""
+    for each in [*(path.rglob("*") if path.is_dir() else []), path]:
+        sync(each)
 
 
 def sync(path: Path) -> None:

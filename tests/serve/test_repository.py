@@ -11,7 +11,6 @@ from tritonclient.utils import InferenceServerException
 import recpod
 from clients import connect, history, infer, metric, row_tensors, send
 from recpod import RecpodError
-from recpod.bundle import repository
 from recpod.serve import model_config
 from recpod.store import Tiers
 from samples import shop_rows
@@ -312,22 +311,7 @@ def test_a_half_copied_or_corrupt_version_costs_no_good_one(models):
     with recpod.serve(models, http_port=0) as server:
         assert send(server, "/v2/repository/models/m/rollback", b"")[1]["versions"] == ["1"]
     (models / "m/serving.json").unlink()
-    assert [path.name for path in recpod.prune(models, keep=1)] == ["1", "2"]
-
-
-def test_a_decision_that_could_not_be_saved_is_saved_with_the_next(models, monkeypatch):
-    def withdraw(item):
-        return send(server, "/v1/models/m/withdraw", {"items": [item]})[1]["saved"]
-
-    def full(*_):
-        raise RecpodError("No space left")
-
-    with recpod.serve(models, http_port=0) as server:
-        with monkeypatch.context() as patch:
-            patch.setattr(repository, "write_json", full)
-            assert not withdraw("a")
-        assert withdraw("b")
-    assert repository.State.read(models / "m").withdrawn == {"a", "b"}
+    assert [path.name for path in recpod.prune(models, keep=1)] == ["1"]
 
 
 def test_readiness_names_no_model_without_the_token(models):

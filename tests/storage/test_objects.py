@@ -1,131 +1,126 @@
-"""Data, runs and repositories on a real S3 server."""
+"""Objects, and data in them, on a server for S3 and on one for GCS."""
 
 import gzip
-import json
 import os
-import shutil
-import subprocess
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import numpy as np
-import pyarrow.fs
+import hypothesis
+import pyarrow.parquet
 import pytest
+from hypothesis import strategies as st
 
 import recpod
-from clients import send
 from recpod import RecpodError
-from recpod.data.row_batches import RowBatches
+from recpod.storage import locks, objects
+from recpod.storage.folder import Folder, ObjectFolder, open_folder
 from recpod.storage.mirror import mirror
-from recpod.storage.objects import Url
-from samples import cli, shop_rows, vector_of
-from services import eventually, free_port
+from samples import cli, cycle_log
+from services import eventually
 
-pytestmark = pytest.mark.slow
-SETTINGS = {"data.hash_buckets": 64, "data.hashed_cols": "device"}
+NAMES = st.sampled_from(["a", "ab", "d/a", "d/e/é +%2F#?.gz", "d/e/b", "da/a"])
 
 
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("SeaweedFS is not installed")
-    folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    user = {
-        "name": "a",
-        "credentials": [{"accessKey": "a", "secretKey": "b"}],
-        "actions": ["Admin"],
-    }
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
-    command = ["weed", "server", "-dir=.", "-ip=127.0.0.1", "-s3", "-s3.config=users.json"]
-    command += [
-        f"-s3.port={port}",
-        "-s3.port.iceberg=0",
-        "-master.volumeSizeLimitMB=64",
-        "-volume.max=50",
-    ]
-    command += [f"-{part}.port={free_port()}" for part in ("master", "volume", "filer")]
-    command += [f"-{part}.port.grpc={free_port()}" for part in ("master", "volume", "filer", "s3")]
-    given = {
-        "ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "ACCESS_KEY_ID": "a",
-        "SECRET_ACCESS_KEY": "b",
-    }
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as server,
-    ):
-        for name, value in given.items():
-            patch.setenv(f"AWS_{name}", value)
-        admin = pyarrow.fs.S3FileSystem(
-            endpoint_override=given["ENDPOINT_URL"], region="us-east-1", allow_bucket_creation=True
-        )
+def test_a_folder_of_objects_behaves_as_one_on_a_disk(prefix, tmp_path_factory):
+    @hypothesis.settings(max_examples=8)
+    @hypothesis.given(st.lists(st.tuples(NAMES, st.none() | st.binary(max_size=2)), max_size=8))
+    def check(steps):
+        disk = Folder(tmp_path_factory.mktemp("disk"))
+        remote = ObjectFolder(prefix / disk.local.name)
+        for folder in (disk, remote):
+            for name, content in steps:
+                folder.remove([name]) if content is None else folder.write(name, content)
+            for inside in ("d/e", "d", "da", "missing"):
+                folder.remove_if_empty(inside)
+        for inside in ("", "d", "d/e", "missing"):
+            assert remote.names(inside) == disk.names(inside)
+            assert remote.files(inside) == disk.files(inside)
+        for name in ("d", *(name for name, _ in steps)):
+            assert remote.has(name) == disk.has(name)
+            assert not disk.has(name) or remote.read(name) == disk.read(name)
 
-        def works():
-            try:
-                admin.create_dir("ours")
-                Url("s3", "ours/probe").write_bytes(bytes(10_000))
-            except (OSError, RecpodError):
-                return False
-            return True
-
-        try:
-            eventually(works, 90)
-            yield Url("s3", "ours")
-        finally:
-            server.kill()
+    check()
 
 
-def test_objects_are_found_as_files_are(bucket):
+def test_objects_are_found_as_files_are(prefix, tmp_path):
     for name in ("d/day_10.csv", "d/day_2.csv", "d/x/day_3.csv.gz", "d/_SUCCESS", "d/run/run.json"):
         rows = f"user,item\n{name},a\n".encode()
-        (bucket / name).write_bytes(gzip.compress(rows) if name.endswith("gz") else rows)
-    for pattern, rows in {
-        "d": 3,
-        "d/": 3,
-        "d/*.csv": 2,
-        "d/**/day_3*": 1,
-        "d/day_2.csv": 1,
-    }.items():
-        assert recpod.inspect(f"{bucket}/{pattern}")["rows"] == rows
-    with pytest.raises(RecpodError, match="No data file is at s3://ours/d/day"):
-        recpod.inspect(f"{bucket}/d/day")
-    denied = cli("inspect", f"{bucket}/d", env=os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong"})
-    assert (
-        denied.returncode == 2 and "s3://ours/d" in denied.stderr and "credentials" in denied.stderr
-    )
+        (prefix / name).write_bytes(gzip.compress(rows) if name.endswith("gz") else rows)
+    pyarrow.parquet.write_table(cycle_log(), tmp_path / "log")
+    (prefix / "log.parquet").upload(tmp_path / "log")
+    counts = {"d": 3, "d/": 3, "d/*.csv": 2, "d/**/day_3*": 1, "d/day_2.csv": 1, "*.parquet": 1000}
+    for pattern, rows in counts.items():
+        assert recpod.inspect(f"{prefix}/{pattern}")["rows"] == rows
+    with pytest.raises(RecpodError, match=f"No data file is at {prefix}/d/day"):
+        recpod.inspect(f"{prefix}/d/day")
+    with pytest.raises(RecpodError, match=f"{prefix}/nothing does not exist"):
+        recpod.load(f"{prefix}/nothing")
 
 
-def test_a_run_is_resumed_by_two_hosts_exported_and_served(
-    bucket, rows_run, rows_file, monkeypatch
-):
-    (data := bucket / "rows.csv").upload(rows_file)
-    run, models, clean = bucket / "runs/a b", bucket / "models", RowBatches.batch
+@pytest.mark.slow
+def test_wrong_credentials_are_named(s3):
+    denied = cli("inspect", f"{s3}/d", env=os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong"})
+    assert denied.returncode == 2 and f"{s3}/d" in denied.stderr and "credentials" in denied.stderr
 
-    def taken_over(self, step, share):
-        if step == 70:
-            (run / "writer").write_bytes(b"another job")
-        return clean(self, step, share)
 
-    monkeypatch.setattr(RowBatches, "batch", taken_over)
-    with pytest.raises(RecpodError, match="Another job has taken s3://ours/runs/a b over"):
-        recpod.train(str(data), str(run), settings=SETTINGS)
-    flags = [f"--set={name}={value}" for name, value in SETTINGS.items()]
-    done = cli("pod", "train", "--local=2", data, "--out", run, *flags, "--json")
-    assert json.loads(done.stdout)["train"]["resumed_from_step"] >= 40, done.stderr
-    assert (run / "tensorboard").files() and len((run / "checkpoints").children()) <= 2
-    np.testing.assert_allclose(vector_of(mirror(run)), vector_of(rows_run), atol=1e-3)
-    assert recpod.predict(str(run), shop_rows(9)) == pytest.approx(
-        recpod.predict(rows_run, shop_rows(9)), abs=1e-4
-    )
+def test_a_large_file_arrives_whole_or_not_at_all(prefix, tmp_path, monkeypatch):
+    (file := tmp_path / "large").write_bytes(content := os.urandom(11 << 20))
+    (prefix / "whole").upload(file)
+    (prefix / "whole").download(tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == content
 
-    assert cli("export", run, "--to", models, "--name", "m").stdout == "s3://ours/models/m/1\n"
-    (models / "m/2/dense.safetensors").write_bytes(b"an export that was killed")
-    with recpod.serve(
-        str(models), http_port=0, model_control_mode="poll", poll_seconds=0.2
-    ) as server:
-        assert send(server, "/v2/models/m")[1]["versions"] == ["1"]
-        assert recpod.export(str(run), str(models), "m") == "s3://ours/models/m/3"
-        eventually(lambda: send(server, "/v2/models/m")[1]["versions"] == ["3"])
-        assert recpod.verify(str(run), server.url, name="m")["passed"]
-    with pytest.raises(RecpodError, match="must be a local path"):
-        recpod.prune(str(models))
-    with pytest.raises(RecpodError, match="s3://ours/nothing does not exist"):
-        recpod.load("s3://ours/nothing")
+    def interrupted(url, chunks):
+        write(url, [next(chunks)])
+        raise KeyboardInterrupt
+
+    write = objects.Url._write
+    monkeypatch.setattr(objects.Url, "_write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        (prefix / "cut").upload(file)
+    assert prefix.children() == ["whole"]
+
+
+def test_an_interrupted_write_neither_cuts_nor_deletes_an_object(prefix, monkeypatch):
+    def interrupted(url, chunks):
+        def after_a_signal():
+            os.kill(os.getpid(), signal.SIGINT)
+            yield from chunks
+
+        write(url, after_a_signal())
+
+    (prefix / "state").write_bytes(b"old")
+    write = objects.Url._write
+    monkeypatch.setattr(objects.Url, "_write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        (prefix / "state").write_bytes(b"new")
+    eventually(lambda: (prefix / "state").read_bytes() == b"new")
+
+
+def test_a_copy_sees_every_rewrite_though_the_size_stays(prefix):
+    for content in (b"a", b"b", b"c"):
+        ObjectFolder(prefix).rewrite("m/state", content)
+        assert (mirror(prefix) / "m/state").read_bytes() == content
+
+
+def test_writers_take_turns(place):
+    def add_one(_):
+        with folder.locked():
+            folder.write("count", b"%d" % (int(folder.read("count")) + 1))
+
+    (folder := open_folder(Path(place))).write("count", b"0")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_one, range(12)))
+    assert folder.read("count") == b"12" and folder.files() == ["count"]
+
+
+def test_the_lock_of_a_dead_process_holds_until_its_lease_ends(prefix, monkeypatch):
+    (prefix / ".locks" / ("0" * 24)).write_bytes(b"")
+    with monkeypatch.context() as patch:
+        patch.setattr(locks, "WAIT_SECONDS", 0.3)
+        with pytest.raises(RecpodError, match="have held"), locks.locked_prefix(prefix):
+            pass
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0)
+    with locks.locked_prefix(prefix):
+        assert len(prefix.files()) == 1
+    assert not prefix.files()

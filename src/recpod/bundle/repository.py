@@ -5,18 +5,20 @@ import fcntl
 import json
 import os
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recpod.atomic import draft_in, publishing, remove, sync, write_json
+from recpod.atomic import json_bytes, sync, sync_all
 from recpod.bundle.format import MANIFEST
-from recpod.errors import RecpodError, quote
+from recpod.errors import RecpodError, WriteError, quote
+from recpod.storage.drafts import held_draft
+from recpod.storage.folder import Folder, ObjectFolder, open_folder
+from recpod.storage.versions import NUMBER, upload_version
 
 CONFIG, STATE, STATE_FORMAT = "config.pbtxt", "serving.json", 1
+ONNX = "model.onnx"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
-_LOCK_SECONDS = 60
 
 
 def check_name(name: str) -> str:
@@ -41,26 +43,32 @@ def models(repository: Path) -> list[str]:
 def versions(model: Path) -> list[int]:
     """The numbered folders of a model, in rising order."""
     try:
-        found = [path for path in model.iterdir() if re.fullmatch("[1-9][0-9]{0,17}", path.name)]
+        found = [path for path in model.iterdir() if NUMBER.fullmatch(path.name)]
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(int(path.name) for path in found if path.is_dir())
 
 
-def add_version(model: Path, write: Callable[[Path], None]) -> Path:
-    """`write` fills a new folder, which then takes the next number, whole or not at all."""
-    staged = draft_in(model)
+def add_version(model: Folder, write: Callable[[Path], None], admit: Callable[[Path], None]) -> int:
+    """`write` fills a new folder, which then takes the next number, whole or not at all.
+
+    `admit` may still refuse it. On a disk, no other version can arrive after that call.
+    """
     try:
-        with publishing(staged) as draft:
+        with held_draft(model.local) as draft:
             write(draft)
-        with _locked(model):  # two exports at once get a number each
-            target = staged.rename(model / str(max(versions(model), default=0) + 1))
-        sync(model)
+            if isinstance(model, ObjectFolder):
+                admit(draft)
+                return upload_version(model.url, draft)
+            sync_all(draft)
+            with model.locked():  # two exports at once get a number each
+                admit(draft)
+                number = max(versions(model.local), default=0) + 1
+                draft.rename(model.local / str(number))
+            sync(model.local)
+            return number
     except OSError as error:
-        raise RecpodError(f"Cannot write {model}: {error.strerror}.") from None
-    finally:
-        remove(staged)
-    return target
+        raise WriteError(f"Cannot write {model}: {error.strerror or error}.") from None
 
 
 def hold(version: Path) -> int:
@@ -71,23 +79,30 @@ def hold(version: Path) -> int:
     except BlockingIOError:
         os.close(descriptor)
         raise RecpodError(f"{version} is being pruned.") from None
-    except OSError:  # a file system without locks, where `remove_unused` fails too
+    except OSError:  # a file system without locks, where `unused` fails too
         pass
     return descriptor
 
 
-def remove_unused(version: Path) -> bool:
-    """Returns False if a server holds it."""
-    descriptor, hidden = (os.open(version, os.O_RDONLY), draft_in(version.parent))
+@contextlib.contextmanager
+def unused(version: Path) -> Iterator[bool]:
+    """Gives False if a server holds it. Otherwise none can start to until the block ends."""
+    descriptor = os.open(version, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        version.rename(hidden)
-    except BlockingIOError:
-        return False
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
     finally:
         os.close(descriptor)
-    remove(hidden)
-    return True
+
+
+def remove_version(version: Path) -> None:
+    """It is hidden first, so that nobody sees a part of it."""
+    with held_draft(version.parent) as hidden:
+        version.rename(hidden)
 
 
 @dataclass(frozen=True)
@@ -99,62 +114,53 @@ class State:
     """Versions not to serve, with their checksums: another bundle under that number is served."""
 
     @staticmethod
-    def read(home: Path | None) -> "State":
-        if home is None or not os.path.lexists(home / STATE):
+    def read(home: Path, name: str = STATE) -> "State":
+        """`home` may be on object storage."""
+        folder = open_folder(home)
+        if not folder.has(name):
             return State()
         try:
-            stored = json.loads((home / STATE).read_bytes())
+            stored = json.loads(folder.read(name))
             if stored["format"] != STATE_FORMAT:
                 raise RecpodError(
-                    f"{home / STATE} has format {quote(stored['format'])}. Upgrade recpod."
+                    f"{folder}/{name} has format {quote(stored['format'])}. Upgrade recpod."
                 )
             if not isinstance(stored["withdrawn"], list):
                 raise TypeError("withdrawn is not a list")
             seals = {int(version): seal for version, seal in stored["rolled_back"].items()}
             return State(frozenset(str(id_).strip() for id_ in stored["withdrawn"]), seals)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise RecpodError(
-                f"{home / STATE} is damaged ({error!r}). Mend or delete it."
+                f"{folder}/{name} is damaged ({error!r}). Mend or delete it."
             ) from None
 
-    @staticmethod
-    def change(home: Path, change: Callable[["State"], "State"]) -> None:
-        """Raises OSError if it cannot be written."""
-        with _locked(home):
-            new = change(State.read(home))
-            stored = {"withdrawn": sorted(new.withdrawn), "rolled_back": dict(new.rolled_back)}
-            try:
-                write_json(home / STATE, {"format": STATE_FORMAT, **stored})
-            except RecpodError as error:
-                raise OSError(str(error)) from None
+    def to_bytes(self) -> bytes:
+        stored = {"withdrawn": sorted(self.withdrawn), "rolled_back": dict(self.rolled_back)}
+        return json_bytes({"format": STATE_FORMAT, **stored})
+
+    def is_rolled_back(self, version: int, manifest: bytes) -> bool:
+        return self.rolled_back.get(version) == _seal(manifest)
 
     def usable(self, folders: Mapping[int, Path | None]) -> list[int]:
-        back = self.rolled_back
-        return [n for n, folder in folders.items() if n not in back or back[n] != _seal(folder)]
+        return [
+            number
+            for number, folder in folders.items()
+            if not (number in self.rolled_back and self.is_rolled_back(number, _manifest(folder)))
+        ]
 
     def rolled_back_to(self, version: int, folders: Mapping[int, Path | None]) -> dict[int, str]:
         """The next `rolled_back`."""
         unwanted = (n for n in folders if n > version or (n != version and n in self.rolled_back))
-        return {number: _seal(folders[number]) for number in unwanted}
+        return {number: _seal(_manifest(folders[number])) for number in unwanted}
 
 
-def _seal(folder: Path | None) -> str:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads((folder / MANIFEST).read_bytes())["sha256"]) if folder else ""
+def _manifest(folder: Path | None) -> bytes:
+    with contextlib.suppress(OSError):
+        return (folder / MANIFEST).read_bytes() if folder else b""
+    return b""
+
+
+def _seal(manifest: bytes) -> str:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(manifest)["sha256"])
     return ""
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor, until = os.open(folder, os.O_RDONLY), time.monotonic() + _LOCK_SECONDS
-    try:
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() > until:
-                raise RecpodError(f"Another process has held {folder} for {_LOCK_SECONDS} seconds.")
-            time.sleep(0.01)
-        yield
-    finally:
-        os.close(descriptor)

@@ -35,17 +35,26 @@ def signature_of(folder: Path) -> Signature:
     """Of a bundle or a delta. Only its manifest is read, and no checksum is verified."""
     file = folder / MANIFEST
     try:
-        manifest = json.loads(file.read_bytes())
+        signature = parse_signature(file.read_bytes())
+    except OSError as error:
+        raise RecpodError(f"Cannot read {file}: {error.strerror}.") from None
+    if signature is None:
+        raise RecpodError(f"{file} is not a bundle's manifest.")
+    return signature
+
+
+def parse_signature(content: bytes) -> Signature | None:
+    """None if this is not a bundle's manifest."""
+    try:
+        manifest = json.loads(content)
         if "transforms" in manifest:
             roles = manifest["columns"]
             columns = {name: role for role in _COLUMN_KINDS for name in roles.get(role, ())}
             return Signature("rows", columns)
         actions = tuple(manifest["data"].get("actions") or ())
         return Signature("actions" if actions else "events", actions=actions)
-    except OSError as error:
-        raise RecpodError(f"Cannot read {file}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise RecpodError(f"{file} is not a bundle's manifest.") from None
+        return None
 
 
 def incompatibility(old: Signature, new: Signature) -> str | None:

@@ -1,6 +1,8 @@
 """The commands that take a trained model to traffic."""
 
 import os
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,7 +14,7 @@ from recpod.cli import options, output, store
 from recpod.config import saved_text
 from recpod.errors import RecpodError, quote
 from recpod.messages import speaking
-from recpod.sigterm import exiting_on_sigterm
+from recpod.sigterm import exiting_on_sigterm, on_sigterm
 
 
 def _file(what: str) -> Any:
@@ -37,9 +39,16 @@ def export(
     delta: Annotated[
         bool, Option("--delta", help="Write only the rows that differ from the latest version.")
     ] = False,
+    force: Annotated[
+        bool, Option("--force", help="Accept another task, or other inputs or outputs.")
+    ] = False,
 ) -> None:
     """Write a run's model into a repository as the next numbered version."""
-    print(api.export(run, to, name, format=form, quantize=quantize, index=index, delta=delta))
+    with on_sigterm(lambda: sys.exit(128 + signal.SIGTERM)):  # so that its draft is deleted
+        version = api.export(
+            run, to, name, format=form, quantize=quantize, index=index, delta=delta, force=force
+        )
+    print(version)
 
 
 def serve(

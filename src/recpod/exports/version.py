@@ -5,14 +5,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from recpod.atomic import publishing
 from recpod.bundle import heldout, repository
 from recpod.bundle.format import MANIFEST, Bundle, find_bundle
+from recpod.bundle.signature import FORCED, Signature, mark_forced, signature_of
 from recpod.errors import RecpodError, import_extra, quote, suggest
+from recpod.exports import destination
 from recpod.exports.changes import write_delta
-from recpod.serve import model_config
 from recpod.serve.model_config import ModelConfig
-from recpod.storage.folder import ObjectFolder
+from recpod.storage.folder import Folder, open_folder
 from recpod.storage.mirror import mirror
 from recpod.storage.objects import Url
 
@@ -30,12 +30,11 @@ def export_version(
     quantize: str | None,
     index: bool,
     delta: bool,
-    earlier: Path | None = None,
+    force: bool,
 ) -> Path | str:
-    """`earlier` has the model's versions, if `to` does not."""
-    if url := Url.of(to):
-        return _export_objects(run, ObjectFolder(url), name, form, quantize, index, delta)
-    model = to / repository.check_name(name)
+    """Returns the version's path, or on object storage its URL."""
+    path = to / repository.check_name(name)
+    model, url = open_folder(path), Url.of(path)
     if form not in BACKENDS:
         raise RecpodError(f"Unknown format {quote(form)}. {suggest(str(form), BACKENDS)}")
     if quantize not in (None, "int8"):
@@ -45,22 +44,29 @@ def export_version(
     if delta and (form != "recpod" or quantize or index):
         raise RecpodError("--delta takes no --format, --quantize or --index.")
     bundle = Bundle(find_bundle(run))
-    if to.resolve().is_relative_to(bundle.path.resolve()):
+    if not url and to.resolve().is_relative_to(bundle.path.resolve()):
         raise RecpodError(f"{to} is inside the bundle, which never changes. Choose another.")
     if bundle.manifest["data"].get("actions") and (form == "onnx" or quantize or index):
         raise RecpodError("A model of actions takes no --format onnx, --quantize or --index.")
-    _check_backend(model / repository.CONFIG, form)
+    destination.check_is_model(model)
+    destination.check_backend(model, form, BACKENDS[form])
+    signature = signature_of(bundle.path)
+    if not force and form != "onnx":  # here too, so that a refusal comes before the work
+        destination.check_signature(model, signature)
     _check_index(bundle.manifest, index)
     cases = heldout.read(run) if quantize or index else None
 
+    config = ModelConfig(name=name, backend=BACKENDS[form])
+    config.version_policy.latest.num_versions = 1
+
     def write(draft: Path) -> None:
-        config = ModelConfig(name=name, backend=BACKENDS[form])
-        config.version_policy.latest.num_versions = 1
         if form == "onnx":
             from recpod.exports.dense import write_dense
 
-            config = write_dense(bundle.path, draft, config)
-        elif not (delta and write_delta(bundle, earlier or model, draft)):
+            config.CopyFrom(write_dense(bundle.path, draft, config))
+            return
+        earlier = mirror(url) if url and delta and model.names() else path
+        if not (delta and write_delta(bundle, earlier, draft)):
             _copy(bundle, draft)
         if quantize:
             from recpod.exports.quantizing import quantize_tables
@@ -73,37 +79,24 @@ def export_version(
         if form == "triton":
             from recpod.exports.triton import add_model_file
 
-            config = add_model_file(draft, config)
-        _keep_config(model / repository.CONFIG, config)
+            config.CopyFrom(add_model_file(draft, config))
+        if force or _follows_forced(model, signature):
+            mark_forced(draft)
 
-    return repository.add_version(model, write)
+    def admit(draft: Path) -> None:
+        if not force:
+            onnx = draft / repository.ONNX
+            destination.check_signature(model, onnx if form == "onnx" else signature)
+        destination.keep_config(model, config)
+
+    number = str(repository.add_version(model, write, admit))
+    return str(url / number) if url else path / number
 
 
-def _export_objects(
-    run: Path,
-    to: ObjectFolder,
-    name: str,
-    form: str,
-    quantize: str | None,
-    index: bool,
-    delta: bool,
-) -> str:
-    """Through a local repository that has the model's config, and a folder for its last version."""
-    model = to.local / repository.check_name(name)
-    model.mkdir()
-    held = to.names(name)
-    if repository.CONFIG in held:
-        (model / repository.CONFIG).write_bytes(to.read(f"{name}/{repository.CONFIG}"))
-    for version in filter(str.isdecimal, held):
-        (model / version).mkdir()
-    earlier = mirror(to.url / name) if delta and held else None
-    version = Path(export_version(run, to.local, name, form, quantize, index, delta, earlier)).name
-    if set(to.names(name)) - set(held):
-        raise RecpodError(f"Another export is writing {to}/{name}. Repeat this one after it.")
-    for part in (version, repository.CONFIG):
-        if part not in held:
-            to.publish(f"{name}/{part}")
-    return f"{to}/{name}/{version}"
+def _follows_forced(model: Folder, signature: Signature) -> bool:
+    """A server may miss a forced version, and must then accept those that follow it."""
+    number, old = destination.newest_version(model) or ("", None)
+    return old == signature and model.has(f"{number}/{FORCED}")
 
 
 def _copy(bundle: Bundle, draft: Path) -> None:
@@ -129,30 +122,4 @@ def _check_index(manifest: dict[str, Any], index: bool) -> None:
     if items < FEWEST_ITEMS:
         raise RecpodError(
             f"--index needs a sequence model with vectors for {FEWEST_ITEMS:,} items or more."
-        )
-
-
-def _check_backend(file: Path, form: str) -> None:
-    if file.exists():
-        config = model_config.parse_text(file.read_bytes(), str(file))
-        named = config.backend or config.platform.partition("_")[0]
-        if named not in ("", BACKENDS[form]):
-            raise RecpodError(
-                f"{file} has the back end {quote(named)}, and --format {form} needs "
-                f"{BACKENDS[form]!r}. Choose another --name or --format."
-            )
-
-
-def _keep_config(file: Path, config: Any) -> None:
-    """A config that exists is the operator's, and is never changed."""
-    if not file.exists():
-        with publishing(file) as draft:
-            draft.write_text(model_config.to_text(config), "utf-8")
-        return
-    held = model_config.parse_text(file.read_bytes(), str(file))
-    names, wanted = ({tensor.name for tensor in each.input} for each in (held, config))
-    if names and wanted and names != wanted:
-        raise RecpodError(
-            f"{file} has other inputs than this model: {', '.join(sorted(names ^ wanted))}. Choose "
-            "another --name, or delete that file to have it written again."
         )

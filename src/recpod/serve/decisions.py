@@ -1,20 +1,25 @@
 """Operators' rollbacks and withdrawals: kept in the repository, and told to every worker."""
 
 import asyncio
-import functools
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from recpod.atomic import draft_in
 from recpod.bundle.repository import State
 from recpod.errors import RecpodError
 from recpod.keys.scheme import key_of
-from recpod.serve.record import Change, Record
+from recpod.serve.record import Record
+from recpod.serve.refusal import RefusedError
 from recpod.serve.source import Source
+from recpod.storage.folder import open_folder
 
 MOST_WITHDRAWN = 1 << 20
+Change = Callable[[State], State]
 
 
 class Decisions:
@@ -23,45 +28,69 @@ class Decisions:
     def __init__(self, source: Source, tell: Callable[..., Awaitable[Any]]) -> None:
         self._source, self._tell, self.lock = source, tell, asyncio.Lock()
 
-    async def read(self, name: str, model: Record) -> State:
-        stored = await asyncio.to_thread(State.read, self._source.home(name))
-        return _after(model.unsaved, stored)
+    async def read(self, name: str) -> State:
+        return await asyncio.to_thread(self._source.state, name)
 
-    async def change(self, name: str, model: Record, change: Change) -> bool:
-        """Returns whether it was saved. If not, it holds here, and is saved with the next."""
-        home = self._source.home(name)
+    async def check_writable(self, name: str) -> None:
+        """For a decision that takes effect before it is saved."""
+        if file := self._source.state_file(name):
+            await asyncio.to_thread(_try_writing, file)
+
+    async def change(self, name: str, model: Record, change: Change) -> None:
+        """It is saved first. If it cannot be, that is an error, and no worker hears of it."""
         async with self.lock:
-            changes = [*model.unsaved, change]
-            try:
-                if home is None or self._source.is_copy:
-                    raise PermissionError
-                await asyncio.to_thread(State.change, home, functools.partial(_after, changes))
-                model.unsaved = []
-            except OSError:
-                change(await self.read(name, model))  # which may refuse it
-                model.unsaved = changes
-        await self.share(name, model)
-        return not model.unsaved
+            state = await self.read(name)
+            if change(state) != state:
+                state = await asyncio.to_thread(_save, self._source.state_file(name), change)
+            await self._share(name, model, state)
 
-    async def withdraw(self, name: str, model: Record, items: list[str], restore: bool) -> bool:
+    async def withdraw(self, name: str, model: Record, items: list[str], restore: bool) -> None:
         def change(state: State) -> State:
             ids = state.withdrawn.difference(items) if restore else state.withdrawn.union(items)
             if len(ids) > MOST_WITHDRAWN:
                 raise RecpodError(f"At most {MOST_WITHDRAWN:,} items can be withdrawn.")
             return replace(state, withdrawn=ids)
 
-        return await self.change(name, model, change)
+        await self.change(name, model, change)
 
     async def share(self, name: str, model: Record) -> State:
         async with self.lock:
-            state = await self.read(name, model)
-            await self._tell("withdraw", name, await asyncio.to_thread(keys_of, state.withdrawn))
-            model.withdrawn = state.withdrawn
+            await self._share(name, model, state := await self.read(name))
         return state
 
+    async def _share(self, name: str, model: Record, state: State) -> None:
+        await self._tell("withdraw", name, await asyncio.to_thread(keys_of, state.withdrawn))
+        model.withdrawn = state.withdrawn
 
-def _after(changes: list[Change], state: State) -> State:
-    return functools.reduce(lambda state, change: change(state), changes, state)
+
+def _save(file: Path | None, change: Change) -> State:
+    """It is read again under a lock, so that what other servers have saved stays."""
+    if file is None:
+        raise RecpodError("This model has no folder to save that in. Export it to a repository.")
+    folder = open_folder(file.parent)
+    with _saving(), folder.locked():
+        state = change(State.read(file.parent, file.name))
+        folder.rewrite(file.name, state.to_bytes())
+    return state
+
+
+def _try_writing(file: Path) -> None:
+    folder, probe = open_folder(file.parent), draft_in(file.parent).name
+    with _saving():
+        folder.write(probe, b"")
+        folder.remove([probe])
+
+
+@contextlib.contextmanager
+def _saving() -> Iterator[None]:
+    try:
+        yield
+    except (RecpodError, OSError) as error:
+        raise RefusedError(
+            503,
+            f"Nothing was changed, because the decision could not be saved. "
+            f"{str(error).rstrip('.')}. The server must be able to write there.",
+        ) from None
 
 
 def keys_of(ids: frozenset[str]) -> np.ndarray:

@@ -1,15 +1,12 @@
 """What the control knows of one model."""
 
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recpod.bundle.repository import State
 from recpod.serve.loading import Plan, steps_of
 from recpod.serve.model_config import ModelConfig
 
-Change = Callable[[State], State]
 RETIRED = (None, "unloaded")
 """What `Record.unavailable` gives for a version that has no fault."""
 
@@ -21,8 +18,6 @@ class Record:
     """The reasons, by version. "" is the model as a whole."""
     loading: list[int] = field(default_factory=list)
     stamp: str = ""
-    unsaved: list[Change] = field(default_factory=list)
-    """What operators decided, where that could not be written."""
     withdrawn: frozenset[str] = frozenset()
     uploaded: Path | None = None
     pulled_in: bool = False

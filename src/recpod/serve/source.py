@@ -1,6 +1,5 @@
 """Where a server's models come from: a repository, one run or bundle, or an HPS config."""
 
-import hashlib
 import logging
 import os
 import re
@@ -14,8 +13,8 @@ from recpod.bundle import repository
 from recpod.bundle.format import RUN, find_bundle, is_run_or_bundle
 from recpod.errors import RecpodError, quote, suggest
 from recpod.serve import model_config
-from recpod.serve.loading import Version
 from recpod.serve.model_config import ModelConfig
+from recpod.serve.stamps import stamp_of
 from recpod.storage.mirror import mirror
 from recpod.storage.objects import Url
 from recpod.store.hps_config import read_config
@@ -28,7 +27,8 @@ class Source:
     """Every call reads the disk afresh. `names` first renews any copy of object storage."""
 
     def __init__(self, path: Path, name: str | None, hps_config: Path | None) -> None:
-        self._url = Url.of(path)
+        self._url, self._failed_reads = Url.of(path), 0
+        self._origin = path if self._url else path.absolute()
         path = mirror(self._url) if self._url else path
         self.path, self._only, self._hps = path.absolute(), name, hps_config
         self._single = is_run_or_bundle(path)
@@ -42,7 +42,7 @@ class Source:
             )
         elif name is not None and name not in (names := self._all()):
             raise RecpodError(f"{path} has no model {quote(name)}. {suggest(name, names)}")
-        self.is_copy, self._device = bool(self._url), path.stat().st_dev
+        self._device = path.stat().st_dev
 
     def names(self) -> list[str]:
         if self._url and not self._single:
@@ -73,20 +73,39 @@ class Source:
             return {1: find_bundle(self.path) if self._single else None}
         return {n: self.path / name / str(n) for n in repository.versions(self.path / name)}
 
-    def home(self, name: str) -> Path | None:
-        """The folder for what operators decide about the model. A bundle alone has none."""
-        if self._single:
-            return self.path if (self.path / RUN).exists() else None
-        return None if self.path.is_file() else self.path / name
+    def state_file(self, name: str) -> Path | None:
+        """For what operators decide about the model. On object storage it is not the copy's.
+
+        A bundle never changes, so its file lies beside it. An HPS config has none.
+        """
+        if not self._single:
+            return None if self.path.is_file() else self._origin / name / repository.STATE
+        if (self.path / RUN).exists():
+            return self._origin / repository.STATE
+        if self._url and "/" not in self._url.path:  # nothing lies beside a bucket
+            return None
+        bundle = self._origin if self._url else self._origin.resolve()
+        return bundle.with_name(f"{bundle.name}.{repository.STATE}")
+
+    def state(self, name: str) -> repository.State:
+        file = self.state_file(name)
+        try:
+            return repository.State.read(file.parent, file.name) if file else repository.State()
+        except RecpodError:
+            self._failed_reads += bool(self._url)  # it changes `stamp`, so a poll tries again
+            raise
 
     def stamp(self, name: str) -> str:
         """It changes with anything that loading the model would read."""
-        home = self.home(name)
-        files = [home / each for each in (repository.CONFIG, repository.STATE)] if home else []
+        files, remote = [self.path / name / repository.CONFIG], ""
+        if (state_file := self.state_file(name)) and (url := Url.of(state_file)):
+            remote = f"{url.stamp()} {self._failed_reads}"
+        elif state_file:
+            files.append(state_file)
         folders = self.folders(name)
         served = [folder for folder in folders.values() if folder]
         hps = [self._hps] if self._hps and not any(map(is_run_or_bundle, served)) else []
-        return stamp_of(*files, *served, *hps)
+        return stamp_of(*files, *served, *hps) + remote
 
     def _all(self) -> list[str]:
         if self._single:
@@ -96,26 +115,6 @@ class Source:
             if self.path.is_file()
             else repository.models(self.path)
         )
-
-
-def version_in(folder: Path | None) -> Version:
-    return Version(folder, stamp_of(folder) if folder else "")
-
-
-def stamp_of(*paths: Path) -> str:
-    """From the names, sizes and times of these files, and of all in these folders."""
-    digest = hashlib.sha256()
-    for path in paths:
-        inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
-        for file in sorted(inside) if path.is_dir() else [path]:
-            try:
-                found = file.stat()
-                facts = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-            except OSError:
-                continue
-            digest.update(os.fsencode(f"{file} {facts}\n"))
-        digest.update(os.fsencode(path))
-    return digest.hexdigest()
 
 
 def write_upload(files: Mapping[str, bytes]) -> Path:

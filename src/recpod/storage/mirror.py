@@ -8,9 +8,9 @@ from pathlib import Path
 from recpod.atomic import publishing, remove
 from recpod.errors import RecpodError
 from recpod.storage.folder import DENSE, MANIFEST
-from recpod.storage.objects import Url
+from recpod.storage.objects import Stamp, Url
 
-_Files = dict[str, tuple[int, int]]
+_Files = dict[str, Stamp]
 _ONLY_FOR_TRAINING = ("checkpoints/", "tensorboard/", "selection/")
 
 
@@ -21,19 +21,23 @@ def cache_folder(name: str) -> Path:
 def mirror(url: Url) -> Path:
     """Bring the copy up to date, and return it. Only what changed is fetched."""
     home = cache_folder("objects") / hashlib.sha256(str(url).encode()).hexdigest()[:16]
-    files = {name: facts for name, facts in url.files().items() if _is_plain(name)}
-    if "run.json" in files:
-        files = {n: facts for n, facts in files.items() if not n.startswith(_ONLY_FOR_TRAINING)}
-    if not files and not home.exists():
+    if not home.exists() and not _wanted_files(url):
         raise RecpodError(f"{url} does not exist. Give what `train --out` or `export --to` wrote.")
     try:
         (home / url.name).mkdir(parents=True, exist_ok=True)
         with (home / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # whoever holds it has a deadline on every request
-            _update(url, files, home / url.name)
+            # A listing from before the wait would undo what the last holder fetched.
+            _update(url, _wanted_files(url), home / url.name)
     except OSError as error:
         raise RecpodError(f"Cannot copy {url} to {home}: {error.strerror}.") from None
     return home / url.name
+
+
+def _wanted_files(url: Url) -> _Files:
+    files = {name: stamp for name, stamp in url.files().items() if _is_plain(name)}
+    unwanted = _ONLY_FOR_TRAINING if "run.json" in files else ()
+    return {name: stamp for name, stamp in files.items() if not name.startswith(unwanted)}
 
 
 def _update(url: Url, files: _Files, folder: Path) -> None:

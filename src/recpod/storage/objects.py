@@ -1,13 +1,19 @@
-"""`s3://` and `gs://`, through Arrow, which finds credentials where each cloud's own tools do."""
+"""`s3://` and `gs://`, through Arrow, which finds credentials where each cloud's own tools do.
+
+Arrow's two file systems agree about objects, but not about folders. On GCS a listing of one level
+leaves out sub-folders, and deleting a folder fails unless it has a marker object. On S3 each
+deletion leaves such a marker behind. So here a folder is only the objects below its prefix.
+"""
 
 import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recpod.errors import RecpodError
 
@@ -15,6 +21,14 @@ _URL = re.compile(r"(s3|gs):/+(.*)", re.DOTALL)
 _CONNECT_SECONDS, _REQUEST_SECONDS, _RETRY_SECONDS = 10, 60, 60
 _S3_ATTEMPTS = 6
 _CHUNK = 1 << 23
+_DELETING_THREADS = 16
+
+
+class Stamp(NamedTuple):
+    """The time is the storage's own. S3 gives it in whole seconds."""
+
+    size: int
+    mtime_ns: int
 
 
 @dataclass(frozen=True, order=True)
@@ -49,18 +63,25 @@ class Url:
             return "/" in self.path and bool(system.get_file_info(self.path).is_file)
 
     def children(self) -> list[str]:
-        return sorted(each.base_name for each in self._list(recursive=False))
+        return sorted({name.partition("/")[0] for name in self.files()})
 
-    def files(self) -> dict[str, tuple[int, int]]:
-        """All below it, by relative name: the size, and the time of writing in nanoseconds."""
-        found = (each for each in self._list(recursive=True) if each.is_file)
-        return {each.path[len(self.path) + 1 :]: (each.size, each.mtime_ns) for each in found}
+    def files(self) -> dict[str, Stamp]:
+        """All below it, by relative name."""
+        from pyarrow import fs
 
-    def stamp(self) -> tuple[int, int]:
-        """As `files` has it."""
+        with self._doing("list") as system:
+            selector = fs.FileSelector(self.path, allow_not_found=True, recursive=True)
+            return {
+                entry.path[len(self.path) + 1 :]: Stamp(entry.size, entry.mtime_ns)
+                for entry in system.get_file_info(selector)
+                if entry.is_file
+            }
+
+    def stamp(self) -> Stamp:
+        """That of a missing object is zeros."""
         with self._doing("read") as system:
-            facts = system.get_file_info(self.path)
-            return facts.size, facts.mtime_ns
+            entry = system.get_file_info(self.path)
+            return Stamp(entry.size or 0, entry.mtime_ns or 0)
 
     def open(self) -> Any:
         """To read and seek in."""
@@ -72,11 +93,25 @@ class Url:
             return bytes(source.read())
 
     def write_bytes(self, content: bytes) -> None:
-        self._write(iter([content]))
+        """If it fails, an earlier object of this name stays as it was.
+
+        Arrow cannot abandon a stream: closing it stores whatever was written. So the writing is
+        done on another thread, where no signal handler can cut it short.
+        """
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._write, [content]).result()
 
     def upload(self, file: Path) -> None:
+        """A large file can be interrupted, and what was stored of it is then deleted."""
+        if file.stat().st_size <= _CHUNK:
+            return self.write_bytes(file.read_bytes())
         with file.open("rb") as source:
-            self._write(iter(functools.partial(source.read, _CHUNK), b""))
+            try:
+                self._write(iter(functools.partial(source.read, _CHUNK), b""))
+            except BaseException:
+                with contextlib.suppress(RecpodError):
+                    self._remove()
+                raise
 
     def download(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -88,28 +123,32 @@ class Url:
             while chunk := source.read(_CHUNK):
                 target.write(chunk)
 
-    def remove(self) -> None:
-        with self._doing("delete") as system, contextlib.suppress(FileNotFoundError):
-            (system.delete_file if self.is_file() else system.delete_dir)(self.path)
+    def remove_files(self, names: Iterable[str]) -> None:
+        """These objects below it. One that is missing is no error."""
+        with ThreadPoolExecutor(_DELETING_THREADS) as threads:
+            list(threads.map(Url._remove, [self / name for name in names]))
 
-    def _write(self, chunks: Iterator[bytes]) -> None:
-        """The object appears when its stream closes, so one that was cut short must go again."""
-        with self._doing("write") as system:
-            target = system.open_output_stream(self.path, compression=None)
+    def remove_if_empty(self) -> None:
+        """Delete the folder's markers, if no object is left below it."""
+        if self.scheme == "s3" and not self.files():
+            with self._doing("delete") as system, contextlib.suppress(FileNotFoundError):
+                system.delete_dir(self.path)
+
+    def _remove(self) -> None:
+        with self._doing("delete") as system:
             try:
-                with target:
-                    for chunk in chunks:
-                        target.write(chunk)
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    system.delete_file(self.path)
-                raise
+                system.delete_file(self.path)
+            except OSError:  # on GCS, the error for a missing object has no class of its own
+                if system.get_file_info(self.path).is_file:
+                    raise
 
-    def _list(self, recursive: bool) -> list[Any]:
-        from pyarrow import fs
-
-        with self._doing("list") as system:
-            return list(system.get_file_info(fs.FileSelector(self.path, True, recursive)))
+    def _write(self, chunks: Iterable[bytes]) -> None:
+        with (
+            self._doing("write") as system,
+            system.open_output_stream(self.path, compression=None) as target,
+        ):
+            for chunk in chunks:
+                target.write(chunk)
 
     @contextlib.contextmanager
     def _doing(self, verb: str) -> Iterator[Any]:

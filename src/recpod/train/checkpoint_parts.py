@@ -4,19 +4,23 @@ They are not Orbax's, which needs every host to see one folder, and runs collect
 """
 
 import json
+import re
 from collections.abc import Mapping
+from fnmatch import fnmatch
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import xxhash
 
+from recpod.atomic import DRAFTS
 from recpod.errors import RecpodError, TrainingDivergedError, quote
 from recpod.storage.folder import Folder
 
 FORMAT, MANIFEST = 1, "checkpoint.json"
 DENSE = "dense"
 """The kind of the one part that is not a run of table rows."""
+_PART = re.compile(r"\w+-[0-9]+-[0-9a-f]{16}\.safetensors")
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -68,13 +72,15 @@ class Parts:
 
     def remove_all_but(self, names: set[str]) -> None:
         """An attempt that was killed may have left other parts of this step."""
-        for name in set(self._files.names(self.folder)) - names - {MANIFEST}:
-            self._files.remove(f"{self.folder}/{name}")
+        others = set(self._files.names(self.folder)) - names
+        leftovers = [name for name in others if _PART.fullmatch(name) or fnmatch(name, DRAFTS)]
+        self._files.remove(leftovers, self.folder)
 
     def remove(self) -> None:
         """The manifest first, so that what a kill leaves is not taken for a checkpoint."""
-        self._files.remove(f"{self.folder}/{MANIFEST}")
-        self._files.remove(self.folder)
+        self._files.remove([MANIFEST], self.folder)
+        self.remove_all_but(set())
+        self._files.remove_if_empty(self.folder)
 
 
 def _seal(manifest: dict[str, Any]) -> str:

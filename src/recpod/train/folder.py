@@ -4,36 +4,51 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from recpod.atomic import DRAFTS, json_bytes
-from recpod.bundle.format import METRICS, RUN
+from recpod.atomic import DRAFTS, json_bytes, remove
+from recpod.bundle.format import BUNDLE, METRICS, RUN
 from recpod.errors import RecpodError, quote
 from recpod.hardware.hosts import Hosts
-from recpod.storage.folder import Folder, ObjectFolder, open_folder
+from recpod.storage.folder import MANIFEST, Folder, ObjectFolder, open_folder
 
 FORMAT = 1
 _WRITER = "writer"
+_FIELDS = {
+    RUN: {"model": str, "fingerprint": str, "asked": dict, "settings": dict},
+    METRICS: {"model": str, "train": dict},
+}
+_BUNDLE_FILE = re.compile(
+    r"manifest\.json|dense\.safetensors|items\.parquet"
+    r"|tables/[0-9]+/(key|emb_vector|index|reserved\.safetensors)"
+)
 
 
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
+    """A run's record or its metrics. Other programs write files of these names too."""
     try:
         value = json.loads(folder.read(name))
-        found = value["format"]
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, RecursionError):
+        value = None
+    fields = value if isinstance(value, dict) else {}
+    version = fields.get("format")
+    if isinstance(version, int) and version > FORMAT:
         raise RecpodError(
-            f"{folder}/{name} is damaged ({error}). Restore it, or train a new run."
-        ) from None
-    if found != FORMAT:
-        raise RecpodError(
-            f"{folder}/{name} has format {quote(found)}, and this recpod reads {FORMAT}. "
+            f"{folder}/{name} has format {quote(version)}, and this recpod reads {FORMAT}. "
             "Upgrade recpod."
         )
-    return value
+    kinds = _FIELDS[name].items()
+    if version != FORMAT or not all(isinstance(fields.get(key), kind) for key, kind in kinds):
+        raise RecpodError(
+            f"{folder}/{name} was not written by recpod, or is damaged. Give another folder, or "
+            "restore the file."
+        )
+    return fields
 
 
 def write_json(folder: Folder, name: str, value: dict[str, Any]) -> None:
@@ -60,7 +75,7 @@ class RunFolder:
 
     def finished(self) -> tuple[int, dict[str, Any]] | None:
         """A host that has the run's metrics, and those."""
-        own = self.keeps and METRICS in self.files.names() and read_json(self.files, METRICS)
+        own = self.keeps and self.files.has(METRICS) and read_json(self.files, METRICS)
         found = enumerate(self.hosts.gather("reading the metrics", own))
         return next(((rank, metrics) for rank, metrics in found if metrics), None)
 
@@ -87,25 +102,46 @@ class RunFolder:
                     _check_same_run(self.files, earlier, record)
                 else:
                     write_json(self.files, RUN, record)
-                if METRICS not in self.files.names():
+                if not self.files.has(METRICS):
+                    self._bundle_files()  # a refusal should come before the training
                     self.files.write(_WRITER, self._token.encode())
             self.hosts.gather("claiming the run")
             for draft in self.files.local.glob(DRAFTS) if self.keeps else ():
-                self.files.remove(draft.name)
+                remove(draft)
             yield
-            if self.keeps:
-                self.files.remove(_WRITER)
+            if self.keeps and self._is_held():
+                self.files.remove([_WRITER])
 
     def check_held(self) -> None:
         """On object storage and NFS no lock keeps a second job out. It wins, and the first ends."""
-        if _WRITER not in self.files.names() or self.files.read(_WRITER) != self._token.encode():
+        if not self._is_held():
             raise RecpodError(f"Another job has taken {self.files} over. Let it finish.")
+
+    def remove_bundle(self) -> None:
+        """That of a job that was killed before it wrote the metrics."""
+        names = self._bundle_files()
+        self.files.remove([MANIFEST], BUNDLE)  # first, so that no reader takes the rest for whole
+        self.files.remove(names, BUNDLE)
+        self.files.remove_if_empty(BUNDLE)
+
+    def _bundle_files(self) -> list[str]:
+        names = self.files.files(BUNDLE)
+        for name in names:
+            if not _BUNDLE_FILE.fullmatch(name):
+                raise RecpodError(
+                    f"{self.files}/{BUNDLE} must be written again, but holds {quote(name)}, which "
+                    "training did not write. Move that file elsewhere."
+                )
+        return names
+
+    def _is_held(self) -> bool:
+        return self.files.has(_WRITER) and self.files.read(_WRITER) == self._token.encode()
 
     def _own_record(self) -> dict[str, Any] | None:
         names = [name for name in self.files.names() if not fnmatch(name, DRAFTS)]
         if RUN in names:
             return read_json(self.files, RUN)
-        if names or self.files.local.is_file():
+        if names or self.files.has(""):
             raise RecpodError(
                 f"{self.files} exists and is not a run. Give --out a new or empty folder."
             )
@@ -118,7 +154,7 @@ class RunFolder:
         self.hosts.gather("marking the disks")
         first = next(at for at, mark in enumerate(marks) if (self.files.local / mark).exists())
         self.keepers = self.hosts.gather("comparing the disks", first)
-        self.files.remove(marks[self.hosts.rank])
+        self.files.remove([marks[self.hosts.rank]])
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

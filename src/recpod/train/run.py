@@ -220,7 +220,7 @@ def _export(job: Job, trained: Trained | None, run: RunFolder, refitted: bool) -
         "created": int(time.time()),
     }
     run.check_held()
-    files.remove(BUNDLE)  # from a job that was killed before it wrote the metrics
+    run.remove_bundle()
     whole = replace(contents, description=description | contents.description, read=read)
     write_bundle(files.local / BUNDLE, whole)
     hosts.gather("the export", False)
