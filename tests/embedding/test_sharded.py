@@ -33,6 +33,17 @@ def test_rows_start_as_given_and_move_between_any_layouts(count, placement):
     check_moves(ShardedBackend, count, placement=(placement,))
 
 
+@pytest.mark.parametrize("count", [1, many(4)])
+def test_one_of_many_tables_reads_alone_as_it_does_among_all(count):
+    tables = [Table(f"t{at}", 20, 4) for at in range(100)]
+    backend = ShardedBackend(tables, [], "sgd", devices=devices_of(count))
+    state = backend.init(0)
+    together = backend.read(state, 0, {table.name: np.arange(20) for table in tables})
+    for name in ("t0", "t57", "t99"):
+        alone = backend.read(state, 0, {name: np.array([19, 3])})[name]
+        np.testing.assert_array_equal(alone, together[name][[19, 3]])
+
+
 @pytest.mark.parametrize(("count", "placement"), [(1, ()), many(4, ("b=rows",))])
 def test_a_tpus_way_to_hold_and_sum_rows_gives_the_same(count, placement):
     def tiled(*arguments, devices, **options):

@@ -90,6 +90,16 @@ def test_ranking_models_equal_the_published_formulas(kind):
     np.testing.assert_allclose(model(numbers, vectors), expected[:, 0], atol=1e-4)
 
 
+def test_a_wide_dlrm_pairs_mixtures_of_its_vectors():
+    config = DLRMConfig(4, (), (6,), linear=False, max_vectors=2)
+    model, weights, random = randomised(lambda rngs: DLRM(config, 0, 7, rngs))
+    vectors = random.normal(size=(5, 7, 4)).astype(np.float32)
+    first, second = np.einsum("btw,tm->mbw", vectors, weights["mix.kernel"])
+    top = dense_layer(weights, "top.layers.0", np.column_stack([first, (first * second).sum(1)]))
+    expected = dense_layer(weights, "head", np.maximum(top, 0))
+    np.testing.assert_allclose(model(np.zeros((5, 0)), vectors), expected[:, 0], atol=1e-4)
+
+
 def test_with_every_item_the_loss_is_plain_cross_entropy():
     logits, targets = np.random.default_rng(0).normal(0, 30, (6, 9)), np.arange(6)
     found = softmax_loss(logits[targets, targets], np.where(np.eye(6, 9), -np.inf, logits))

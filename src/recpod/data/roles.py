@@ -17,6 +17,8 @@ from recpod.errors import RecpodError, quote, suggest
 
 log = logging.getLogger(__name__)
 
+MOST_MULTI_HOT = 500
+"""Columns. Each has its own part in the compiled step, and its own file in prepared data."""
 Kind = Literal["events", "rows"]
 _SINGLE = ("user", "item", "time", "label")
 _LISTED = ("categorical", "numeric", "multi_hot", "ignore")
@@ -83,6 +85,11 @@ def assign_roles(frame: Frame, config: DataConfig, kind: Kind | None = None) -> 
         if name not in (label, time):
             role = given.get(name) or feature_kind(frame.column(name), config, frame.named)
             kinds["categorical" if role in _SINGLE else role].append(name)
+        if len(kinds["multi_hot"]) > MOST_MULTI_HOT:
+            raise RecpodError(
+                f"{frame.source} has more than the {MOST_MULTI_HOT} multi-hot columns that a table "
+                "may have. Join some of them into one column, or leave some out with --ignore-col."
+            )
     del kinds["ignore"]
     for name in kinds["categorical"] if time is None else []:
         if (

@@ -97,7 +97,8 @@ class Banks:
     def read(self, state: dict[str, State], step: int, rows: Rows) -> dict[str, np.ndarray]:
         found = {}
         for name, bank in self._banks.items():
-            own = {t: rows[t].ravel() + np.int64(f) for t, f in bank.first_row.items() if t in rows}
+            tables = [table for table in rows if table in bank.first_row]
+            own = {t: rows[t].ravel() + np.int64(bank.first_row[t]) for t in tables}
             unique, places = distinct(np.concatenate([np.zeros(0, np.int64), *own.values()]))
             vectors = self._transfers[name].vectors(state[name], step, unique)
             for table, part in own.items():

@@ -12,6 +12,9 @@ from recpod.embedding.stack import State
 from recpod.hardware.devices import COPIED, SPLIT, Devices
 
 _BYTES_AT_ONCE = 1 << 22
+_MANY_TABLES, _FEW_ROWS = 64, 256
+"""A bundle is written a table at a time, and each read is padded to its program's size. So a bank
+of many tables has a second, small program."""
 
 
 class Transfer:
@@ -20,16 +23,18 @@ class Transfer:
     def __init__(self, bank: Bank, devices: Devices, held: Any) -> None:
         self._bank, self._devices = bank, devices
         self._size = min(bank.rows, max(_BYTES_AT_ONCE // bank.stack.row_bytes, devices.count))
-        capacity = min(self._size, self._size // devices.count + 64)
+
+        def capacity(route: Route) -> int:
+            return min(len(route.rows), len(route.rows) // devices.count + 64)
 
         def get(view: Any) -> Any:
             def on_device(state: State, step: jax.Array, route: Route) -> Any:
-                return fetch(route, capacity, lambda rows: view(state, step, rows))
+                return fetch(route, capacity(route), lambda rows: view(state, step, rows))
 
             return devices.each(on_device, (SPLIT, COPIED, SPLIT), SPLIT)
 
         def put(state: State, route: Route, values: State) -> State:
-            return deliver(route, capacity, values, bank.stack.overwrite, state)
+            return deliver(route, capacity(route), values, bank.stack.overwrite, state)
 
         self._vectors, self._stored = get(bank.stack.read), get(bank.stack.stored)
         self._put = devices.each(put, SPLIT, SPLIT, donate_argnums=0, out_shardings=held)
@@ -47,14 +52,14 @@ class Transfer:
         """See `Stack.overwrite`. It consumes the old state."""
         homes, places = self._bank.locate(rows)
         for copied in (False, True) if self._bank.copied else (False,):
-            for shares in self._turns(np.flatnonzero((homes == EVERY_DEVICE) == copied)):
+            for size, shares in self._turns(np.flatnonzero((homes == EVERY_DEVICE) == copied)):
                 parts = []
                 for at in shares:
-                    route, order = self._bank.route(homes[at].clip(0), places[at], self._size)
+                    route, order = self._bank.route(homes[at].clip(0), places[at], size)
                     if copied:
                         everyone = np.ones_like(route.starts)
                         route = Route(route.rows, 0 * everyone, len(at) * everyone)
-                    parts.append((route, {n: self._laid(v[at], order) for n, v in values.items()}))
+                    parts.append((route, {n: _laid(v[at], order, size) for n, v in values.items()}))
                 state = self._put(state, *self._devices.split(parts))
                 jax.block_until_ready(state)  # or the turns' buffers would pile up
         return state
@@ -65,8 +70,8 @@ class Transfer:
         homes, places = self._bank.locate(rows)
         # Unlike CPUs may round their copies differently, so each row is always read from one.
         homes = np.where(homes == EVERY_DEVICE, places % self._devices.count, homes)
-        for shares in self._turns(np.arange(len(rows))):
-            routes = [self._bank.route(homes[at], places[at], self._size) for at in shares]
+        for size, shares in self._turns(np.arange(len(rows))):
+            routes = [self._bank.route(homes[at], places[at], size) for at in shares]
             found = program(state, np.int32(step), self._devices.split([r for r, _ in routes]))
             for array, target in zip(jax.tree.leaves(found), jax.tree.leaves(out), strict=True):
                 parts = self._devices.parts(array)
@@ -74,14 +79,17 @@ class Transfer:
                     target[at] = part[order]
         return out
 
-    def _turns(self, positions: np.ndarray) -> Iterator[list[np.ndarray]]:
-        """In each turn, a share for each of this host's devices."""
+    def _turns(self, positions: np.ndarray) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """In each turn, the size of a route, and a share for each of this host's devices."""
         own = len(self._devices.local)
         most = max(self._devices.hosts.gather("moving table rows", len(positions)))
-        for first in range(0, most, own * self._size):
-            yield np.array_split(positions[first : first + own * self._size], own)
+        few = len(self._bank.sizes) > _MANY_TABLES and most <= _FEW_ROWS
+        size = min(self._size, _FEW_ROWS) if few else self._size
+        for first in range(0, most, own * size):
+            yield size, np.array_split(positions[first : first + own * size], own)
 
-    def _laid(self, values: np.ndarray, order: np.ndarray) -> np.ndarray:
-        laid = np.zeros((self._size, *values.shape[1:]), values.dtype)
-        laid[order] = values
-        return laid
+
+def _laid(values: np.ndarray, order: np.ndarray, size: int) -> np.ndarray:
+    laid = np.zeros((size, *values.shape[1:]), values.dtype)
+    laid[order] = values
+    return laid

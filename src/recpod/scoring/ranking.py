@@ -14,6 +14,8 @@ from recpod.scoring.programs import Program, blocks, check_finite
 BATCH_SIZES = (1, 8, 32, 64, 128, 512)
 """Rows go in blocks of these sizes, so no other shape is ever compiled."""
 _ROWS_AT_ONCE, _SLACK = 4096, 24
+_MANY_TABLES = 256
+"""With more, only one block of rows has its vectors in memory at a time."""
 
 Lookup = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """From all tables' keys end to end, and their bounds: the vectors, and a found mask."""
@@ -34,8 +36,9 @@ class RankingScorer:
         packed = raw if isinstance(raw, Packed) else Packed.of(raw)
         count = len(packed.numbers)
         logits, unknown = np.empty(count, np.float32), np.empty(count, np.int64)
-        for first in range(0, count, _ROWS_AT_ONCE):
-            part = slice(first, first + _ROWS_AT_ONCE)
+        at_once = BATCH_SIZES[-1] if len(self._missing) > _MANY_TABLES else _ROWS_AT_ONCE
+        for first in range(0, count, at_once):
+            part = slice(first, first + at_once)
             own = logits[part]
             spans = [
                 slice(r.start, r.start + size) for r, size in blocks(len(own), BATCH_SIZES, _SLACK)

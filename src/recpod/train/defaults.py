@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from recpod.config import with_defaults
+from recpod.data.roles import Roles
 from recpod.errors import RecpodError
 from recpod.schema import Seen
 from recpod.train.settings import TrainConfig
@@ -14,6 +15,8 @@ from recpod.train.settings import TrainConfig
 REPEAT_SHARE = 0.01
 """People count as repeating items when at least this share of training events are repeats."""
 _WARM_EPOCHS = 2
+_WIDE_COLUMNS, _WIDE_VECTORS = 128, 64
+"""Beyond so many features, DLRM pairs only so many vectors."""
 _OF_NEXT_ITEMS = ("loss", "negatives", "recency")
 
 
@@ -113,6 +116,12 @@ def ranking_defaults(config: TrainConfig, rows: int) -> TrainConfig:
     )
     rates = {"sgd": 1.0, "adagrad": 0.02, "rowwise_adagrad": 0.02, "adam": 1e-3}
     return with_defaults(config, table_learning_rate=rates[config.table_optimizer or ""])
+
+
+def wide_defaults(name: str, roles: Roles) -> dict[str, Any]:
+    """The `model.` settings that keep a model's size in proportion to a wide table's columns."""
+    wide = name == "dlrm" and len(roles.features) > _WIDE_COLUMNS
+    return {"max_vectors": _WIDE_VECTORS} if wide else {}
 
 
 def ranking_pace(config: TrainConfig, steps_per_epoch: int) -> TrainConfig:

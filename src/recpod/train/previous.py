@@ -86,7 +86,7 @@ class Previous:
         fixed["data"] = list(_FEATURES) if "transforms" in self.bundle.manifest else []
         for section, names in fixed.items():
             for name in names:
-                before, value = self._settings[section][name], settings[section][name]
+                before, value = self._settings[section].get(name), settings[section][name]
                 if before != (list(value) if isinstance(value, tuple) else value):
                     raise RecpodError(
                         f"{self.name} has {section}.{name}={before}, which a warm start cannot "

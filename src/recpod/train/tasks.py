@@ -19,6 +19,7 @@ from recpod.errors import RecpodError
 from recpod.models.registry import find_model
 from recpod.reporting.findings import Findings
 from recpod.train.action_task import ActionTask
+from recpod.train.defaults import wide_defaults
 from recpod.train.event_task import EventTask
 from recpod.train.pretrained import Pretrained, model_width
 from recpod.train.previous import Previous
@@ -108,6 +109,8 @@ def prepare(
         chosen = {
             section: {**earlier["settings"][section], **sections[section]} for section in asked
         }
+    elif not previous:
+        chosen = sections | {"model": wide_defaults(name, dataset.roles) | sections["model"]}
     task = make_task(dataset, name, chosen, previous)
     settings = {"data": asdict(task.data), "model": asdict(task.model), "train": asdict(task.train)}
     settings["items"] = sections["items"]
