@@ -10,7 +10,7 @@ pip = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m p
 
 .PHONY: demo install test test-slow test-tpu test-gpu lint lock
 .PHONY: bench-hstu bench-dlrm bench-store bench-serve bench-scaling bench-prepare bench-daily bench-plan bench-gpu
-.PHONY: bench-accuracy bench-presets bench-parts bench-rank
+.PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth
 
 demo: install
 	$(BIN)/recpod demo
@@ -56,6 +56,9 @@ bench-parts: install
 
 bench-rank: install
 	@$(BIN)/python benchmarks/rank.py $(ARGS)
+
+bench-growth: install
+	@$(BIN)/python benchmarks/growth.py $(ARGS)
 
 bench-dlrm: install $(PEERS)/peers.stamp
 	@$(BIN)/python benchmarks/dlrm.py --peer-python $(PEERS)/bin/python $(ARGS)
