@@ -59,6 +59,10 @@ def test_an_hps_config_stands_for_a_store(store, tmp_path):
     assert store("import dlrm.json --json")["tables"][0]["version"] == 0
     store("update dlrm.json --table dlrm/sparse_embedding0 --delete 5")
     assert store("get dlrm.json dlrm/sparse_embedding0 5").split() == ["5", "absent", *"1111"]
+    hps_config(tmp_path, [(KEYS, np.zeros_like(VECTORS))])
+    assert "would replace updates" in store("import dlrm.json", 2)
+    assert store("import dlrm.json --replace --json")["tables"][0]["version"] == 2
+    assert store("get dlrm.json dlrm/sparse_embedding0 5").split() == ["5", "found", *"0000"]
     store("remove dlrm.json dlrm")
     assert "not imported" in store("info dlrm.json")
 

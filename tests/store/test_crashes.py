@@ -141,9 +141,10 @@ def test_a_full_disk_fails_the_call_and_nothing_else(tmp_path, disk):
 
 
 def test_a_compaction_that_fails_does_not_fail_the_update(tmp_path, monkeypatch, caplog):
-    table = Store(tmp_path).add("m/t", ([1], [[1]]))
+    Store(tmp_path).add("m/t", ([1], [[1]])).close()
     monkeypatch.setattr(disk_ledger, "LEAST_LOG_BYTES", 0)
     (tmp_path / "m/t/0/emb_vector").write_bytes(b"oops")
+    table = Store(tmp_path).table("m/t")
     assert table.upsert([2], [[2]]) == 1 and holds(Store(tmp_path).table("m/t"), [2], [[2]])
     assert "was not compacted" in caplog.text and "do not match their checksum" in caplog.text
 

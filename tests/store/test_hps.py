@@ -1,13 +1,15 @@
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from recpod import RecpodError
-from recpod.store import Store, Tiers, hps_fields, plan
+from recpod.store import Store, Tiers, hps, hps_fields, plan
+from recpod.store.folder import Folder
 from recpod.store.hps_config import read_config
 from tables import holds, hps_config, hps_folder, hps_rocksdb, made_up, rocksdb_rows
 
@@ -55,7 +57,7 @@ def test_fields_become_tiers(tmp_path):
     assert (redis.cache, redis.ram, redis.eviction) == (None, "redis://:@a:1,b:2", "oldest")
 
 
-def test_updates_survive_a_restart_until_the_files_change(tmp_path, caplog):
+def test_updates_survive_a_restart_and_changed_files_until_told(tmp_path, caplog):
     config = hps_config(tmp_path, [(KEYS, VECTORS)])
     with Store.from_hps(config) as store:
         store.table(NAME).upsert([77], np.full((1, 4), 7))
@@ -64,14 +66,66 @@ def test_updates_survive_a_restart_until_the_files_change(tmp_path, caplog):
         assert store.table(NAME).lookup([77, 78])[:, 0].tolist() == [7, 2]
     with pytest.raises(RecpodError, match="has updates that its files lack"):
         Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS[:, :2])]))
-    with Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS + 1)])) as store:
-        assert holds(store.table(NAME), KEYS, VECTORS + 1) and len(store.table(NAME)) == len(KEYS)
+    with pytest.raises(RecpodError, match="would replace updates.*import CONFIG --replace"):
+        Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS + 1)]))
+    with Store(tmp_path / "dlrm.store") as store:
+        assert holds(store.table(NAME), [77], np.full((1, 4), 7))
+        store.add(NAME, tmp_path / "dlrm0", replace=True)
+    with Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS + 2)])) as store:
+        assert holds(store.table(NAME), KEYS, VECTORS + 2) and len(store.table(NAME)) == len(KEYS)
     assert "has changed" in caplog.text
     hps_config(tmp_path, [(KEYS, VECTORS[:, :2])])
     Store.from_hps(config).close()
     shutil.rmtree(tmp_path / "dlrm0")
     with Store.from_hps(config) as store:
         assert holds(store.table(NAME), KEYS, VECTORS[:, :2])
+
+
+def test_a_refusal_for_one_table_replaces_none(tmp_path):
+    with Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS)] * 2)) as store:
+        store.table("dlrm/sparse_embedding1").delete([5])
+    with pytest.raises(RecpodError, match="updates that dlrm/sparse_embedding1 has taken"):
+        Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS + 1)] * 2))
+    with Store(tmp_path / "dlrm.store") as store:
+        assert holds(store.table(NAME), KEYS, VECTORS)
+
+
+@pytest.mark.parametrize("width", [4, 2])
+def test_an_update_that_arrives_while_changed_files_are_imported_is_kept(
+    tmp_path, monkeypatch, width
+):
+    Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS)])).close()
+    has_updates = hps._has_updates
+    answers = []
+
+    def overtaken(*state):
+        answers.append(has_updates(*state))
+        if len(answers) == 2:  # the last time before the writer's lock is taken
+            table.upsert([77], np.ones((1, 4)))
+        return answers[-1]
+
+    monkeypatch.setattr(hps, "_has_updates", overtaken)
+    with Store(tmp_path / "dlrm.store") as store:
+        table = store.table(NAME)
+        with pytest.raises(RecpodError, match="updates that"):
+            Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS[:, :width] + 1)]))
+        assert holds(table, [77], np.ones((1, 4)))
+
+
+def test_rows_that_came_from_no_file_are_not_dropped_for_another_width(tmp_path):
+    with Store(tmp_path / "dlrm.store") as store:
+        table = store.add(NAME, (KEYS, VECTORS))
+        with pytest.raises(RecpodError, match="has updates that its files lack"):
+            Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS[:, :2])]))
+        assert holds(table, KEYS, VECTORS)
+
+
+def test_a_removal_that_was_killed_half_way_is_finished(tmp_path):
+    config = hps_config(tmp_path, [(KEYS, VECTORS)])
+    Store.from_hps(config).close()
+    Folder(tmp_path / "dlrm.store" / NAME).mark_removed()
+    with Store.from_hps(config) as store:
+        assert holds(store.table(NAME), KEYS, VECTORS)
 
 
 def test_a_dry_run_writes_nothing_and_agrees_with_the_real_one(tmp_path):
@@ -102,6 +156,55 @@ def test_a_rocksdb_with_streamed_updates_is_taken_over_only_as_told(tmp_path, ke
             assert table.upsert([100 + version], np.ones((1, 4))) == version
             assert len(table) == len(KEYS) + version
     assert len(rocksdb_rows(database, TAG)) == len(before) + 2 * (not read_only)
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_changed_files_replace_hps_rocksdb_only_if_it_equalled_the_old_ones(tmp_path, streamed):
+    database = hps_rocksdb(tmp_path / "db", TAG, KEYS, VECTORS + streamed)
+    persistent = {"type": "rocksdb", "path": str(database), "initialize_after_startup": False}
+    top, before = {"persistent_db": persistent}, rocksdb_rows(database, TAG)
+    Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS)], top=top)).close()
+    config = hps_config(tmp_path, [(KEYS, VECTORS + 2)], top=top)
+    if streamed:
+        with pytest.raises(RecpodError, match="would replace updates"):
+            Store.from_hps(config)
+        assert rocksdb_rows(database, TAG) == before
+    else:
+        with Store.from_hps(config) as store:
+            assert holds(store.table(NAME), KEYS, VECTORS + 2)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_older_rocksdb_still_opens_its_database(tmp_path, overwrite):
+    """Debian's `ldb` is RocksDB 7.8, which like HPS's 6.29 reads no file of format 6.
+
+    HPS never reads the last writer's file of options, so `ldb` is told to excuse it.
+    """
+    pytest.importorskip("rocksdict")
+    if not shutil.which("ldb"):
+        pytest.skip("ldb, of rocksdb-tools, is not installed")
+
+    def ldb(*words):
+        command = ["ldb", f"--db={tmp_path / 'db'}", *words]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    def as_hex(keys, vectors):
+        pairs = zip(keys, vectors, strict=True)
+        return [f"0x{part.tobytes().hex().upper()}" for pair in pairs for part in pair]
+
+    family = f"--column_family={TAG}", "--hex"
+    ldb("put", "--create_if_missing", "made by", "another RocksDB")
+    ldb("create_column_family", TAG)
+    ldb("batchput", *family, *as_hex(KEYS[1:], VECTORS[1:]))
+    persistent = {"type": "rocksdb", "path": str(tmp_path / "db")}
+    top = {"persistent_db": persistent | {"initialize_after_startup": overwrite}}
+    with Store.from_hps(hps_config(tmp_path, [(KEYS[1:], VECTORS[1:])], top=top)) as store:
+        store.table(NAME).upsert(KEYS[:1], VECTORS[:1])
+    listing = ldb("scan", "--ignore_unknown_options", *family)
+    assert set(re.findall(r"0x\w+", listing)) == set(as_hex(KEYS, VECTORS))
+    # A later `ldb` reads any format, but a file's footer ends with its format and a magic number.
+    formats = {file.read_bytes()[-12] for file in (tmp_path / "db").glob("*.sst")}
+    assert formats == {5}
 
 
 @pytest.mark.parametrize("with_files", [True, False])

@@ -141,3 +141,26 @@ def test_an_hps_config_follows_its_update_source_with_32_bit_keys(tmp_path, clus
     cluster.send(message((2**32 - 1, 4), key_type="I"))
     with Store.from_hps(config) as store:
         eventually(lambda: holds(store.table("m/t"), [2**32 - 1], [[4, 4]]))
+
+
+@pytest.mark.parametrize("fault", ["torn", "missing"])
+def test_an_hps_configs_feed_stops_at_a_torn_message_or_a_gap(tmp_path, cluster, fault):
+    def config(brokers):
+        top = {"update_source": {"type": "kafka_message_queue", "brokers": brokers}}
+        return hps_config(tmp_path, [([1], np.zeros((1, 2)))], "m", top, embedding_table_names="t")
+
+    cluster.send(message((1, 1)))
+    cluster.send(message((1, 2)))
+    with Store.from_hps(config(cluster.brokers)) as store:
+        store.feeds[0].catch_up()
+    if fault == "torn":
+        cluster.send(message((1, 8))[:-1])
+    else:
+        cluster = Cluster()  # whose topic ends before the stored offset
+    cluster.send(message((1, 3)))
+    with Store.from_hps(config(cluster.brokers)) as store:
+        with pytest.raises(RecpodError, match=f"{fault}.*--skip-bad"):
+            store.feeds[0].catch_up()
+        assert holds(store.table("m/t"), [1], [[2, 2]])
+        store.follow(cluster.brokers, skip_bad=True).catch_up()
+        assert holds(store.table("m/t"), [1], [[3, 3]])

@@ -229,6 +229,40 @@ def test_a_host_without_a_disk_follows_the_writer_and_fails_when_redis_does(tmp_
     assert lagging.lookup(KEYS[5:], return_found=True)[1].all()
 
 
+def test_a_host_without_a_disk_refuses_a_redis_that_went_back(tmp_path):
+    with Redis(tmp_path / "redis") as server:
+        store = Store(tmp_path / "s", Tiers(ram=server.url))
+        readers = [Store(tiers=Tiers(cache=cache, ram=server.url)) for cache in (None, 1.0)]
+        with store:
+            table = store.add("m/t", (KEYS, VECTORS))
+            server.client.save()
+            table.upsert(KEYS, VECTORS + 1)
+            table.delete(KEYS[:1])
+            tables = [reader.table("m/t") for reader in readers]
+            assert all(holds(each, KEYS[1:], VECTORS[1:] + 1) for each in tables)
+    with server:
+        for each in tables * 2:
+            with pytest.raises(RecpodError, match="gone back to version 0:.* reader saw 2:"):
+                each.lookup(KEYS)
+        with store:
+            store.table("m/t")
+        for each in tables:
+            assert holds(each, KEYS[1:], VECTORS[1:] + 1)
+            assert not each.lookup(KEYS[0], return_found=True)[1]
+
+        server.client.flushall()  # as a snapshot from before the import would leave it
+        for each in tables:
+            with pytest.raises(RecpodError, match="has lost m/t"):
+                each.lookup(KEYS[1:])
+        with Store(tmp_path / "other", store.tiers) as other:  # as many versions, of other rows
+            table = other.add("m/t", (KEYS, VECTORS))
+            table.delete([1]), table.delete([2])
+            with pytest.raises(RecpodError, match="gone back to version 2:"):
+                tables[0].lookup(KEYS)
+        readers[0].close()
+        assert holds(readers[0].table("m/t"), KEYS, VECTORS)
+
+
 def test_rows_that_hps_wrote_are_read_and_imported(tmp_path, redis):
     write_as_hps(redis.client, KEYS, VECTORS, 13)
     write_as_hps(redis.client, [3, 2**32 - 1], VECTORS[:2], 16, "hps_et.m.short", "<u4")

@@ -36,7 +36,9 @@ def tiers_of(cache: str | None = None, ram: str | None = None, ram_size: str | N
 
 
 @contextlib.contextmanager
-def _opened(location: str, tiers: Any, warm: bool = True) -> Iterator[Any]:
+def _opened(
+    location: str, tiers: Any, warm: bool = True, discard_updates: bool = False
+) -> Iterator[Any]:
     """A config is imported if need be. Without `warm`, it gets no tier that is this process's."""
     from recpod.store import Store, Tiers, hps, planning
     from recpod.store.tiers import is_redis, lasting
@@ -49,7 +51,7 @@ def _opened(location: str, tiers: Any, warm: bool = True) -> Iterator[Any]:
         elif tiers != Tiers():
             raise RecpodError("An HPS config sets its own tiers.")
         else:
-            store = hps.open_config(location, warm=False)
+            store = hps.open_config(location, warm=False, discard_updates=discard_updates)
             for name, (own, default) in store.settings.items():
                 store.settings[name] = own if warm else lasting(own), default
         with store:
@@ -76,7 +78,9 @@ def import_(
     from_table: Annotated[
         str | None, Option(metavar="NAME", help="One of the source's tables.")
     ] = None,
-    replace: Annotated[bool, Option("--replace", help="Replace a table's rows.")] = False,
+    replace: Annotated[
+        bool, Option("--replace", help="Replace a table's rows, and lose its updates.")
+    ] = False,
     ram: Ram = None,
     as_json: options.Json = False,
 ) -> None:
@@ -84,11 +88,13 @@ def import_(
     from recpod.store import plan
 
     given: dict[str, Any] = {"width": width, "dtype": dtype, "default": default, "disk": disk}
-    given |= {"key_bytes": key_bytes, "from_table": from_table, "replace": replace or None}
+    given |= {"key_bytes": key_bytes, "from_table": from_table}
     if source.lower().endswith(".json"):
         if any(value is not None for value in (to, table, *given.values())):
-            raise RecpodError("An HPS config says where and how to import. Give it no flags.")
-        with _opened(source, tiers_of(ram=ram), warm=False) as store:
+            raise RecpodError(
+                "An HPS config says where and how to import. Give it no flag but --replace."
+            )
+        with _opened(source, tiers_of(ram=ram), warm=False, discard_updates=replace) as store:
             for name in store.settings:
                 store.table(name)
         output.show(plan(source), store_output.tables, as_json)
@@ -98,7 +104,8 @@ def import_(
     if to.is_file():
         raise RecpodError(f"--to {to} is a file. A store is a folder.")
     with _opened(str(to), tiers_of(ram=ram)) as store:
-        added = store.add(table, source, **{n: v for n, v in given.items() if v is not None})
+        chosen = {name: value for name, value in given.items() if value is not None}
+        added = store.add(table, source, replace=replace, **chosen)
         output.show(added.info(), store_output.imported, as_json)
 
 

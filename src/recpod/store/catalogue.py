@@ -10,7 +10,7 @@ from recpod.atomic import DRAFTS, draft_in, publishing, remove
 from recpod.errors import RecpodError
 from recpod.store import rocks
 from recpod.store.disk_ledger import database_of
-from recpod.store.folder import HEAD, LOCK, TABLE, Folder, Generation
+from recpod.store.folder import HEAD, LOCK, TABLE, Folder, Generation, check_removable
 from recpod.store.ledger import WRITER_PATIENCE
 from recpod.store.locks import flocked
 from recpod.store.spec import Spec, split_name
@@ -55,24 +55,32 @@ class Catalogue:
                 Folder.describe(draft, spec, rocksdb, first(draft / "0"))
         return True
 
-    def remove(self, name: str) -> None:
-        """A damaged table can be removed too."""
+    def check_removable(self, name: str) -> None:
+        try:
+            if self.has(name):
+                check_removable(self.path(name))
+        except OSError as error:
+            raise RecpodError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+    def remove(self, name: str, only_if: Callable[[Folder], bool] | None = None) -> None:
+        """A damaged table can be removed too. `only_if` is asked while no writer can change it."""
         with self._alone(name) as path:
             if not self.has(name):
                 return
+            self.check_removable(name)
             with flocked(path / LOCK, WRITER_PATIENCE, name):
-                folder = None
+                if only_if and not only_if(Folder(path)):
+                    return
+                folder, adopted = None, True
                 with contextlib.suppress(RecpodError):
                     folder = Folder(path)
+                    with contextlib.suppress(RecpodError):
+                        adopted = "adopted" in folder.state()[0].origin
                     folder.mark_removed()
                 path.rename(trash := draft_in(path.parent))
             remove(trash)
             if folder and folder.rocksdb and not folder.rocksdb["read_only"]:
-                # If it has a holder, that drops the rows once it sees the head.
-                holder = rocks.Holder.claim(database_of(folder), folder.spec, folder.identity)
-                if holder:
-                    holder.drop()
-                    holder.release()
+                _give_up_rows(folder, keep_rows=adopted)
 
     @contextlib.contextmanager
     def _alone(self, name: str) -> Iterator[Path]:
@@ -88,10 +96,21 @@ class Catalogue:
                         remove(draft)
                     yield path
                 finally:
-                    lock.unlink()
+                    if not lock.stat().st_size:  # or it is another program's file
+                        lock.unlink()
                     with contextlib.suppress(OSError):
                         model.rmdir()
                         if made:
                             self.root.rmdir()
         except OSError as error:
             raise RecpodError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _give_up_rows(folder: Folder, keep_rows: bool) -> None:
+    """If the database has a holder, that does this once it sees the head."""
+    database = database_of(folder)
+    if rocks.is_database(database):
+        holder = rocks.Holder.claim(database, folder.spec, folder.identity)
+        if holder:
+            holder.give_up(keep_rows)
+            holder.release()

@@ -43,7 +43,13 @@ def write_delta(
     arrays = {name: np.ascontiguousarray(part) for name, part in zip(_ARRAYS, parts, strict=True)}
     facts = {"format": FORMAT, "table": table, "version": str(as_version(version))}
     facts["checksum"] = _checksum(facts, arrays)
-    with publishing(Path(path).expanduser()) as draft:
+    target = Path(path).expanduser()
+    if target.is_file() and target.stat().st_size:
+        try:
+            Delta.of(target)
+        except RecpodError as error:
+            raise RecpodError(f"{error} It was not replaced: choose another path.") from None
+    with publishing(target) as draft:
         draft.write_bytes(safetensors.numpy.save(arrays, facts))
 
 

@@ -15,7 +15,7 @@ from recpod.errors import RecpodError
 from recpod.store import memory, rocks
 from recpod.store.changes import Chunk, Mark, Update, chunk_rows, merged
 from recpod.store.files import KEYS, Checksum, open_files, write_files
-from recpod.store.folder import Folder, Generation
+from recpod.store.folder import HOT, Folder, Generation
 from recpod.store.layered import Direct, Layered
 from recpod.store.ledger import WRITER_PATIENCE, Ledger, RemovedError
 from recpod.store.log import Log, encode
@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 
 LEAST_LOG_BYTES = 1 << 26
 """A log is compacted above this cost. With files, it must also pass a sixteenth of the base."""
-_HOT = "hot"
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,8 @@ class DiskLedger(Ledger):
             try:
                 self.folder.head()
             except RemovedError:
-                holder.drop()
+                never_opened = self._seen < 0
+                holder.give_up(keep_rows=never_opened or "adopted" in self.origin)
             except ValueError:
                 pass
             finally:
@@ -197,8 +197,8 @@ class DiskLedger(Ledger):
         own = self.folder.open_log(number, start)
         base, held = self._base(path, start)
         with contextlib.suppress(FileNotFoundError):
-            size = (path / _HOT).stat().st_size // 8
-        hot = None if size is None else memory.mapped(path / _HOT, (size,), np.int64)
+            size = (path / HOT).stat().st_size // 8
+        hot = None if size is None else memory.mapped(path / HOT, (size,), np.int64)
         word, now, version = self.folder.head()  # again, because RocksDB may be ahead by now
         if now != number:
             raise ValueError("the generation is past")
@@ -241,14 +241,19 @@ class DiskLedger(Ledger):
         layers, path = self._open.layers, self.folder.path / str(self._open.number)
         draft.mkdir()
         if isinstance(layers.base, Rows):
+            if self.origin.get("vacant") and holder.has_foreign_rows():
+                raise RecpodError(
+                    f"another program has written its rows in {self._database} since the import. "
+                    "Remove the table and open the config again, to choose which rows to keep."
+                )
             holder.load(layers.base, draft / "rows.sst")
         holder.write(layers.overlay, self.mark, sync=True)
-        for name in (KEYS, _HOT):
+        for name in (KEYS, HOT):
             if (path / name).exists():
                 try:
-                    os.link(path / name, draft / _HOT)
+                    os.link(path / name, draft / HOT)
                 except OSError:
-                    shutil.copyfile(path / name, draft / _HOT)
+                    shutil.copyfile(path / name, draft / HOT)
 
     def _check_base(self) -> None:
         base = self._open.layers.base

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from recpod.atomic import DRAFTS, publishing, remove
+from recpod.atomic import DRAFTS, draft_in, publishing, remove
 from recpod.errors import RecpodError, quote
 from recpod.store.changes import Mark
-from recpod.store.files import write_files
+from recpod.store.files import INDEX, KEYS, VECTORS, write_files
 from recpod.store.ledger import RemovedError
 from recpod.store.locks import flocked
 from recpod.store.log import Log
@@ -28,6 +28,8 @@ from recpod.store.spec import Spec
 
 FORMAT = 1
 TABLE, HEAD, BASE, LOG, LOCK = "table.json", "head", "base.json", "log", "lock"
+HOT = "hot"
+_GENERATION_FILES = {BASE, LOG, KEYS, VECTORS, INDEX, HOT}
 _HEAD, _REMOVED, _VERSION_BITS = struct.Struct("<QQ"), 2**64 - 1, 40
 _GENERATIONS = 2**24 - 1
 T = TypeVar("T")
@@ -38,7 +40,7 @@ class Generation:
     """What a generation starts from. Its rows are in its own files if it has their `checksum`.
 
     Otherwise they are in RocksDB, where `adopted` is the watermark of rows that were found there.
-    `origin` describes the last import.
+    `origin` describes the last import, and docs/formats.md lists its fields.
     """
 
     version: int
@@ -73,15 +75,20 @@ class Folder:
     """`word[0]` is the head as it is now, in any process."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, name = path, f"{path.parent.name}/{path.name}"
         with self.reading():
-            stored = _read_sealed(path / TABLE)
-            self.spec = Spec.of(f"{path.parent.name}/{path.name}", **stored["spec"])
-            self.identity: str = stored["id"]
-            self.rocksdb: dict[str, Any] | None = stored["rocksdb"]
-            self._head = os.open(path / HEAD, os.O_RDONLY)
+            try:
+                stored = _read_sealed(path / TABLE)
+                self._head = os.open(path / HEAD, os.O_RDONLY)
+            except FileNotFoundError:
+                if path.exists():
+                    raise
+                raise RemovedError(f"The table {name} was removed.") from None
             weakref.finalize(self, os.close, self._head)
             self.word = memoryview(mmap.mmap(self._head, 16, access=mmap.ACCESS_READ)).cast("Q")
+            self.spec = Spec.of(name, **stored["spec"])
+            self.identity: str = stored["id"]
+            self.rocksdb: dict[str, Any] | None = stored["rocksdb"]
 
     @staticmethod
     def describe(
@@ -169,16 +176,52 @@ class Folder:
     def mark_removed(self) -> None:
         self._write_head(_REMOVED)
 
+    def is_removed(self) -> bool:
+        return self.word[0] == _REMOVED
+
     def _sweep(self) -> None:
         current = str(self.head()[1])
-        for path in [*self.path.glob("[0-9]*"), *self.path.glob(DRAFTS)]:
-            if path.name != current:
-                remove(path)
+        for path in list(self.path.iterdir()):
+            if path.name != current and _is_generation(path):
+                path.rename(draft_in(self.path))  # so that half of one is still known as ours
+        for draft in list(self.path.glob(DRAFTS)):
+            remove(draft)
 
     def _write_head(self, word: int) -> None:
         with (self.path / HEAD).open("r+b", buffering=0) as file:
             file.write(_pack(word))
             os.fsync(file.fileno())
+
+
+def check_removable(path: Path) -> None:
+    """That all of a folder is a table in this format, though perhaps a damaged one."""
+    proofs = []
+    with contextlib.suppress(OSError, ValueError):
+        proofs.append(bool(_read_sealed(path / TABLE)))  # which refuses a later format
+    with contextlib.suppress(OSError), (path / HEAD).open("rb") as file:
+        packed = file.read(_HEAD.size + 1)
+        proofs.append(packed == _pack(int.from_bytes(packed[:8], "little")))
+    if not any(proofs):
+        raise RecpodError(
+            f"{path} has no whole {TABLE} or {HEAD} of recpod's, so it was not removed. If it is "
+            "a damaged table, delete the folder yourself."
+        )
+    for entry in sorted(path.iterdir()):
+        known = entry.name in (TABLE, HEAD, LOCK) or entry.match(DRAFTS) or _is_generation(entry)
+        if not known and entry.exists():
+            raise RecpodError(
+                f"{entry} is or holds something that recpod did not write, so the table was not "
+                "removed. Move that away first."
+            )
+
+
+def _is_generation(path: Path) -> bool:
+    """A numbered folder with only a generation's files. HPS's two files alone are not one."""
+    try:
+        names = {file.name for file in path.iterdir()}
+    except OSError:
+        return False
+    return path.name.isdecimal() and names <= _GENERATION_FILES and bool(names - {KEYS, VECTORS})
 
 
 def _pack(word: int) -> bytes:

@@ -251,7 +251,10 @@ class Feed:
 
     def _report(self, count: str, text: str) -> None:
         if not self._skip_bad:
-            raise _BadStreamError(f"{text} To go on without that, give --skip-bad.")
+            raise _BadStreamError(
+                f"{text} To go on without that, run `recpod store update STORE --kafka BROKERS "
+                "--skip-bad`, and then follow again."
+            )
         log.error(f"{text} Going on without that.")
         self._counts[count] += 1
 

@@ -6,7 +6,7 @@ docs/formats.md lists the keys. The braces in them keep a partition's three in o
 import json
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -244,8 +244,9 @@ class Layout:
                     raise RecpodError(f"{key.decode()} in Redis {error}.") from None
                 yield keys, rows
 
-    def drop(self) -> None:
-        self.link.all([Request(keys[0], pack("UNLINK", *keys)) for keys in self._keys])
+    def drop(self, partitions: Iterable[int]) -> None:
+        doomed = (self._keys[partition] for partition in partitions)
+        self.link.all([Request(keys[0], pack("UNLINK", *keys)) for keys in doomed])
 
     def _hmget(self, partition: int, packed: np.ndarray) -> Request:
         key = self._keys[partition][0]

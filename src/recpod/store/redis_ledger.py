@@ -106,11 +106,12 @@ class RedisLedger(Ledger):
             self._due = now + self._staleness
         else:
             info = self._latest
-        return info is not None and f"{info['mark']}/{info['partitions']}" != self._expected
+        return (f"{info['mark']}/{info['partitions']}" if info else "") != self._expected
 
     def prepare(self) -> Callable[[], None]:
         # Read again under the table's lock, since threads may store their answers out of order.
         self._latest = info = read_info(self._link, self.spec.tag)
+        self._check_not_rolled_back(info)
         if info is None:
             return super().prepare()
         if Spec.of(self.spec.name, **info["spec"]) != self.spec:
@@ -143,6 +144,21 @@ class RedisLedger(Ledger):
         self._layout = Layout(self._link, self.spec, info["partitions"])
         self.mark, self.count = Mark.parse(info["mark"]), info["count"]
         self._expected = self._layout.text(self.mark)
+
+    def _check_not_rolled_back(self, info: dict[str, Any] | None) -> None:
+        """A restart from a snapshot, or a failover, leaves a whole version that is an old one."""
+        if not self._expected:
+            return
+        name, seen = self.spec.name, self.mark
+        if info is None:
+            raise RecpodError(f"Redis has lost {name}, or it was removed, and no tier is left.")
+        held = Mark.parse(info["mark"])
+        if held != seen and held.version <= seen.version:
+            raise RecpodError(
+                f"Redis has gone back to version {held} of {name}, after this reader saw {seen}. "
+                "The store that writes it mends that while it is open. If the table was imported "
+                "anew, close it here and open it again."
+            )
 
     def _check_not_emptied(self) -> None:
         """HPS's rows have no watermark, but HPS never deletes all of them."""

@@ -116,11 +116,12 @@ class RedisTier(Tier):
         }
 
     def close(self, removed: bool) -> None:
+        if removed:
+            try:
+                self._drop()
+            except RecpodError as error:
+                log.warning(f"{self._spec.name} was not removed from Redis: {error}")
         with contextlib.suppress(RecpodError):
-            if removed:
-                with self._locked("update", self._link.deadline):
-                    self._layout.drop()
-                    self._link.call(self._key("info"), "UNLINK", *map(self._key, ("info", "feed")))
             if not self._link.failing:
                 self._release("lease", self._identity)
         self._link.close()
@@ -137,6 +138,16 @@ class RedisTier(Tier):
 
     def _try(self, requests: Iterable[Request]) -> None:
         self._link.each(list(requests), self._link.deadline, probe=False)
+
+    def _drop(self) -> None:
+        """Delete the partitions that recpod wrote. Those of HPS have no `info` and no mark."""
+        with self._locked("update", PATIENCE):
+            if info := read_info(self._link, self._spec.tag):
+                self._lay_out(info["partitions"]).drop(range(info["partitions"]))
+                self._link.call(self._key("info"), "UNLINK", *map(self._key, ("info", "feed")))
+            else:
+                states = self._layout.states()
+                self._layout.drop(at for at, state in enumerate(states) if state.mark)
 
     def _mend(self, table: Keeping, opening: bool) -> None:
         info = read_info(self._link, self._spec.tag)
@@ -187,7 +198,7 @@ class RedisTier(Tier):
         if not sample:
             return
         if self._config.overwrite_redis:
-            Layout(self._link, spec, max(sample) + 1).drop()
+            Layout(self._link, spec, max(sample) + 1).drop(sample)
             return
         layout = self._lay_out(count_partitions(spec, sample, self._config.partitions))
         default = np.array([spec.default], np.float32).view(np.uint8)
@@ -299,7 +310,7 @@ class RedisTier(Tier):
         token, deadline = f"{purpose} {secrets.token_hex(8)}", time.monotonic() + seconds
         while holder := self._take(token):
             if not holder.startswith("update") or time.monotonic() > deadline:
-                raise _InTheWayError(holder)
+                raise _InTheWayError(f"Another writer, {holder}, has it in Redis.")
             time.sleep(0.002)
         try:
             yield token

@@ -36,8 +36,15 @@ def is_database(path: Path) -> bool:
 
 
 def families(path: Path) -> list[str]:
-    """Without the default one."""
+    """Without the default one.
+
+    A new database would delete the files in its folder that are named like its own, so a folder
+    that has such files and no database is an error.
+    """
+    data_files = [file for file in path.glob("[0-9]*") if file.suffix in _DATA_FILES]
     if not is_database(path):
+        if data_files:
+            raise OSError(f"{path}, which holds {data_files[0].name} but no file CURRENT")
         return []
     names = _at_one_manifest(path, lambda: _library().Rdict.list_cf(str(path)))
     return [name for name in names if name != "default"]
@@ -145,7 +152,7 @@ class Holder:
         spec, size = self._spec, chunk_rows(self._spec.row_bytes)
         order = np.argsort(spec.pack_keys(rows.keys).view(f">u{spec.key_bytes}").ravel())
         per_file = max(_SST_BYTES // (8 + spec.row_bytes), 1)
-        self._drop()
+        self._drop_family()
         with _failing(self._path):
             family = self._database.handle.create_column_family(spec.tag, _options())
             moving = _library().IngestExternalFileOptions()
@@ -178,11 +185,19 @@ class Holder:
             if sync:
                 handle.flush_wal(True)
 
-    def drop(self) -> None:
-        """Delete the rows, unless a later table of the same name has taken them over."""
-        with contextlib.suppress(OSError):
-            if self.open().watermark.startswith(self._identity):
-                self._drop()
+    def has_foreign_rows(self) -> bool:
+        """Whether the column family has rows that this table did not write."""
+        if self._spec.tag not in families(self._path) or self._is_ours():
+            return False
+        return first_pair(self._path, self._spec.tag) is not None
+
+    def give_up(self, keep_rows: bool) -> None:
+        """For a removed table, unless a later one of the same name has taken its rows over."""
+        with contextlib.suppress(OSError), _failing(self._path):
+            if self._is_ours():
+                if not keep_rows:
+                    self._drop_family()
+                self._database.handle.delete(_watermark_key(self._spec.tag))
 
     def release(self) -> None:
         """The database closes once nothing refers to it."""
@@ -192,9 +207,15 @@ class Holder:
                 del _OPEN[self._path]
             del self._database, self.family
 
-    def _drop(self) -> None:
+    def _is_ours(self) -> bool:
         with _failing(self._path):
-            self._database.handle.put(_watermark_key(self._spec.tag), b"dropped")
+            watermark = self._database.handle.get(_watermark_key(self._spec.tag)) or b""
+        return watermark.startswith(self._identity.encode())
+
+    def _drop_family(self) -> None:
+        with _failing(self._path):
+            watermark = f"{self._identity} {Mark(-1, 0)}"  # which no log leads to
+            self._database.handle.put(_watermark_key(self._spec.tag), watermark.encode())
             if self._spec.tag in families(self._path):
                 self._database.handle.drop_column_family(self._spec.tag)
 

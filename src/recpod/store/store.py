@@ -137,6 +137,9 @@ class Store:
             raise self._unknown(name, known)
         if self.catalogue is None and is_redis(self.tiers.ram):
             raise RecpodError(f"Remove {name} through the store that keeps it in Redis.")
+        if self.catalogue:
+            for each in names:
+                self.catalogue.check_removable(each)
         for each in names:
             table = self._open.pop(each, None)
             if self.catalogue:

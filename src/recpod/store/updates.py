@@ -56,11 +56,9 @@ def commit(chain: Chain, update: Update, version: int | None = None) -> int:
     return current + 1
 
 
-def replace_rows(chain: Chain, source: Source, unless: int | None = None) -> None:
-    """`unless` is the checksum of rows that another process may have just imported."""
+def replace_rows(chain: Chain, source: Source) -> None:
     with chain.writing() as ledger:
-        if unless is None or unless != ledger.origin.get("checksum"):
-            ledger.replace(source)
+        ledger.replace(source)
     chain.keep()
 
 
