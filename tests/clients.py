@@ -77,9 +77,9 @@ def send(server, path, body=None, headers=None, method=None):
         ) else raw
 
 
-def metric(server, name, **labels):
+def metric(server, name, headers=None, **labels):
     """The sum of the samples that have these labels."""
-    families = text_string_to_metric_families(send(server, "/metrics")[1].decode())
+    families = text_string_to_metric_families(send(server, "/metrics", headers=headers)[1].decode())
     samples = [
         s for family in families for s in family.samples if s.name in (name, f"{name}_total")
     ]

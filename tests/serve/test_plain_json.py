@@ -47,6 +47,48 @@ def test_recommend_equals_the_python_call(server, shop_run):
     check_against_the_document(server, "RecommendReply", reply)
 
 
+def test_a_history_is_put_in_the_order_of_its_timestamps(server, shop_run):
+    def scores(order):
+        asked = {"history": [items[n] for n in order], "timestamps": [times[n] for n in order]}
+        replies = send(server, "/v1/models/shop/recommend", asked)[1], model.recommend(**asked)
+        served, offline = ([item["score"] for item in reply["items"]] for reply in replies)
+        assert served == pytest.approx(offline, abs=1e-5)
+        return served
+
+    items, times = ["sku-é1", "sku-é9", "sku-é4", "sku-é7", ""], [5, 900, 900, 2000, 7]
+    model = recpod.load(shop_run)
+    wanted = scores([0, 1, 2, 3])
+    assert scores([3, 2, 1, 0]) == scores([1, 3, 0, 2]) == scores([4, 3, 2, 1, 0]) == wanted
+    assert scores([0, 2, 1, 3]) != wanted  # events of one second keep their order
+
+
+def test_actions_follow_their_events_into_time_order(rated_run):
+    def probabilities(step):
+        events = {"history": [1, 2, 3], "actions": [1, 0, 2], "timestamps": [10, 20, 30]}
+        asked = {name: values[::step] for name, values in events.items()} | {"candidates": [7]}
+        (served,) = send(server, "/v1/models/m/candidates", asked)[1]["probabilities"]
+        assert model.rank(**asked)["items"][0]["probabilities"] == pytest.approx(served, abs=1e-6)
+        return served
+
+    model = recpod.load(rated_run)
+    with recpod.serve(rated_run, name="m", http_port=0) as server:
+        assert probabilities(-1) == probabilities(1)
+
+
+def test_unknown_ids_in_lists_are_counted(server, shop_run):
+    asked = {"history": ["new"], "allow": ["sku-é1", "typo", "", "sku-e2"], "block": ["sku-é1"]}
+    replies = (
+        send(server, "/v1/models/shop/recommend", asked)[1],
+        recpod.load(shop_run).recommend(**asked),
+    )
+    for reply in replies:
+        assert (reply["unknown"], reply["unknown_allow"], reply["unknown_block"]) == (1, 2, 0)
+    with connect(server) as client:
+        blocked = {"block": history("typo", "", "sku-é3")["history"]}
+        counts = infer(client, "shop", history("sku-é1") | blocked).get_response()["parameters"]
+    assert counts == {"unknown_ids": 0, "unknown_block": 1, "popular_rows": 0}
+
+
 @pytest.mark.parametrize("items", [[], ["never", 7]])
 def test_a_history_with_no_known_item_gets_the_popular_ones_marked(server, items):
     assert send(server, "/v1/models/shop/recommend", {"history": items})[1]["popular"]
@@ -98,7 +140,7 @@ def test_a_withdrawn_item_stays_away_across_versions_and_restarts(cycle_run, tmp
         everything = best(server, "m", items, k=20)
         assert everything[0] == "i5"
         reply = send(server, "/v1/models/m/withdraw", {"items": [" i5", "not yet known"]})[1]
-        assert reply == {"name": "m", "withdrawn": 2, "saved": True}
+        assert reply == {"name": "m", "withdrawn": 2, "unknown": 1, "saved": True}
         assert best(server, "m", items, k=20) == everything[1:]
         assert "i5" not in best(server, "m", [], k=20) + best(server, "m", items, allow=["i5"])
         recpod.export(cycle_run, tmp_path, "m")

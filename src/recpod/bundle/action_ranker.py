@@ -75,7 +75,7 @@ class ActionRanker:
     def request(
         self, candidates: pa.Array, history: Any, actions: Any, user: Any, *times: Any
     ) -> Request:
-        ids, seconds, asked, stored = self._asking.read(history, user, *times)
+        ids, seconds, asked, stored, order = self._asking.read(history, user, *times)
         if (actions is None) != (history is None) and (user is not None or len(ids)):
             raise RecpodError("Give a history with its actions. A user's are in the run.")
         own = np.asarray([] if actions is None else actions) if stored is None else stored
@@ -83,7 +83,7 @@ class ActionRanker:
             raise RecpodError(f"The history has {len(ids)} items, and needs as many actions.")
         kept, timed = np.asarray(ids.is_valid()), seconds is not None and self.has_times
         seconds = np.zeros(len(ids), np.int64) if seconds is None else seconds
-        acted = Acted(self._rows(ids.drop_null()), self.checked(own[kept]), seconds[kept])
+        acted = Acted(self._rows(ids.drop_null()), self.checked(own[order][kept]), seconds[kept])
         return Request(acted, timed, None if asked is None else asked[0], self._rows(candidates))
 
     def checked(self, actions: np.ndarray) -> np.ndarray:

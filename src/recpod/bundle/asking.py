@@ -30,6 +30,8 @@ class Asked(NamedTuple):
     seconds: np.ndarray | None
     request_time: np.ndarray | None  # [1]
     actions: np.ndarray | None  # only a user's
+    order: np.ndarray
+    """Where each of these events stood in what the caller gave."""
 
 
 class Asking:
@@ -57,7 +59,12 @@ class Asking:
         if request_time is not None and times is None and history is not None:
             raise RecpodError("request_time needs the history's timestamps too.")
         asked = None if request_time is None else self._seconds("request_time", [request_time])
-        return Asked(ids, times, asked, actions)
+        order = np.arange(len(ids))
+        if history is not None and times is not None:
+            events = np.flatnonzero(np.asarray(ids.is_valid()))
+            order[events] = events[oldest_first(times[events])]
+            ids, times = ids.take(order), times[order]
+        return Asked(ids, times, asked, actions, order)
 
     def _seconds(self, name: str, times: Sequence[Time]) -> np.ndarray:
         """Written times are in the zone and the date order of the training log."""
@@ -78,6 +85,14 @@ class Asking:
             for name in ("seconds", "actions")
         )
         return [users["items"][at].values, *numbers]
+
+
+def oldest_first(times: np.ndarray) -> np.ndarray:
+    """The order of a history's events. Ties keep theirs, reversed if it came newest first."""
+    steps = np.diff(times)
+    if (steps <= 0).all() and steps.any():
+        return np.arange(len(times))[::-1]
+    return np.argsort(times, kind="stable")
 
 
 def ids_of(name: str, ids: Sequence[Id]) -> pa.Array:

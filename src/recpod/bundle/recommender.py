@@ -59,15 +59,20 @@ class Recommender:
         no assumption about when it is asked. The result has `history`, `unknown` (how many of its
         items the model has never seen), `items` (each an `id` and a `score`), and `popular`, which
         is true when no item was known and the most popular ones are given. Only the items of
-        `allow` can be chosen, and none of `block`. A run with titles adds `history_titles`, and
-        each item's `title`.
+        `allow` can be chosen, and none of `block`. `unknown_allow` and `unknown_block` count the
+        ids in those that the model has never seen. A run with titles adds `history_titles`, and
+        each item's `title`. A history with `timestamps` is put in their order.
 
             recpod.load("run").recommend(["sku-1", "sku-7"], k=5)
         """
         _check_k(k)
         ids, histories = self._asked(history, user, timestamps, request_time)
-        choice = Choice.of(self._listed("allow", allow), self._listed("block", block))
-        items, scores = self.top(histories, k, [choice])
+        lists = {
+            name: self.positions(ids_of(name, listed).drop_null())
+            for name, listed in (("allow", allow), ("block", block))
+            if listed is not None
+        }
+        items, scores = self.top(histories, k, [Choice.of(lists.get("allow"), lists.get("block"))])
         ids, known = ids.drop_null(), histories.lengths
         result: dict[str, Any] = {
             "history": ids.to_pylist(),
@@ -78,6 +83,7 @@ class Recommender:
                 if id_ is not None
             ],
             "popular": not known[0],
+            **{f"unknown_{name}": int((listed < 0).sum()) for name, listed in lists.items()},
         }
         if self._titles is not None:
             result["history_titles"] = self.titles_of(ids)
@@ -153,11 +159,8 @@ class Recommender:
         return self.catalogue.ids.take(pa.array(best, mask=best < 0)), scores
 
     def _asked(self, *given: Any) -> tuple[pa.Array, Histories]:
-        ids, times, asked, _ = self._asking.read(*given)
+        ids, times, asked, *_ = self._asking.read(*given)
         return ids, self.histories(ids, np.array([0, len(ids)]), times, asked)
-
-    def _listed(self, name: str, ids: Sequence[Id] | None) -> np.ndarray | None:
-        return None if ids is None else self.positions(ids_of(name, ids))
 
 
 def _check_k(k: int) -> None:

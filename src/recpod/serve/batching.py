@@ -21,11 +21,20 @@ _SHARE_OF_DEADLINE = 0.5
 """A request is queued if it should be done within this much of its time. The rest is for error."""
 _UNSEEN_SHARE = 0.25
 """Of its time, what a request that has to wait is taken to have spent in sockets, unseen."""
+_LONGEST_WAIT = _SHARE_OF_DEADLINE * (1 - _UNSEEN_SHARE)
+"""The share of its time that a request may wait to be read, and then again in the queue."""
+_CLOCK_SECONDS = 0.02
+"""The kernel tells no finer than this when a request arrived."""
 _GATHER_SECONDS = 0.002
 """A batch whose time is mostly fixed waits up to this long to grow as large as the last one. So a
 lone client never waits, nor does a model that gains little from batches."""
 _SWEEP_SECONDS = 0.02
 _EXPIRED = "Request timeout expired: it could not be answered by its deadline."
+
+
+def waited_too_long(arrived: float, now: float, deadline: float) -> bool:
+    """Whether a request that has not been read yet should be refused."""
+    return now - arrived > max(_LONGEST_WAIT * (deadline - arrived), _CLOCK_SECONDS)
 
 
 class Pace:
@@ -78,20 +87,24 @@ class Batcher:
         self._running: dict[asyncio.Future[Any], float] = {}
         """Each batch on a thread, and when it should end."""
         self._due, self._last_size = False, 0
+        self._recent_costs = deque([1.0], 8)
         self._timer: asyncio.TimerHandle | None = None
+
+    def has_room_for(self, requests: int, now: float, deadline: float) -> bool:
+        """Whether so many unread requests would be taken, if like the smallest recent one."""
+        if not self._queue and not self._running:
+            return True
+        cost = requests * min(self._recent_costs)
+        return not self._is_full() and self._wait(cost, now) <= _LONGEST_WAIT * (deadline - now)
 
     def check_room(self, cost: float, now: float, deadline: float) -> None:
         """Refuse a request that would wait too long. An idle model refuses nothing."""
-        waiting, cost = len(self._queue), self._cost + cost
-        if not waiting and not self._running:
+        if not self._queue and not self._running:
             return
-        if waiting >= (self.policy.queue_size or self._limit):
+        if self._is_full():
+            waiting = len(self._queue)
             raise RefusedError(503, f"The queue is full, with {waiting:,} requests. Try again.")
-        batches = min(cost / (self._backend.batch_cost or 1), waiting) + 1
-        wait = self._pace.seconds(cost, batches) / self.policy.instances
-        if len(self._running) >= self.policy.instances:
-            wait += max(min(self._running.values()) - now, 0)
-        if wait > _SHARE_OF_DEADLINE * (1 - _UNSEEN_SHARE) * (deadline - now):
+        if (wait := self._wait(cost, now)) > _LONGEST_WAIT * (deadline - now):
             raise RefusedError(
                 503,
                 f"The model is overloaded: a reply would take {wait:.3f} s, and the deadline is "
@@ -100,6 +113,7 @@ class Batcher:
 
     def submit(self, work: Work, now: float, deadline: float) -> asyncio.Future[Any]:
         """The result, and when its batch started and ended."""
+        self._recent_costs.append(work.cost)
         self.check_room(work.cost, now, deadline)
         future, busy = self._loop.create_future(), bool(self._queue or self._running)
         deadline -= busy * _UNSEEN_SHARE * (deadline - now)
@@ -117,6 +131,18 @@ class Batcher:
         self._threads.shutdown(wait=False)
         if self._timer:
             self._timer.cancel()
+
+    def _is_full(self) -> bool:
+        return len(self._queue) >= (self.policy.queue_size or self._limit)
+
+    def _wait(self, cost: float, now: float) -> float:
+        """The seconds until a new request of this cost would be answered."""
+        cost += self._cost
+        batches = min(cost / (self._backend.batch_cost or 1), len(self._queue)) + 1
+        wait = self._pace.seconds(cost, batches) / self.policy.instances
+        if len(self._running) >= self.policy.instances:
+            wait += max(min(self._running.values()) - now, 0)
+        return wait
 
     def _count(self, work: Work, sign: int) -> None:
         self._cost += sign * work.cost

@@ -1,11 +1,19 @@
-"""uvicorn's HTTP connection, with the limits that it lacks."""
+"""uvicorn's HTTP connection, with the limits that it lacks, and a way into a model's intake."""
 
+import functools
+import socket
+import struct
+import sys
 import time
 from typing import Any
 
 import httptools
 import msgspec
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 MAX_HEAD = 64 << 10
 """Bytes of a request's line and headers."""
@@ -15,6 +23,8 @@ TRANSFER_SECONDS = 30
 """For a request to arrive, and for its reply to be taken."""
 IDLE_SECONDS = 620
 """Longer than the usual load balancers keep a connection, so that they are the ones to close it."""
+_SILENCE = struct.Struct("52xI")
+"""In Linux's `tcp_info`, the milliseconds since data last came."""
 
 
 class Connection(HttpToolsProtocol):
@@ -23,12 +33,37 @@ class Connection(HttpToolsProtocol):
     _head: int | None = 0
     _reading = _writing = 0.0
     _passed_over = False
+    _socket: socket.socket | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._reading = time.monotonic() + IDLE_SECONDS
+        if sys.platform == "linux" and (shown := transport.get_extra_info("socket")):
+            self._socket = socket.socket(shown.family, shown.type, shown.proto, shown.fileno())
         if len(self.connections) > MAX_CONNECTIONS:
             self._refuse(503, f"The worker has {MAX_CONNECTIONS:,} connections already.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._socket:
+            self._socket.detach()  # the transport closes the descriptor
+            self._socket = None
+        super().connection_lost(exc)
+
+    def silence(self) -> float:
+        """Seconds since data last came, even if it then waited to be accepted or read."""
+        if self._socket is None or self.transport.is_closing():
+            return 0.0
+        facts = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
+        return float(_SILENCE.unpack(facts)[0]) / 1000
+
+    def start(self, cycle: RequestResponseCycle) -> None:
+        super()._start_asgi_task(cycle, self.app)
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        if intake := app.intake_for(cycle.scope):
+            intake.add(_Unread(self, cycle))
+        else:
+            self.start(cycle)
 
     def data_received(self, data: bytes) -> None:
         before = self._head
@@ -93,9 +128,48 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: int, message: str) -> None:
         if not self.transport.is_closing():
-            body = msgspec.json.encode({"error": message})
-            head = (
-                b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
-            )
-            self.transport.write(STATUS_LINE[status] + head % len(body) + body)
+            self.transport.write(_error_reply(status, message, keep_alive=False))
             self.transport.close()
+
+
+class _Unread:
+    """A request in an intake."""
+
+    def __init__(self, connection: Connection, cycle: RequestResponseCycle) -> None:
+        self._connection, self._cycle, self._seen = connection, cycle, time.monotonic()
+
+    @property
+    def size(self) -> int:
+        return len(self._cycle.body)
+
+    def may_have_timeout(self) -> bool:
+        cycle = self._cycle
+        if cycle.more_body or b"timeout" in cycle.body:
+            return True
+        return any(name == b"content-encoding" for name, _ in cycle.scope["headers"])
+
+    def arrived(self) -> float:
+        return min(self._seen, time.monotonic() - self._connection.silence())
+
+    def start(self, arrived: float) -> None:
+        if not self._cycle.more_body:  # or its time counts from when the rest has come
+            self._cycle.scope["arrived"] = arrived  # type: ignore[typeddict-unknown-key]
+        self._connection.start(self._cycle)
+
+    def refuse(self, message: str) -> None:
+        """In one write, and with no task: a fraction of what the application's refusal costs."""
+        cycle = self._cycle
+        cycle.response_started = cycle.response_complete = True
+        if not cycle.transport.is_closing():
+            cycle.transport.write(_error_reply(503, message, cycle.keep_alive))
+            if not cycle.keep_alive:
+                cycle.transport.close()
+            cycle.on_response()
+
+
+@functools.cache
+def _error_reply(status: int, message: str, keep_alive: bool) -> bytes:
+    body = msgspec.json.encode({"error": message})
+    head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+    closing = b"" if keep_alive else b"connection: close\r\n"
+    return STATUS_LINE[status] + head + closing + b"\r\n" + body

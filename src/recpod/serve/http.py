@@ -1,23 +1,28 @@
 """The HTTP routes, as an ASGI application."""
 
+import asyncio
 import base64
 import functools
 import re
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from recpod.errors import RecpodError, quote
 from recpod.serve import bodies, metadata, metrics, openapi, plain, proto
 from recpod.serve.access import ADMIN, INFERENCE, OPEN, authorize
+from recpod.serve.brake import HTTP_COST
 from recpod.serve.control import Control
+from recpod.serve.intake import Intake
 from recpod.serve.protocol import LENGTH_HEADER, decode_json, decode_request, encode_reply
 from recpod.serve.refusal import RefusedError, explain
+from recpod.serve.settings import LARGE_BODY
 from recpod.serve.tensors import Request, Result
 from recpod.serve.worker import Worker
 
+T = TypeVar("T")
 _LENGTH = LENGTH_HEADER.encode()
 _JSON, _BINARY = ((b"content-type", b"application/" + kind) for kind in (b"json", b"octet-stream"))
 
@@ -27,6 +32,7 @@ class Call(NamedTuple):
     version: str
     headers: dict[bytes, bytes]
     body: bytes
+    arrived: float | None
 
 
 class Reply(NamedTuple):
@@ -70,6 +76,7 @@ _ROUTES = [
         (r"/openapi\.json", "GET", OPEN, "openapi"),
     )
 ]
+_SCORING = {"_infer", "_recommend", "_rank", "_candidates"}
 _LACKING = re.compile(r"/v2/((system|cuda)sharedmemory/.*|logging|(models/[^/]+/)?trace/setting)")
 
 
@@ -79,6 +86,18 @@ class Application:
     def __init__(self, worker: Worker, control: Control, only: str | None = None) -> None:
         self._worker, self._control, self._only = worker, control, only
         self._route = functools.lru_cache(256)(self._match)
+
+    def intake_for(self, scope: Any) -> Intake | None:
+        """None unless this is a rightful request to a model that is served."""
+        try:
+            handler, level, name, version = self._route(scope["method"], scope["path"])
+            if handler.__name__ not in _SCORING:
+                return None
+            if self._worker.settings.token:
+                self._authorize(level, dict(scope["headers"]))
+            return self._worker.find(name, version).intake
+        except RecpodError:
+            return None
 
     async def __call__(
         self, scope: Any, receive: Callable[[], Awaitable[Any]], send: Callable[[Any], Any]
@@ -104,7 +123,7 @@ class Application:
                 body = await worker.readers.read(deadline, bodies.decompress, body, encoding)
                 held += len(body)
                 worker.hold(len(body))
-            reply = await handler(Call(name, version, headers, body))
+            reply = await handler(Call(name, version, headers, body, scope.get("arrived")))
             reply = reply if isinstance(reply, Reply) else Reply(msgspec.json.encode(reply))
         except Exception as error:
             status, cause = explain(error)
@@ -114,6 +133,9 @@ class Application:
             )
         finally:
             worker.hold(-held)
+        if status == 503 and (delay := worker.brake.delay(HTTP_COST)):
+            body, parts = b"", []  # no longer counted as held
+            await asyncio.sleep(delay)
         own = (*reply.headers, (b"content-length", b"%d" % len(reply.body)))
         await send({"type": "http.response.start", "status": status, "headers": own})
         await send({"type": "http.response.body", "body": reply.body})
@@ -142,6 +164,15 @@ class Application:
                 403, "A web page may use the admin routes only where they have a token."
             )
 
+    async def _read(self, decode: Callable[[bytes], T], body: bytes) -> T:
+        if len(body) <= LARGE_BODY:
+            return decode(body)
+        deadline = time.monotonic() + self._worker.settings.deadline
+        return await self._worker.readers.read(deadline, decode, body)
+
+    async def _decoded(self, call: Call, kind: type[T]) -> T:
+        return await self._read(lambda body: decode_json(body, kind), call.body or b"{}")
+
     async def _infer(self, call: Call) -> Reply:
         served = self._worker.find(call.name, call.version)
 
@@ -154,8 +185,10 @@ class Application:
                     return Reply(body, (*headers, (b"content-encoding", encoding)))
             return Reply(body, headers)
 
-        decode = functools.partial(decode_request, call.body, call.headers.get(_LENGTH))
-        return await served.answer(decode, encode, len(call.body))
+        decode = functools.partial(
+            decode_request, call.body, call.headers.get(_LENGTH), served.check
+        )
+        return await served.answer(decode, encode, len(call.body), arrived=call.arrived)
 
     async def _recommend(self, call: Call) -> Reply:
         return await self._plain(call, "recommend", plain.decode_recommend, plain.encode_recommend)
@@ -170,8 +203,10 @@ class Application:
     async def _plain(self, call: Call, route: str, decode: Any, encode: Any) -> Reply:
         plain.check_route(served := self._worker.find(call.name, call.version), route)
         steps = functools.partial(decode, served, call.body), functools.partial(encode, served)
-        size = len(call.body) + 256 * call.body.count(b"{")  # a context fills even an empty row
-        return Reply(await served.answer(*steps, size))
+        if (size := len(call.body)) <= LARGE_BODY:  # padding and a context fill even an empty row
+            rows = call.body.count(b"{")
+            size += rows * (size if b'"context"' in call.body else 256)
+        return Reply(await served.answer(*steps, size, arrived=call.arrived))
 
     async def _live(self, call: Call) -> Any:
         return {"live": True}
@@ -214,10 +249,10 @@ class Application:
         return openapi.document()
 
     async def _index(self, call: Call) -> Any:
-        return await self._control.index(decode_json(call.body or b"{}", _Index).ready)
+        return await self._control.index((await self._decoded(call, _Index)).ready)
 
     async def _load(self, call: Call) -> Any:
-        given = decode_json(call.body or b"{}", _Control).parameters
+        given = (await self._decoded(call, _Control)).parameters
         for name, value in given.items():
             if name.startswith("file:") and isinstance(value, str):
                 try:
@@ -228,17 +263,18 @@ class Application:
         return {}
 
     async def _unload(self, call: Call) -> Any:
-        await self._control.unload(call.name, decode_json(call.body or b"{}", _Control).parameters)
+        await self._control.unload(call.name, (await self._decoded(call, _Control)).parameters)
         return {}
 
     async def _rollback(self, call: Call) -> Any:
-        version = decode_json(call.body or b"{}", plain.Rollback).version
+        version = (await self._decoded(call, plain.Rollback)).version
         return await self._control.rollback(call.name, None if version is None else int(version))
 
     async def _withdraw(self, call: Call, restore: bool = False) -> Any:
         plain.check_route(self._worker.find(call.name), "recommend")
-        items = [str(id_).strip() for id_ in decode_json(call.body, plain.Items).items]
-        return await self._control.withdraw(call.name, list(filter(None, items)), restore)
+        items = await self._read(plain.decode_items, call.body)
+        unknown = await self._worker.count_unknown(call.name, items)
+        return await self._control.withdraw(call.name, items, restore) | {"unknown": unknown}
 
     async def _restore(self, call: Call) -> Any:
         return await self._withdraw(call, restore=True)

@@ -14,6 +14,9 @@ from recpod.errors import RecpodError
 from recpod.serve import connections
 from recpod.serve.control import Control
 from recpod.serve.http import Application
+from recpod.serve.json_outline import outline_of
+from recpod.serve.proto import MESSAGES
+from recpod.serve.proto_sizes import check_sizes
 from recpod.serve.rpc import Service
 from recpod.serve.settings import DRAIN_SECONDS, MAX_BODY, Settings
 from recpod.serve.worker import STOPPING, Worker
@@ -84,6 +87,7 @@ class Listeners:
             ) from None
         await server.start()
         self._grpc = server
+        await asyncio.to_thread(_compile_kernels)
 
     async def close(self) -> None:
         """Take no more requests, and answer those under way."""
@@ -116,6 +120,12 @@ class Listeners:
         listener = _listen(settings.host, port, kind, shared=settings.workers > 1)
         server = _Uvicorn(config)
         self._http[server] = asyncio.create_task(server.serve([listener]))
+
+
+def _compile_kernels() -> None:
+    """So that the first large request does not wait for them."""
+    outline_of(b"{}")
+    check_sizes(b"", MESSAGES["InferRequest"])
 
 
 def _listen(host: str, port: int, kind: str, shared: bool) -> socket.socket:

@@ -14,6 +14,7 @@ class Error(msgspec.Struct):
 class Withdrawn(msgspec.Struct):
     name: str
     withdrawn: int
+    unknown: int
     saved: bool
 
 

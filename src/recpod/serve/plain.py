@@ -1,5 +1,6 @@
 """The plain JSON routes: their bodies, and how those become tensors and back."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -7,16 +8,31 @@ import numpy as np
 from msgspec import Meta
 
 from recpod.errors import RecpodError, quote, suggest
-from recpod.serve.backends.base import check_rows
+from recpod.serve.decisions import MOST_WITHDRAWN
+from recpod.serve.json_outline import Outline
+from recpod.serve.limits import MAX_LENGTH, MAX_LISTED, check_bag, check_extra_ids, check_rows
 from recpod.serve.protocol import decode_json
 from recpod.serve.served import Served
-from recpod.serve.settings import MAX_BODY
-from recpod.serve.tensors import Header, Request, Result, Tensors, count_of, from_values
+from recpod.serve.settings import MAX_BODY, MAX_VALUES
+from recpod.serve.tensors import (
+    MAX_ELEMENTS,
+    Header,
+    Request,
+    Result,
+    Tensors,
+    from_values,
+    join_texts,
+)
 
 Id = str | int
 Cell = str | int | float | bool | list[Id] | None
 Seconds = Annotated[int, Meta(ge=-(10**18), le=10**18)]
 Timeout = Annotated[float, Meta(gt=0, le=86400, description="Seconds to the deadline.")]
+_LONGEST = {
+    **dict.fromkeys(("history", "timestamps", "actions"), MAX_LENGTH),
+    **dict.fromkeys(("allow", "block", "candidates"), MAX_LISTED),
+    "items": MOST_WITHDRAWN,
+}
 
 
 def _about(text: str) -> Meta:
@@ -46,6 +62,8 @@ class RecommendReply(msgspec.Struct, omit_defaults=True):
     unknown: Annotated[int, _about("Items of the history that the model has never seen.")]
     popular: Annotated[bool, _about("No item was known, so the scores are training counts.")]
     id: str = ""
+    unknown_allow: Annotated[int | None, _about("Ids in `allow` that it has never seen.")] = None
+    unknown_block: Annotated[int | None, _about("Ids in `block` that it has never seen.")] = None
 
 
 class RankRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -112,16 +130,29 @@ def check_route(served: Served, route: str) -> None:
 
 
 def decode_recommend(served: Served, body: bytes) -> Request:
-    asked = decode_json(body, RecommendRequest)
+    asked = decode_json(body, RecommendRequest, _check_lists)
     values = _of_history(asked, "allow", "block") | {("k", "INT32", (1, 1)): [asked.k]}
     return Request(_tensors(values), asked.id, timeout=asked.timeout)
 
 
 def decode_candidates(served: Served, body: bytes) -> Request:
-    asked = decode_json(body, CandidatesRequest)
+    asked = decode_json(body, CandidatesRequest, _check_lists)
     values = _of_history(asked, "candidates")
     values["actions", "INT32", (1, len(asked.actions))] = asked.actions
     return Request(_tensors(values), asked.id, timeout=asked.timeout)
+
+
+def decode_items(body: bytes) -> list[str]:
+    ids = (str(id_).strip() for id_ in decode_json(body, Items, _check_lists).items)
+    return list(filter(None, ids))
+
+
+def _check_lists(members: list[Outline]) -> None:
+    for member in members:
+        if member.length > (most := _LONGEST.get(member.name, MAX_VALUES)):
+            raise RecpodError(
+                f"{member.name!r} may have at most {most:,} entries, not {member.length:,}."
+            )
 
 
 def _of_history(asked: Any, *lists: str) -> dict[Header, list[Any]]:
@@ -143,8 +174,9 @@ def encode_recommend(served: Served, request: Request, result: Result) -> bytes:
     ids, scores = (result.outputs[name][0].tolist() for name in ("items", "scores"))
     items = [Item(id_, score) for id_, score in zip(ids, scores, strict=True) if id_]
     facts = int(result.parameters["unknown_ids"]), bool(result.parameters["popular_rows"])
+    listed: Any = [result.parameters.get(f"unknown_{name}") for name in ("allow", "block")]
     return msgspec.json.encode(
-        RecommendReply(served.name, served.version, items, *facts, request.id)
+        RecommendReply(served.name, served.version, items, *facts, request.id, *listed)
     )
 
 
@@ -156,33 +188,65 @@ def encode_candidates(served: Served, request: Request, result: Result) -> bytes
 
 
 def decode_rank(served: Served, body: bytes) -> Request:
-    asked, specs = decode_json(body, RankRequest), served.backend.inputs
-    check_rows(len(asked.rows), served.backend.max_rows)
-    if len(asked.rows) * len(msgspec.json.encode(asked.context)) > MAX_BODY:
-        raise RecpodError(f"With the context in each, the rows are over {MAX_BODY >> 20} MiB.")
-    names, context = {spec.name for spec in specs}, asked.context
-    for name in set(context).union(*asked.rows) - names:
+    def check(members: list[Outline]) -> None:
+        for member in members:
+            if member.name == "rows":
+                check_rows(member.length, most_rows)
+            check_bag(member.name, member.longest)
+            check_extra_ids(member.extra)
+
+    specs, most_rows = served.backend.inputs, served.most_rows
+    asked = decode_json(body, RankRequest, check)
+    check_rows(rows := len(asked.rows), most_rows)
+    if rows * len(msgspec.json.encode(asked.context)) > MAX_BODY or rows * len(specs) > MAX_VALUES:
+        raise RecpodError(
+            f"With the context in each, the rows are over {MAX_BODY >> 20} MiB or "
+            f"{MAX_VALUES:,} cells. Send fewer rows at once."
+        )
+    names = {spec.name for spec in specs}
+    for name in set(asked.context).union(*asked.rows) - names:
         raise RecpodError(
             f"The model has no column {quote(name)}. {suggest(name[:256], sorted(names))}"
         )
-    values: dict[Header, list[Any]] = {}
-    for name, datatype, (_, width), _ in specs:
-        try:
-            cells = [row[name] if name in row else context[name] for row in asked.rows]
-        except KeyError:
-            at = next(at for at, row in enumerate(asked.rows) if name not in row)
-            raise RecpodError(f"Row {at} lacks {name!r}. Give null for a missing value.") from None
-        if width < 0:
-            bags = [cell if isinstance(cell, list) else [cell] for cell in cells]
-            width = max(map(len, bags))
-            count_of((name, datatype, (len(bags), width)))
-            cells = [cell for bag in bags for cell in (*bag, *[None] * (width - len(bag)))]
-        numbers = datatype == "FP32" and not any(isinstance(cell, str) for cell in cells)
-        header = name, "FP64" if numbers else "BYTES", (len(asked.rows), width)
-        values[header] = (
-            [+c if type(c) is bool else c for c in cells] if numbers else list(map(_text, cells))
-        )
-    return Request(_tensors(values), asked.id, timeout=asked.timeout)
+    columns = {spec.name: _cells(asked, spec.name) for spec in specs}
+    bags = _bags({spec.name: columns[spec.name] for spec in specs if spec.shape[1] < 0}, rows)
+    values = {}
+    for name, datatype, *_ in specs:
+        if name in bags:
+            continue
+        if datatype == "FP32" and not any(isinstance(cell, str) for cell in columns[name]):
+            values[name, "FP64", (rows, 1)] = [+c if type(c) is bool else c for c in columns[name]]
+        else:
+            values[name, "BYTES", (rows, 1)] = list(map(_text, columns[name]))
+    return Request(_tensors(values, bags), asked.id, timeout=asked.timeout)
+
+
+def _cells(asked: RankRequest, name: str) -> list[Any]:
+    try:
+        return [row[name] if name in row else asked.context[name] for row in asked.rows]
+    except KeyError:
+        at = next(at for at, row in enumerate(asked.rows) if name not in row)
+        raise RecpodError(f"Row {at} lacks {name!r}. Give null for a missing value.") from None
+
+
+def _bags(cells: dict[str, list[Any]], rows: int) -> dict[str, tuple[Header, bytes]]:
+    """Each multi-hot column as a padded tensor. All are measured before any is made."""
+    columns, extra, padded = {}, 0, 0
+    for name, column in cells.items():
+        bags = [cell if isinstance(cell, list) else [cell] for cell in column]
+        check_bag(name, width := max(map(len, bags)))
+        check_extra_ids(extra := extra + sum(map(len, bags)) - rows)
+        if (padded := padded + rows * width) > MAX_ELEMENTS:
+            raise RecpodError(
+                f"Padded to each column's longest, the bags have over {MAX_ELEMENTS:,} elements. "
+                "Send fewer rows at once."
+            )
+        columns[name] = bags, width
+    tensors: dict[str, tuple[Header, bytes]] = {}
+    for name, (bags, width) in columns.items():
+        parts = (join_texts(map(_text, bag)) + bytes(4 * (width - len(bag))) for bag in bags)
+        tensors[name] = (name, "BYTES", (rows, width)), b"".join(parts)
+    return tensors
 
 
 def encode_rank(served: Served, request: Request, result: Result) -> bytes:
@@ -205,8 +269,12 @@ def _text(cell: Any) -> Any:
     return "" if cell is None else cell
 
 
-def _tensors(values: dict[Header, list[Any]]) -> Tensors:
+def _tensors(
+    values: Mapping[Any, list[Any]], ready: Mapping[str, tuple[Header, bytes]] | None = None
+) -> Tensors:
     for (name, *_), cells in values.items():
         if cells and isinstance(cells[0], list):  # which `from_values` would take for a row
             raise RecpodError(f"The column {name!r} takes one value, not {quote(cells[0])}.")
-    return Tensors.joined(tuple(values), [from_values(*each) for each in values.items()])
+    blobs = {header: from_values(header, cells) for header, cells in values.items()}
+    blobs |= (ready or {}).values()
+    return Tensors.joined(tuple(blobs), list(blobs.values()))

@@ -3,13 +3,27 @@
 import functools
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from recpod.errors import RecpodError, quote
-from recpod.serve.tensors import DATATYPES, Request, Result, Tensors, from_values, to_bytes
+from recpod.serve.json_outline import Outline, outline_of, stub_of
+from recpod.serve.settings import LARGE_BODY
+from recpod.serve.tensors import (
+    DATATYPES,
+    MAX_RANK,
+    Check,
+    Preview,
+    Request,
+    Result,
+    Tensors,
+    from_values,
+    to_array,
+    to_bytes,
+)
 
 T = TypeVar("T")
 LENGTH_HEADER = "inference-header-content-length"
@@ -52,7 +66,28 @@ _header = operator.attrgetter("name", "datatype", "shape")
 _decoder: Any = functools.cache(msgspec.json.Decoder)
 
 
-def decode_json(text: bytes, kind: type[T]) -> T:
+def decode_json(
+    text: bytes, kind: type[T], check: Callable[[list[Outline]], None] | None = None
+) -> T:
+    """A large text is measured first, and `check` is given its members before any is decoded."""
+    if len(text) > LARGE_BODY:
+        text = _as_utf8(text)
+        members = outline_of(text)
+        _decode(stub_of(members), kind)  # a mistake in a short member costs nothing of the rest
+        if check:
+            check(members)
+    return _decode(text, kind)
+
+
+def _as_utf8(text: bytes) -> bytes:
+    try:
+        encoding = json.detect_encoding(text)
+        return text if encoding == "utf-8" else text.decode(encoding).encode()
+    except UnicodeError as error:
+        raise RecpodError(f"The request is not valid JSON: {error}.") from None
+
+
+def _decode(text: bytes, kind: type[T]) -> T:
     try:
         try:
             return _decoder(kind).decode(text)
@@ -69,8 +104,8 @@ def decode_json(text: bytes, kind: type[T]) -> T:
         raise RecpodError(f"The request is not valid JSON: {error}.") from None
 
 
-def decode_request(body: bytes, header_length: bytes | None) -> Request:
-    """`header_length` is the value of `LENGTH_HEADER`."""
+def decode_request(body: bytes, header_length: bytes | None, check: Check) -> Request:
+    """`header_length` is the value of `LENGTH_HEADER`. `check` may refuse large JSON unread."""
     length = len(body)
     if header_length is not None:
         if not (
@@ -83,8 +118,8 @@ def decode_request(body: bytes, header_length: bytes | None) -> Request:
         length = int(header_length)
     text, rest = body[:length], body[length:]
     inputs, layout, sizes, total, others = (
-        _read_known if rest and length <= _SHORT_HEAD else _read
-    )(text)
+        _read_known(text) if rest and length <= _SHORT_HEAD else _read(text, check)
+    )
     return Request(
         Tensors(layout, sizes, rest)
         if total == len(rest)
@@ -93,9 +128,11 @@ def decode_request(body: bytes, header_length: bytes | None) -> Request:
     )
 
 
-def _read(text: bytes) -> tuple[list[_Input], Any, Any, int | None, tuple[Any, ...]]:
+def _read(
+    text: bytes, check: Check | None = None
+) -> tuple[list[_Input], Any, Any, int | None, tuple[Any, ...]]:
     """The inputs, their layout, their binary sizes and any sum, and the rest of a `Request`."""
-    head = decode_json(text, _Head)
+    head = decode_json(text, _Head, check and functools.partial(_preview, check))
     top, outputs = _supported(head.parameters), {}
     for output in head.outputs or ():
         binary = _supported(output.parameters).binary_data
@@ -107,6 +144,30 @@ def _read(text: bytes) -> tuple[list[_Input], Any, Any, int | None, tuple[Any, .
     total = sum(sizes) if None not in sizes and min(sizes, default=0) >= 0 else None
     others = head.id or "", outputs, top.binary_data_output, seconds(top.timeout)
     return head.inputs, tuple(map(_header, head.inputs)), sizes, total, others
+
+
+def _preview(check: Check, members: list[Outline]) -> None:
+    headers, data = [], {}
+    for member in members:
+        tensors = member.members() if member.name in ("inputs", "outputs") else []
+        for tensor in tensors if member.name == "inputs" else ():
+            fields = tensor.members()
+            for field in fields:
+                if field.name == "shape" and field.length > MAX_RANK:
+                    raise RecpodError(f"A shape may have {MAX_RANK} sizes, not {field.length:,}.")
+            described = stub_of([field for field in fields if field.name != "data"])
+            headers.append(header := _header(_decode(described, _Input)))
+            for field in fields:
+                if field.name == "data":
+                    data[header[0]] = header, field
+
+    def small(name: str) -> np.ndarray | None:
+        if name not in data or not data[name][1].is_short():
+            return None
+        header, field = data[name]
+        return to_array(header, from_values(header, _decode(field.whole(), list)))
+
+    check(Preview(tuple(headers), small, lambda name: data[name][1].filled if name in data else 0))
 
 
 _read_known = functools.lru_cache(256)(_read)

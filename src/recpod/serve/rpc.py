@@ -7,21 +7,39 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from recpod.errors import RecpodError, quote
 from recpod.serve import metadata
 from recpod.serve.access import ADMIN, INFERENCE, OPEN, authorize
+from recpod.serve.brake import GRPC_COST
 from recpod.serve.control import Control
 from recpod.serve.proto import MESSAGES
+from recpod.serve.proto_sizes import NOT_PROTOBUF, check_sizes
 from recpod.serve.protocol import UNSUPPORTED, seconds
 from recpod.serve.refusal import RefusedError, explain
-from recpod.serve.tensors import DATATYPES, Request, Result, Tensors, from_values, to_bytes
+from recpod.serve.settings import LARGE_BODY
+from recpod.serve.tensors import (
+    DATATYPES,
+    MAX_RANK,
+    Check,
+    Header,
+    Preview,
+    Request,
+    Result,
+    Tensors,
+    count_of,
+    from_values,
+    to_array,
+    to_bytes,
+)
 from recpod.serve.worker import STOPPING, Worker
 
 SERVICE = "inference.GRPCInferenceService"
 STREAM_WINDOW = 256
 """Requests of one stream that may be under way. Their replies keep their order."""
+_SMALL_TENSOR = 1024
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -96,10 +114,13 @@ class Service:
                 self._authorize(level, context)
                 return (await method(_parse(kind, raw), len(raw), context)).SerializeToString()
             except Exception as error:
-                _refuse(context, error)
-                return b""
+                status = _refuse(context, error)
             finally:
                 self._worker.hold(-len(raw))
+            if status == 503 and len(raw) <= LARGE_BODY:  # a waiting call holds its message
+                delay, left = self._worker.brake.delay(GRPC_COST), context.time_remaining()
+                await asyncio.sleep(delay if left is None else min(delay, left / 2))
+            return b""
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
@@ -127,7 +148,8 @@ class Service:
             return reply
 
         deadline = None if left is None else time.monotonic() + left
-        return await served.answer(lambda: _decode(message), encode, size, deadline)
+        check = served.check if size > LARGE_BODY else None
+        return await served.answer(lambda: _decode(message, check), encode, size, deadline)
 
     async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> None:
         answers: asyncio.Queue[Any] = asyncio.Queue()
@@ -141,7 +163,8 @@ class Service:
         try:
             self._authorize(INFERENCE, context)
         except RecpodError as error:
-            return _refuse(context, error)
+            _refuse(context, error)
+            return
         self._readers.add(reader := asyncio.create_task(read()))
         reader.add_done_callback(lambda _: answers.put_nowait(None))
         try:
@@ -215,20 +238,23 @@ class Service:
 
 
 def _parse(kind: str, raw: bytes) -> Any:
+    if len(raw) > LARGE_BODY:
+        check_sizes(raw, MESSAGES[kind])
     try:
         return MESSAGES[kind].FromString(raw)
     except DecodeError:
-        raise RecpodError("The request is not a protobuf message of this method's type.") from None
+        raise RecpodError(NOT_PROTOBUF) from None
 
 
 def _text(message: str) -> str:
     return message[:1000].encode(errors="replace").decode()  # gRPC limits a status to 8 KiB
 
 
-def _refuse(context: Any, error: Exception) -> None:
+def _refuse(context: Any, error: Exception) -> int:
     status, message = explain(error)
     context.set_code(_CODES[status])
     context.set_details(_text(message))
+    return status
 
 
 def _values(parameters: Any) -> dict[str, Any]:
@@ -243,24 +269,43 @@ def _supported(parameters: Any) -> dict[str, Any]:
     return values
 
 
-def _decode(message: Any) -> Request:
-    inputs, blobs = list(message.inputs), message.raw_input_contents[:]
-    layout = tuple([(each.name, each.datatype, tuple(each.shape[:])) for each in inputs])
-    if len(blobs) != len(inputs):
+def _typed(tensor: Any) -> Any:
+    return getattr(tensor.contents, _CONTENTS.get(tensor.datatype, "int_contents"))
+
+
+def _preview(message: Any, layout: tuple[Header, ...]) -> Preview:
+    places, raw = {header[0]: at for at, header in enumerate(layout)}, message.raw_input_contents
+
+    def small(name: str) -> np.ndarray | None:
+        if (at := places.get(name)) is None or count_of(layout[at]) > _SMALL_TENSOR:
+            return None
+        blob = raw[at] if raw else from_values(layout[at], _typed(message.inputs[at])[:])
+        return to_array(layout[at], blob)
+
+    def filled(name: str) -> int:
+        values = _typed(tensor := message.inputs[places[name]])
+        if tensor.datatype == "BYTES":
+            return sum(map(bool, values))
+        return 0 if tensor.datatype.startswith("FP") else len(values)
+
+    return Preview(layout, small, filled)
+
+
+def _decode(message: Any, check: Check | None) -> Request:
+    inputs, raw = list(message.inputs), message.raw_input_contents
+    layout = tuple([(t.name, t.datatype, tuple(t.shape[: MAX_RANK + 1])) for t in inputs])
+    if len(raw) != len(inputs):
         for each in inputs:
             _supported(each.parameters)
-        if blobs:
-            raise RecpodError(
-                f"There are {len(inputs)} inputs and {len(blobs)} raw_input_contents."
-            )
-        for each, header in zip(inputs, layout, strict=True):
-            if each.datatype in ("FP16", "BF16"):
-                raise RecpodError(f"Input {quote(each.name)}: {each.datatype} needs raw contents.")
-            blobs.append(
-                from_values(
-                    header, getattr(each.contents, _CONTENTS.get(each.datatype, "int_contents"))[:]
-                )
-            )
+        if raw:
+            raise RecpodError(f"There are {len(inputs)} inputs and {len(raw)} raw_input_contents.")
+    if check:
+        check(_preview(message, layout))
+    blobs = raw[:]
+    for each, header in () if raw else zip(inputs, layout, strict=True):
+        if each.datatype in ("FP16", "BF16"):
+            raise RecpodError(f"Input {quote(each.name)}: {each.datatype} needs raw contents.")
+        blobs.append(from_values(header, _typed(each)[:]))
     for output in message.outputs:
         _supported(output.parameters)
     timeout = _supported(message.parameters).get("timeout")

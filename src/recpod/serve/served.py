@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from recpod.errors import RecpodError, TrainingDivergedError, quote, suggest
 from recpod.serve import model_config
-from recpod.serve.backends.base import Work, check_rows
+from recpod.serve.backends.base import Work
 from recpod.serve.backends.ensemble import EnsembleBackend
-from recpod.serve.batching import Batcher
+from recpod.serve.batching import Batcher, waited_too_long
+from recpod.serve.intake import OVERLOADED, Intake
+from recpod.serve.limits import check_rows
 from recpod.serve.loading import Loaded
 from recpod.serve.refusal import RefusedError
 from recpod.serve.settings import LARGE_BODY
 from recpod.serve.statistics import Statistics, Sums
-from recpod.serve.tensors import Request, Result
+from recpod.serve.tensors import Preview, Request, Result
 
 if TYPE_CHECKING:
     from recpod.serve.worker import Worker
@@ -33,12 +35,14 @@ class Served:
         self.batcher = Batcher(
             self.backend, loaded.pace, self.statistics, worker.settings.max_queue
         )
+        self.intake = Intake(self.batcher, self.statistics, worker.brake, worker.settings.deadline)
         self._warm_up = self.backend.counters()
         self._outputs = [spec.name for spec in self.backend.outputs]
         self.config: Any = None
 
     def configure(self, config: Any) -> None:
         self.config, self.batcher.policy = config, model_config.policy(config)
+        self.intake.deadline = self.batcher.policy.deadline or self._worker.settings.deadline
 
     async def answer(
         self,
@@ -46,12 +50,17 @@ class Served:
         encode: Callable[[Request, Result], T],
         size: int,
         deadline: float | None = None,
+        arrived: float | None = None,
     ) -> T:
-        """`size` is the request's bytes. `deadline` is the protocol's own, if it has one."""
-        began, backend, worker = time.monotonic(), self.backend, self._worker
+        """`size` is the request's bytes. `deadline` is the protocol's own, if it has one.
+
+        Its time counts from when it `arrived`, where the protocol knows that.
+        """
+        now, backend, worker = time.monotonic(), self.backend, self._worker
+        began = arrived or now
         self.users += 1
         try:
-            allowed = self.batcher.policy.deadline or worker.settings.deadline
+            allowed = self.intake.deadline
             if size > LARGE_BODY:
                 request = await worker.readers.read(deadline or began + allowed, decode)
             else:
@@ -59,7 +68,9 @@ class Served:
             allowed = request.timeout or allowed
             if deadline is None or (request.timeout and began + allowed < deadline):
                 deadline = began + allowed
-            self.batcher.check_room(1, began, deadline)  # so that overload costs no reading
+            if waited_too_long(began, now, deadline):
+                raise RefusedError(503, OVERLOADED)
+            self.batcher.check_room(1, now, deadline)  # so that overload costs no reading
             work = backend.admit_quickly(request.inputs) if size <= LARGE_BODY else None
             work = work or await worker.readers.read(deadline, backend.admit, request.inputs)
             self._check(request, work)
@@ -83,6 +94,17 @@ class Served:
         if worker.log:
             worker.log.add(self.name, self.version, backend, request, work, result)
         return reply
+
+    def check(self, preview: Preview) -> None:
+        """Refuse a request that is past a limit of the model or of its config."""
+        self.backend.check(preview)
+        shapes = {name: shape for name, _, shape in preview.layout}
+        if self.backend.max_rows and (shape := shapes.get(self.backend.inputs[0].name)):
+            check_rows(shape[0], self.most_rows)
+
+    @property
+    def most_rows(self) -> int:
+        return min(self.batcher.policy.max_rows or self.backend.max_rows, self.backend.max_rows)
 
     def sums(self) -> Sums:
         sums = self.statistics.sums() | {("latest", "loaded"): self._loaded}

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +71,19 @@ class Tensors(NamedTuple):
         return {name: to_array(*blob) for name, blob in self.blobs().items()}
 
 
+class Preview(NamedTuple):
+    """What is known of a request before its large tensors are read."""
+
+    layout: tuple[Header, ...]
+    small: Callable[[str], np.ndarray | None] = lambda _: None
+    """The tensor of that name, if it is there and is quick to read."""
+    filled: Callable[[str], int] = lambda _: 0
+    """At least so many of that tensor's elements are not missing or empty."""
+
+
+Check = Callable[[Preview], None]
+
+
 def check_layout(layout: Iterable[Header], specs: Sequence[Spec]) -> None:
     """The names are the model's, and each tensor could exist."""
     wanted, seen = {spec.name for spec in specs}, set()
@@ -103,7 +116,10 @@ def count_of(header: Header) -> int:
     if datatype not in DTYPES:
         raise _wrong(name, f"unknown datatype {quote(datatype)}. {suggest(datatype[:64], DTYPES)}")
     if len(shape) > MAX_RANK or min(shape, default=0) < 0:
-        raise _wrong(name, f"the shape {quote(list(shape))} is not up to {MAX_RANK} sizes from 0.")
+        raise _wrong(
+            name,
+            f"the shape {quote(list(shape[: MAX_RANK + 1]))} is not up to {MAX_RANK} sizes from 0.",
+        )
     if math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise _wrong(
             name, f"the shape {quote(list(shape))} has more than {MAX_ELEMENTS:,} elements."
@@ -130,7 +146,7 @@ def from_values(header: Header, values: Sequence[Any]) -> bytes:
         )
     try:
         if datatype == "BYTES":
-            return _joined(values)
+            return join_texts(values)
         if type(None) in kinds:
             values = [math.nan if value is None else value for value in values]
         return struct.pack(f"<{count}{_CODES.get(datatype, dtype.char)}", *values)
@@ -142,7 +158,7 @@ _CODES = {"INT64": "q", "UINT64": "Q"}  # NumPy's own codes for these are four b
 
 
 def to_bytes(array: np.ndarray) -> bytes:
-    return _joined(array.ravel().tolist()) if array.dtype.hasobject else array.tobytes()
+    return join_texts(array.ravel().tolist()) if array.dtype.hasobject else array.tobytes()
 
 
 def to_array(header: Header, blob: bytes) -> np.ndarray:
@@ -157,7 +173,7 @@ def to_array(header: Header, blob: bytes) -> np.ndarray:
     return (array.astype(np.uint32) << 16).view(np.float32) if datatype == "BF16" else array
 
 
-def _joined(values: Iterable[str | bytes]) -> bytes:
+def join_texts(values: Iterable[str | bytes]) -> bytes:
     encoded = [value.encode() if isinstance(value, str) else value for value in values]
     return b"".join([_length.pack(len(text)) + text for text in encoded])
 

@@ -14,6 +14,7 @@ import pyarrow.parquet
 
 from recpod.bundle import heldout
 from recpod.bundle.action_ranker import ActionRanker
+from recpod.bundle.asking import oldest_first
 from recpod.bundle.format import is_run_or_bundle
 from recpod.bundle.loading import load
 from recpod.bundle.ranker import Ranker
@@ -209,10 +210,14 @@ def _check_histories(
     for case in cases.to_pylist():
         ids, scores = _reply(server, case) if server else (case[ITEMS], case[SCORES])
         times, asked, k = case.get("timestamps"), case.get("request_time"), case.get("k", 10)
+        events = pa.array(case["history"], pa.large_string())
+        if times is not None:
+            order = oldest_first(times := np.array(times, np.int64))
+            events, times = events.take(order), times[order]
         history = model.histories(
-            pa.array(case["history"], pa.large_string()),
-            np.array([0, len(case["history"])]),
-            None if times is None else np.array(times, np.int64),
+            events,
+            np.array([0, len(events)]),
+            times,
             None if asked is None else np.array([asked]),
         )
         choice, given = (

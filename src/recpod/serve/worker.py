@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
+from recpod.keys.scheme import key_of
 from recpod.serve import loading, model_config, tuning
 from recpod.serve.backends.ensemble import EnsembleBackend
+from recpod.serve.brake import Brake
 from recpod.serve.loading import Plan
 from recpod.serve.model_config import ModelConfig
 from recpod.serve.readers import Readers
@@ -37,7 +39,7 @@ class Worker:
         self._absent: dict[str, str] = {}
         self._withdrawn: dict[str, np.ndarray] = {}
         self._draining: set[Served] = set()
-        self._held, self.readers = 0, Readers(settings.max_queue)
+        self._held, self.readers, self.brake = 0, Readers(settings.max_queue), Brake()
 
     def find(self, name: str, version: str = "") -> Served:
         versions = self._models.get(name)
@@ -119,6 +121,16 @@ class Worker:
         for served in versions:
             served.backend.withdraw(keys)
         await asyncio.gather(*(served.batcher.settled() for served in versions))
+
+    async def count_unknown(self, name: str, ids: list[str]) -> int:
+        """How many of these items no served version of the model knows."""
+        backends = [served.backend for served in self._models.get(name, {}).values()]
+
+        def count() -> int:
+            keys = np.fromiter(map(key_of, set(ids)), np.int64)
+            return len(keys) - int(np.any([each.knows(keys) for each in backends], 0).sum())
+
+        return await asyncio.to_thread(count)
 
     async def set_unready(self, reason: str) -> None:
         self.unready = STOPPING if self.unready == STOPPING else reason

@@ -10,8 +10,16 @@ from recpod.errors import RecpodError
 from recpod.scoring.actions import Request
 from recpod.scoring.ranking import probabilities
 from recpod.serve.backends.base import Backend, Work
-from recpod.serve.backends.histories import INPUTS, MAX_HISTORIES, Given, find_ids, find_lists
-from recpod.serve.tensors import Result, Spec, Tensors, check_layout, to_array
+from recpod.serve.backends.histories import (
+    INPUTS,
+    Given,
+    check_shapes,
+    find_ids,
+    find_lists,
+    time_order,
+)
+from recpod.serve.limits import MAX_HISTORIES
+from recpod.serve.tensors import Preview, Result, Spec, Tensors, to_array
 
 _CANDIDATES_PER_COST = 256
 
@@ -24,15 +32,21 @@ class ActionBackend(Backend):
         self.model, self.manifest, self._unknown = model, model.bundle.manifest, 0
         self.outputs = (Spec("probabilities", "FP32", (-1, -1, len(model.actions))),)
 
+    def check(self, preview: Preview) -> None:
+        check_shapes(preview.layout, self.inputs, ["candidates"])
+
     def admit(self, tensors: Tensors) -> Work:
-        check_layout(tensors.layout, self.inputs)
+        self.check(Preview(tensors.layout))
         model, blobs = self.model, tensors.blobs()
-        batch, length, times, request_times = Given.of(blobs, self.max_rows)
-        if (actions := to_array(*blobs["actions"])).shape != (batch, length):
+        batch, length, times, request_times = Given.of(blobs)
+        if blobs["actions"][0][2] != (batch, length):
             raise RecpodError(f"Input 'actions' must have the shape {[batch, length]}.")
-        items, given = (
-            own.reshape(batch, length) for own in find_ids(model.index, *blobs["history"])
-        )
+        actions: np.ndarray = to_array(*blobs["actions"]).ravel()
+        items, given = find_ids(model.index, *blobs["history"])
+        if times is not None:
+            order = time_order(times, given, length)
+            items, actions, times = items[order], actions[order], times[order]
+        items, actions, given = (each.reshape(batch, length) for each in (items, actions, given))
         seconds = np.zeros(items.shape, np.int64) if times is None else times.reshape(items.shape)
         candidates, listed = find_lists(model.index, *blobs["candidates"], batch)
         requests = [

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from recpod.errors import RecpodError
-from recpod.serve.tensors import Result, Spec, Tensors
+from recpod.serve.tensors import Preview, Result, Spec, Tensors
 
 
 class Work(NamedTuple):
@@ -32,6 +31,10 @@ class Backend:
     manifest: dict[str, Any] | None = None
     """A bundle's."""
 
+    def check(self, preview: Preview) -> None:
+        """Raise `RecpodError` for a request that is past a limit, as far as the preview shows."""
+        raise NotImplementedError
+
     def admit(self, tensors: Tensors) -> Work:
         """Read a request. A mistake in it raises `RecpodError` here, and not in `run`."""
         raise NotImplementedError
@@ -49,6 +52,10 @@ class Backend:
 
     def withdraw(self, keys: np.ndarray) -> None:
         """From now on, recommend none of these items."""
+
+    def knows(self, keys: np.ndarray) -> np.ndarray:
+        """Which of these are items that it could recommend."""
+        return np.zeros(len(keys), bool)
 
     def logged(self, tensors: Tensors, work: Work, result: Result) -> dict[str, list[Any]]:
         """The columns of `log_schema`, with a value for each row."""
@@ -77,8 +84,3 @@ def table_counters(tables: dict[str, Any]) -> dict[tuple[str, ...], int]:
             for outcome in ("hit", "missed", "stale", "down"):
                 found["store_tier_keys", name, tier, outcome] = own[outcome]
     return found
-
-
-def check_rows(rows: int, most: int) -> None:
-    if not 1 <= rows <= most:
-        raise RecpodError(f"A request must have 1 to {most:,} rows, not {rows:,}.")

@@ -79,6 +79,34 @@ def read_ids(data: np.ndarray, count: int) -> tuple[bool, np.ndarray, np.ndarray
     return room == count and at == len(data), keys[:found], present
 
 
+@kernel
+def count_ids(data: np.ndarray, rows: int, per_row: int, separator: np.ndarray) -> tuple[int, int]:
+    """The ids in a BYTES tensor of bags, and in its fullest row. An empty separator is none."""
+    at, total, most = 0, 0, 0
+    for _ in range(rows):
+        count = 0
+        for _ in range(per_row):
+            if at + 4 > len(data):
+                return total, most
+            end = min(at + 4 + int(np.int64(load_uint32(address_of(data) + at))), len(data))
+            at, inside = at + 4, False
+            while at < end:
+                matched = 0
+                while (
+                    matched < min(len(separator), end - at)
+                    and data[at + matched] == separator[matched]
+                ):
+                    matched += 1
+                if 0 < matched == len(separator):
+                    at, inside = at + matched, False
+                    continue
+                if data[at] > 32 and not inside:
+                    count, inside = count + 1, True
+                at += 1
+        total, most = total + count, max(most, count)
+    return total, most
+
+
 @inlined
 def _read_text(
     data: np.ndarray, at: int, limit: int, role: int, separator: int, keys: np.ndarray, count: int

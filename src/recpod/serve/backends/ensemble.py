@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from recpod.errors import RecpodError
-from recpod.serve.backends.base import Backend, Work, check_rows
-from recpod.serve.tensors import Request, Result, Spec, Tensors, check_exactly
+from recpod.serve.backends.base import Backend, Work
+from recpod.serve.limits import check_rows
+from recpod.serve.tensors import Header, Preview, Request, Result, Spec, Tensors, check_exactly
 
 
 class Step(NamedTuple):
@@ -33,11 +34,17 @@ class EnsembleBackend(Backend):
         if lacking := needed.union(spec.name for spec in outputs) - made:
             raise RecpodError(f"No input or step of the ensemble gives {min(lacking)!r}.")
 
+    def check(self, preview: Preview) -> None:
+        check_exactly(preview.layout, self.inputs)
+        check_rows(self._rows(preview.layout), self.max_rows or 1)
+
     def admit(self, tensors: Tensors) -> Work:
-        check_exactly(tensors.layout, self.inputs)
-        rows = tensors.layout[0][2][0] if self.max_rows and tensors.layout else 1
-        check_rows(rows, self.max_rows or 1)
+        self.check(Preview(tensors.layout))
+        rows = self._rows(tensors.layout)
         return Work(rows, rows, tensors.arrays())
+
+    def _rows(self, layout: tuple[Header, ...]) -> int:
+        return layout[0][2][0] if self.max_rows and layout else 1
 
     async def chain(self, work: Work, find: Callable[[str, str], Any], deadline: float) -> Result:
         """It takes each model's version at the start, and keeps that through any swap."""

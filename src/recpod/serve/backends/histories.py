@@ -1,19 +1,18 @@
 """The inputs that every model of histories takes."""
 
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from recpod.bundle.asking import oldest_first
 from recpod.errors import RecpodError
 from recpod.keys.index import KeyIndex
 from recpod.serve.backends import cells
-from recpod.serve.backends.base import check_rows
 from recpod.serve.backends.columns import texts
-from recpod.serve.tensors import Header, Spec, to_array, to_bytes
+from recpod.serve.limits import MAX_HISTORIES, MAX_LENGTH, MAX_LISTED, check_rows
+from recpod.serve.tensors import Header, Spec, check_layout, to_array, to_bytes
 
-MAX_HISTORIES, MAX_LENGTH = 1024, 65_536
-MAX_LISTED = 1 << 20
-"""Ids in each other input, over all rows."""
 IDS_PER_COST = 2048
 INPUTS = (
     Spec("history", "BYTES", (-1, -1)),
@@ -22,6 +21,25 @@ INPUTS = (
 )
 
 Blobs = dict[str, tuple[Header, bytes]]
+
+
+def check_shapes(layout: Sequence[Header], specs: Sequence[Spec], lists: Collection[str]) -> None:
+    """Of the history, and of the inputs that are `lists` of other ids."""
+    check_layout(layout, specs)
+    shapes = {name: shape for name, _, shape in layout}
+    if len(shapes["history"]) != 2 or shapes["history"][1] > MAX_LENGTH:
+        raise RecpodError(
+            f"Input 'history' must be [batch, length], with a length of at most "
+            f"{MAX_LENGTH:,}, not {list(shapes['history'])}."
+        )
+    check_rows(batch := shapes["history"][0], MAX_HISTORIES)
+    for name, shape in shapes.items():
+        fits = shape and shape[:-1] in [(), (1,), (batch,)] and batch * shape[-1] <= MAX_LISTED
+        if name in lists and not fits:
+            raise RecpodError(
+                f"Input {name!r} must be [{batch}, n], or [n] for every row, with at most "
+                f"{MAX_LISTED:,} ids over all rows, not {list(shape)}."
+            )
 
 
 class Given(NamedTuple):
@@ -33,15 +51,9 @@ class Given(NamedTuple):
     request_times: np.ndarray | None
 
     @staticmethod
-    def of(blobs: Blobs, most_rows: int) -> "Given":
-        shape = blobs["history"][0][2]
-        if len(shape) != 2 or shape[1] > MAX_LENGTH:
-            raise RecpodError(
-                f"Input 'history' must be [batch, length], with a length of at most "
-                f"{MAX_LENGTH:,}, not {list(shape)}."
-            )
-        batch, length = shape
-        check_rows(batch, most_rows)
+    def of(blobs: Blobs) -> "Given":
+        """After `check_shapes`."""
+        batch, length = shape = blobs["history"][0][2]
         times = _seconds(blobs, "timestamps", [shape])
         request_times = _seconds(blobs, "request_time", [(batch, 1), (batch,)])
         if request_times is not None and times is None:
@@ -67,14 +79,18 @@ def find_ids(index: KeyIndex, header: Header, blob: bytes) -> tuple[np.ndarray, 
 
 def find_lists(index: KeyIndex, header: Header, blob: bytes, batch: int) -> list[np.ndarray]:
     """`find_ids` of a list for each row, as `[batch, n]`."""
-    name, _, shape = header
-    if shape[:-1] not in [(), (1,), (batch,)] or not shape or batch * shape[-1] > MAX_LISTED:
-        raise RecpodError(
-            f"Input {name!r} must be [{batch}, n], or [n] for every row, with at most "
-            f"{MAX_LISTED:,} ids over all rows, not {list(shape)}."
-        )
+    shape = header[2]
     found = find_ids(index, header, blob)
     return [np.broadcast_to(own.reshape(shape), (batch, shape[-1])) for own in found]
+
+
+def time_order(times: np.ndarray, given: np.ndarray, length: int) -> np.ndarray:
+    """The flat positions that put each row's events in order. `given` is false for padding."""
+    order = np.arange(len(times))
+    for start in range(0, len(times), length or 1):
+        events = start + np.flatnonzero(given[start : start + length])
+        order[events] = events[oldest_first(times[events])]
+    return order
 
 
 def _seconds(blobs: Blobs, name: str, shapes: list[tuple[int, ...]]) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """Triton's `hps` back end: `KEYS` and `NUMKEYS` in, and the tables' vectors out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from recpod.errors import RecpodError, quote, suggest
 from recpod.serve.backends.base import Backend, Work, table_counters
 from recpod.serve.refusal import RefusedError
-from recpod.serve.tensors import Result, Spec, Tensors, check_layout
+from recpod.serve.tensors import Preview, Result, Spec, Tensors, check_layout
 from recpod.store import hps
 from recpod.store.hps_config import TableConfig, read_config
 
@@ -31,27 +32,39 @@ class HpsBackend(Backend):
         self._store = hps.open_config(replace(config, models={name: self._settings}), frozen=frozen)
         self._tables = [self._store.table(each.name) for each in self._settings]
 
-    def admit(self, tensors: Tensors) -> Work:
-        check_layout(tensors.layout, self.inputs)
-        for name, datatype, _ in tensors.layout:
+    def check(self, preview: Preview) -> None:
+        check_layout(preview.layout, self.inputs)
+        for name, datatype, shape in preview.layout:
             if datatype != (wanted := "INT64" if name == "KEYS" else "INT32"):
                 raise RecpodError(f"Input {name!r} must be {wanted}, not {datatype}.")
+            if name == "NUMKEYS" and math.prod(shape) != len(self._tables):
+                raise RecpodError(
+                    f"NUMKEYS must have a count for each of {len(self._tables)} tables, and its "
+                    f"shape is {list(shape)}."
+                )
+            samples, most = self._samples(math.prod(shape)), self._settings[0].max_batch_size
+            if name == "KEYS" and samples > most:
+                raise RecpodError(
+                    f"The request has {samples:,} samples, and max_batch_size is {most:,}."
+                )
+
+    def admit(self, tensors: Tensors) -> Work:
+        self.check(Preview(tensors.layout))
         arrays = tensors.arrays()
         keys, counts = arrays["KEYS"].ravel(), arrays["NUMKEYS"].ravel().tolist()
-        if len(counts) != len(self._tables) or min(counts) < 0 or sum(counts) != len(keys):
+        if min(counts) < 0 or sum(counts) != len(keys):
             raise RecpodError(
                 f"NUMKEYS must have a count for each of {len(self._tables)} tables, and they must "
                 f"add up to the {len(keys):,} of KEYS. It is {quote(counts[:50])}."
             )
-        samples = len(keys) // max(sum(each.keys_per_sample for each in self._settings), 1)
-        if samples > (most := self._settings[0].max_batch_size):
-            raise RecpodError(
-                f"The request has {samples:,} samples, and max_batch_size is {most:,}."
-            )
         size = sum(count * table.width for count, table in zip(counts, self._tables, strict=True))
         if 4 * size > MAX_REPLY_BYTES:
             raise RecpodError(f"A reply may have {MAX_REPLY_BYTES >> 20} MiB. Send fewer keys.")
-        return Work(1, len(keys) + 1, (np.split(keys, np.cumsum(counts)[:-1]), samples))
+        by_table = np.split(keys, np.cumsum(counts)[:-1])
+        return Work(1, len(keys) + 1, (by_table, self._samples(len(keys))))
+
+    def _samples(self, keys: int) -> int:
+        return keys // max(sum(each.keys_per_sample for each in self._settings), 1)
 
     def run(self, works: Sequence[Work]) -> list[Result]:
         vectors = []

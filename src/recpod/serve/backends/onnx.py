@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from recpod.errors import RecpodError, import_extra
-from recpod.serve.backends.base import Backend, Work, check_rows
-from recpod.serve.tensors import DATATYPES, DTYPES, Result, Spec, Tensors, check_exactly
+from recpod.serve.backends.base import Backend, Work
+from recpod.serve.limits import check_rows
+from recpod.serve.tensors import DATATYPES, DTYPES, Preview, Result, Spec, Tensors, check_exactly
 
 _NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
@@ -37,15 +38,18 @@ class OnnxBackend(Backend):
                     f"{file}: {spec.name!r} has no batch axis. Set max_batch_size: 0."
                 )
 
-    def admit(self, tensors: Tensors) -> Work:
-        check_exactly(tensors.layout, self.inputs)
-        arrays, rows = tensors.arrays(), 1
+    def check(self, preview: Preview) -> None:
+        check_exactly(preview.layout, self.inputs)
         if self.max_rows:
-            rows, *others = {len(array) for array in arrays.values()}
+            rows, *others = {shape[0] for _, _, shape in preview.layout}
             if others:
                 raise RecpodError(f"The inputs have different batch sizes: {rows} and {others[0]}.")
             check_rows(rows, self.max_rows)
-        return Work(rows, rows, arrays)
+
+    def admit(self, tensors: Tensors) -> Work:
+        self.check(Preview(tensors.layout))
+        rows = tensors.layout[0][2][0] if self.max_rows else 1
+        return Work(rows, rows, tensors.arrays())
 
     def run(self, works: Sequence[Work]) -> list[Result]:
         inputs, names = works[0].content, [spec.name for spec in self.outputs]

@@ -1,6 +1,7 @@
 """A ranking model: an input for each raw column, and `probability` out."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,18 +15,26 @@ from recpod.errors import RecpodError
 from recpod.scoring.packed import Packed
 from recpod.scoring.ranking import BATCH_SIZES, probabilities
 from recpod.serve.backends import cells
-from recpod.serve.backends.base import Backend, Work, check_rows, table_counters
+from recpod.serve.backends.base import Backend, Work, table_counters
 from recpod.serve.backends.columns import flat, request_frame, texts
-from recpod.serve.tensors import DTYPES, Header, Result, Spec, Tensors, check_layout
+from recpod.serve.limits import MAX_ROWS, check_bag, check_extra_ids, check_rows
+from recpod.serve.tensors import (
+    DTYPES,
+    Header,
+    Preview,
+    Result,
+    Spec,
+    Tensors,
+    check_layout,
+    count_of,
+    to_array,
+)
 from recpod.store.tiers import is_redis
 
-MAX_ROWS = 65_536
 PROBABILITY = "recpod_probability"
 """The reply's column in a request log."""
 _ROLES = {"whole": cells.WHOLE_ID, "boolean": cells.BOOLEAN_ID}
 _MOST_PLANS = 1024
-MAX_EXTRA_IDS = 1 << 20
-"""Beyond one in each cell."""
 _IDS_PER_COST = 4
 
 
@@ -48,6 +57,13 @@ class RankingBackend(Backend):
         ]
         self.outputs = [Spec("probability", "FP32", (-1, 1))]
 
+    def check(self, preview: Preview) -> None:
+        rows, _ = self._plan(preview.layout)
+        counts = {name: preview.filled(name) for name in self.model.roles.multi_hot}
+        for name, count in counts.items():
+            check_bag(name, -(-count // rows))
+        self._check_ids(rows, sum(counts.values()))
+
     def admit_quickly(self, tensors: Tensors) -> Work | None:
         rows, plan = self._plans.get(tensors.layout) or self._plan(tensors.layout)
         if plan is None:
@@ -59,6 +75,7 @@ class RankingBackend(Backend):
         return self._work(Packed(numbers, places, keys)) if plain else None
 
     def admit(self, tensors: Tensors) -> Work:
+        self._check_bags(tensors)
         return self.admit_quickly(tensors) or self.admit_plainly(tensors)
 
     def admit_plainly(self, tensors: Tensors) -> Work:
@@ -86,6 +103,8 @@ class RankingBackend(Backend):
         one = self.admit(
             Tensors.of({spec.name: np.zeros((1, 1), np.int64) for spec in self.inputs})
         )
+        if self.model.roles.multi_hot:
+            cells.count_ids(nothing := np.frombuffer(b"", "u1"), 0, 0, nothing)
         for rows in BATCH_SIZES:
             self.run([one] * rows)
         return one
@@ -125,11 +144,29 @@ class RankingBackend(Backend):
     def _work(self, packed: Packed) -> Work:
         """Long bags cost more than their rows say, and each id takes a vector's memory."""
         rows, ids = len(packed.numbers), len(packed.keys)
-        if ids > MAX_EXTRA_IDS + rows * len(self._ids):
-            raise RecpodError(
-                f"A request's bags may hold {MAX_EXTRA_IDS:,} ids in all, not {ids:,}."
-            )
+        self._check_ids(rows, ids)
         return Work(rows, max(rows, ids // _IDS_PER_COST // max(len(self._ids), 1)), packed)
+
+    def _check_ids(self, rows: int, ids: int) -> None:
+        check_extra_ids(ids - rows * len(self._ids))
+
+    def _check_bags(self, tensors: Tensors) -> None:
+        """Counting ids takes no memory, and reading them takes eight bytes each or more."""
+        (rows, _), data, total = self._plan(tensors.layout), np.frombuffer(tensors.data, "u1"), 0
+        ends = itertools.accumulate(tensors.sizes)
+        for header, size, end in zip(tensors.layout, tensors.sizes, ends, strict=True):
+            if (name := header[0]) not in self.model.roles.multi_hot:
+                continue
+            blob, per_row = data[end - size : end], count_of(header) // rows
+            if header[1] == "BYTES":
+                separator = self._separator.encode() if name in self._separated else b""
+                ids, most = cells.count_ids(blob, rows, per_row, np.frombuffer(separator, "u1"))
+            else:
+                numbers = to_array(header, blob.data).reshape(rows, per_row)  # type: ignore[arg-type]
+                counts = np.count_nonzero(numbers == numbers, axis=1)  # NaN is padding
+                ids, most = int(counts.sum()), int(counts.max())
+            check_bag(name, most)
+            self._check_ids(rows, total := total + ids)
 
     def _plan(self, layout: tuple[Header, ...]) -> tuple[int, np.ndarray | None]:
         """The number of rows, and how the kernel reads such a request, if it can."""

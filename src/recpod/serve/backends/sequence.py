@@ -16,26 +16,29 @@ from recpod.serve.backends.columns import texts
 from recpod.serve.backends.histories import (
     IDS_PER_COST,
     INPUTS,
-    MAX_HISTORIES,
-    Blobs,
     Given,
+    check_shapes,
     find_ids,
     find_lists,
+    time_order,
 )
-from recpod.serve.tensors import Result, Spec, Tensors, check_layout, to_array
+from recpod.serve.limits import MAX_HISTORIES
+from recpod.serve.tensors import Preview, Result, Spec, Tensors, to_array
 
 MAX_K = 1000
 NO_SCORE = np.finfo(np.float32).min
 """Goes with the empty id that fills a reply when fewer than `k` items are eligible."""
 ITEMS, SCORES = "recpod_items", "recpod_scores"
 """The reply's columns in a request log."""
+_LISTS = ("allow", "block")
 
 
 class _Asked(NamedTuple):
     histories: Histories
     k: int
     choices: list[Choice]
-    unknown: int
+    unknown: dict[str, int]
+    """The reply's counts of ids that the model has never seen."""
 
 
 class SequenceBackend(Backend):
@@ -53,17 +56,30 @@ class SequenceBackend(Backend):
         self._withdrawn: np.ndarray | None = None
         self._unknown = self._popular = 0
 
+    def check(self, preview: Preview) -> None:
+        check_shapes(preview.layout, self.inputs, _LISTS)
+        _k(preview.small("k"))
+
     def admit(self, tensors: Tensors) -> Work:
-        check_layout(tensors.layout, self.inputs)
-        blobs = tensors.blobs()
-        batch, length, times, request_times = Given.of(blobs, self.max_rows)
-        items, given = find_ids(self.model.catalogue.index, *blobs["history"])
+        check_shapes(tensors.layout, self.inputs, _LISTS)
+        blobs, index = tensors.blobs(), self.model.catalogue.index
+        k = _k(to_array(*blobs["k"]) if "k" in blobs else None)
+        batch, length, times, request_times = Given.of(blobs)
+        items, given = find_ids(index, *blobs["history"])
+        if times is not None:
+            order = time_order(times, given, length)
+            items, times = items[order], times[order]
         bounds, times = np.arange(batch + 1) * length, times if self.model.has_times else None
         histories = Histories.of(items, times, bounds[:-1], bounds[1:], request_times)
-        allowed, blocked = (self._lists(blobs, name, batch) for name in ("allow", "block"))
-        choices = list(map(Choice.of, allowed, blocked))
+        unknown = {"unknown_ids": int(given.sum()) - len(histories.items)}
+        lists: dict[str, Sequence[np.ndarray | None]] = dict.fromkeys(_LISTS, [None] * batch)
+        for name in filter(blobs.__contains__, _LISTS):
+            positions, present = find_lists(index, *blobs[name], batch)
+            lists[name] = list(positions)
+            unknown[f"unknown_{name}"] = int((present & (positions < 0)).sum())
+        choices = list(map(Choice.of, lists["allow"], lists["block"]))
         listed = sum(len(each.allowed) for each in choices if each.allowed is not None)
-        asked = _Asked(histories, _k(blobs), choices, int(given.sum()) - len(histories.items))
+        asked = _Asked(histories, k, choices, unknown)
         return Work(
             batch, batch + (listed + len(items) + 8 * batch * asked.k) // IDS_PER_COST, asked
         )
@@ -83,12 +99,12 @@ class SequenceBackend(Backend):
         for work, own in zip(works, asked, strict=True):
             rows = slice(first, first + work.rows)
             popular = [str(at) for at, length in enumerate(lengths[rows]) if not length]
-            facts: dict[str, int | str] = {"unknown_ids": own.unknown, "popular_rows": len(popular)}
+            facts: dict[str, int | str] = {**own.unknown, "popular_rows": len(popular)}
             facts |= {"popular_at": ",".join(popular)} if popular else {}
             outputs = {"items": items[rows, : own.k], "scores": scores[rows, : own.k]}
             results.append(Result(outputs, facts))
             first = rows.stop
-            self._unknown += own.unknown
+            self._unknown += own.unknown["unknown_ids"]
             self._popular += len(popular)
         return results
 
@@ -104,6 +120,9 @@ class SequenceBackend(Backend):
             mask = np.zeros(len(self.model.catalogue.ids), bool)
             mask[positions[positions >= 0]] = True
         self._withdrawn = mask
+
+    def knows(self, keys: np.ndarray) -> np.ndarray:
+        return self.model.catalogue.index.find(keys) >= 0
 
     @functools.cached_property
     def log_schema(self) -> pa.Schema:
@@ -135,16 +154,11 @@ class SequenceBackend(Backend):
         widened: Any = {("widened_searches",): index.widened} if index else {}
         return {("unknown_ids",): self._unknown, ("popular_rows",): self._popular, **widened}
 
-    def _lists(self, blobs: Blobs, name: str, batch: int) -> Sequence[np.ndarray | None]:
-        if name not in blobs:
-            return [None] * batch
-        return list(find_lists(self.model.catalogue.index, *blobs[name], batch)[0])
 
-
-def _k(blobs: Blobs) -> int:
-    if "k" not in blobs:
+def _k(tensor: np.ndarray | None) -> int:
+    if tensor is None:
         return 10
-    k = to_array(*blobs["k"]).ravel()
+    k = tensor.ravel()
     if k.dtype.kind not in "iu" or not len(k) or not 1 <= k.min() == k.max() <= MAX_K:
         raise RecpodError(
             f"Input 'k' must be one integer from 1 to {MAX_K}, not {quote(k[:5].tolist())}."
