@@ -12,11 +12,13 @@ import uvloop
 
 import recpod
 from harness import HERE, find_data
+from serve_limits import limits, made_up_files
+from serve_overload import overload
 from serve_rates import SERVERS, rates
 from serve_servers import LOAD_CORE, SERVER_CORES, pinned
-from serve_stress import overload, swaps
+from serve_swaps import swaps
 
-PARTS = ("rates", "swaps", "overload", "index")
+PARTS = ("rates", "swaps", "overload", "limits", "index")
 LARGE = "synthetic:events,users=2000,items=1400000,length=3000"
 SMALL_HSTU = "model.blocks=1", "model.max_length=50", "model.repeat_term=false"
 
@@ -68,7 +70,14 @@ def main() -> None:
         if "swaps" in parts:
             results["swaps"] = uvloop.run(swaps(runs["dlrm"], second, folder))
         if "overload" in parts:
-            results["overload"] = uvloop.run(overload(runs["hstu"], folder))
+            results["overload"] = uvloop.run(overload(runs, folder))
+        if "limits" in parts:
+            bags, events = made_up_files(folder)
+            small = {
+                "bags": trained("bags", bags, "--epochs=1"),
+                "actions": trained("actions", events, "--epochs=1", "--action=liked=1"),
+            }
+            results["limits"] = limits(runs | small, folder)
     single = results.get("rates", {}).get("by_workload", {}).get("DLRM, 1 rows", {})
     python = max(
         (single[kind]["rate"] for kind in ("kserve", "mlserver") if kind in single), default=0

@@ -80,12 +80,13 @@ class _Connection(asyncio.Protocol):
 
 
 class Http:
-    """256 connections, taken in turn. A request that finds none free waits, and that counts."""
+    """Connections that are taken in turn. A request that finds none free waits, and that counts."""
 
-    async def open(self, port: int) -> "Http":
+    async def open(self, port: int, connections: int = 256) -> "Http":
         connect = asyncio.get_running_loop().create_connection
         self._all = [
-            (await connect(lambda: _Connection(self), "127.0.0.1", port))[1] for _ in range(256)
+            (await connect(lambda: _Connection(self), "127.0.0.1", port))[1]
+            for _ in range(connections)
         ]
         self._free, self._waiting = deque(self._all), deque()
         return self
@@ -105,6 +106,16 @@ class Http:
     async def close(self) -> None:
         for connection in self._all:
             connection.transport.close()
+
+
+class Impatient(Http):
+    """A request that finds no connection free fails at once, as behind a proxy with a full pool."""
+
+    def send(self, request: bytes, done: Done) -> None:
+        if self._free:
+            super().send(request, done)
+        else:
+            done(False, b"")
 
 
 class Grpc:
@@ -142,6 +153,8 @@ class Trial:
     latency: np.ndarray
     lateness: np.ndarray
     succeeded: np.ndarray
+    ended: np.ndarray
+    """Seconds from when the first request was due."""
 
     @property
     def p99(self) -> float:
@@ -192,7 +205,8 @@ async def open_loop(
         while answered < sent:
             await asyncio.sleep(0.001)
     gc.enable()
-    return Trial(*(np.array(each[:sent]) for each in (latency, lateness, succeeded)))
+    ended = np.add(due, latency) - due[0]
+    return Trial(*(np.array(each[:sent]) for each in (latency, lateness, succeeded, ended)))
 
 
 async def closed_loop(sender: Any, requests: list[bytes], seconds: float, at_once: int) -> float:

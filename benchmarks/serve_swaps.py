@@ -1,4 +1,4 @@
-"""The server under strain: swaps with a corrupt version and a dying Redis, and overload."""
+"""Swaps under load, with a corrupt version and a dying Redis."""
 
 import json
 import re
@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from serve_cases import ranking, scores_in, top_ten
-from serve_load import Http, closed_loop, encode, open_loop
+from serve_cases import ranking, scores_in
+from serve_load import Http, encode, open_loop
 from serve_servers import ask, free_port, pinned, started
 
 SWAPS, CORRUPT, REDIS_DIES = 200, 50, 100
-DEADLINE = 0.2
 
 
 async def swaps(first: Path, second: Path, folder: Path) -> dict:
@@ -69,30 +68,4 @@ async def swaps(first: Path, second: Path, folder: Path) -> dict:
         "MB after swaps 20, 100 and 200": [round(memory[at - 1]) for at in (20, 100, SWAPS)],
     }
     print(f"Swaps: {result}")
-    return result
-
-
-async def overload(run: Path, folder: Path) -> dict:
-    requests = [encode("binary", "hstu", each) for each in top_ten(run).requests]
-    with started(
-        "recpod", {"hstu": run}, 1, folder / "overload", flags=("--deadline", DEADLINE)
-    ) as server:
-        sender = await Http().open(server.http)
-        capacity = await closed_loop(sender, requests, 3, 16)
-        before = await open_loop(sender, requests, capacity / 3, 5)
-        during = await open_loop(sender, requests, 5 * capacity, 10, going=lambda: True)
-        after = await open_loop(sender, requests, capacity / 3, 5)
-    taken, refusals = during.latency[during.succeeded], during.latency[~during.succeeded]
-    result = {
-        "capacity": capacity,
-        "answered a second at five times that": len(taken) / 10,
-        "slowest answer, ms": 1000 * taken.max(),
-        "answers past the deadline": int((taken > DEADLINE).sum()),
-        "refusals, median ms": 1000 * np.median(refusals),
-        "refusals, p99 ms": 1000 * np.quantile(refusals, 0.99),
-        "p99 ms at a third of capacity, before": 1000 * before.p99,
-        "and after": 1000 * after.p99,
-        "failures after": int((~after.succeeded).sum()),
-    }
-    print("Overload:", {name: round(float(value), 1) for name, value in result.items()})
     return result
