@@ -1,6 +1,7 @@
 """A served version is safe from what happens to its files, and from a model of another kind."""
 
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
@@ -109,6 +110,17 @@ def test_copies_last_as_long_as_their_versions(tmp_path, popular_run, monkeypatc
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "models/m/config.pbtxt"))
     with pytest.raises(RecpodError, match="Set XDG_CACHE_HOME"):
         recpod.serve(tmp_path / "models", http_port=0)
+
+
+def test_a_server_whose_account_has_no_home_copies_to_a_temporary_folder(
+    tmp_path, popular_run, monkeypatch
+):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path / "nonexistent"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with recpod.serve(popular_run, http_port=0):
+        (folder,) = tmp_path.iterdir()
+        assert folder.stat().st_mode & 0o777 == 0o700 and list(folder.glob("versions/*/whole"))
 
 
 def test_a_cached_folder_is_filled_once_and_goes_with_its_last_holder():

@@ -1,8 +1,10 @@
 """A run, a bundle or a repository on object storage, copied to this disk to be mapped."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
+import tempfile
 from pathlib import Path
 
 from recpod.atomic import publishing, remove
@@ -15,7 +17,18 @@ _ONLY_FOR_TRAINING = ("checkpoints/", "tensorboard/", "selection/")
 
 
 def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "recpod" / name
+    """A service's account often has no home that it can write, and then gets a temporary folder."""
+    if chosen := os.environ.get("XDG_CACHE_HOME"):
+        return Path(chosen, "recpod", name)
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111  # `Path.home` raises for a user without one
+    if os.access(home / ".cache" if (home / ".cache").exists() else home, os.W_OK):
+        return home / ".cache/recpod" / name
+    folder = Path(tempfile.gettempdir(), f"recpod-cache-{os.getuid()}")
+    with contextlib.suppress(OSError):  # whoever writes there reports it
+        folder.mkdir(0o700)
+    if os.path.lexists(folder) and folder.lstat().st_uid != os.getuid():
+        raise RecpodError(f"{folder} belongs to another user. Set XDG_CACHE_HOME.")
+    return folder / name
 
 
 def mirror(url: Url) -> Path:
