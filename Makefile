@@ -1,4 +1,4 @@
-# Every target sets up what it needs, with nothing but Python 3.11 or newer and pip.
+# Every target sets up what it needs, with nothing but Python 3.11 to 3.15 and pip.
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
@@ -92,7 +92,7 @@ lock: $(VENV)/dev.stamp
 		--no-header --no-annotate --output-file requirements.txt pyproject.toml
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "recpod needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 16) and "recpod needs Python 3.11 to 3.15: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/%.stamp: pyproject.toml requirements.txt | $(BIN)/python

@@ -2,6 +2,7 @@ import fcntl
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 # Nothing here may look for a cloud metadata server.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -25,7 +26,7 @@ hypothesis.settings.load_profile("seeded")
 # jax-tpu-embedding needs Python 3.12.
 collect_ignore_glob = ["*sparsecore*"] if sys.version_info < (3, 12) else []
 
-
+GPU_MARK = b"pytest.mark.gpu"
 LONGEST = (
     "pod/test_training.py",
     "cli/test_commands.py",
@@ -41,6 +42,14 @@ LONGEST = (
     "train/test_pretrained.py",
     "train/test_presets.py",
 )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files with that mark, since a GPU machine may lack the clients."""
+    if config.option.markexpr != "gpu":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return None if any(GPU_MARK in file.read_bytes() for file in files) else True
 
 
 def pytest_collection_modifyitems(items):
@@ -59,7 +68,9 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory):
-    """For jobs' logs and copies of object storage."""
+    """For jobs' logs and copies of object storage. uv keeps the downloads that it has."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    os.environ.setdefault("UV_CACHE_DIR", str(cache / "uv"))
     for name in ("RECPOD_HOME", "XDG_CACHE_HOME"):
         os.environ[name] = str(tmp_path_factory.mktemp("home"))
 

@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +14,7 @@ import pytest
 import yaml
 
 from clients import metric, send
+from pythons import find_python
 from services import eventually, free_port
 
 pytestmark = pytest.mark.slow
@@ -102,20 +102,14 @@ def run(*command, **options):
     return done.stdout
 
 
-def find_python(version):
-    command = [sys.executable, "-m", "uv", "python", "find", "--system", version]
-    found = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-    return found or pytest.skip(f"python{version} is not on PATH")
-
-
 def installed(program):
     return shutil.which(program) or pytest.skip(f"{program} is not installed")
 
 
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
-    """For a CPU. Compiling modules that nothing imports would be most of the install."""
-    return Image(tmp_path_factory.mktemp("image"), UV_COMPILE_BYTECODE="0")
+    """For a CPU. Downloading again, and compiling modules, would be most of the install."""
+    return Image(tmp_path_factory.mktemp("image"), UV_COMPILE_BYTECODE="0", UV_NO_CACHE="0")
 
 
 def test_the_dockerfile_passes_a_linter_that_can_fail(tmp_path):

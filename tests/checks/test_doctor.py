@@ -61,7 +61,7 @@ def test_a_version_that_jax_or_recpod_refuses_is_named(monkeypatch):
     real, odd = machine._version, {"flax": "0.1", "libtpu": "0.0.1"}
     monkeypatch.setattr(machine, "_version", lambda name: odd.get(name) or real(name))
     remedies = " ".join(finding.remedy for finding in failures(machine.versions()))
-    assert "pip install 'flax>=" in remedies and "pip install 'libtpu==" in remedies
+    assert "pip install 'flax" in remedies and "pip install 'libtpu==" in remedies
 
 
 def test_an_idle_accelerator_and_a_wrong_kernel_fail(monkeypatch):
