@@ -75,6 +75,7 @@ BY_TIME = {
 }
 WIDE = TRAIN | {
     "predict": "predict run data.csv --out predicted.csv",
+    "warm start": "train data.csv --epochs 1 --warm-start run --out warm",
     "prepare": "prepare data.csv --out prepared",
 }
 CASES = {

@@ -104,7 +104,8 @@ class Histories:
         if len(parts) == 1:
             return parts[0]
         names = [field.name for field in fields(Histories) if field.name != "long"]
-        joined = Histories(*(np.concatenate([getattr(p, name) for p in parts]) for name in names))
+        arrays = {name: np.concatenate([getattr(p, name) for p in parts]) for name in names}
+        joined = Histories(**arrays, long=NO_LONG_HISTORIES)
         sizes = np.array([len(part.items) for part in parts])
         shift = np.repeat(sizes.cumsum() - sizes, list(map(len, parts)))
         return replace(joined, starts=joined.starts + shift, ends=joined.ends + shift)

@@ -62,6 +62,7 @@ class Previous:
             raise RecpodError(f"{given} only counts, or has frozen tables. Train a new run.")
         self.protocol: dict[str, Any] = {"warm_start": True}
         self._parts = Parts(self._files, metrics.get("refit", metrics["train"])["best_step"])
+        self._read_part = functools.lru_cache(1)(self._parts.read)  # many tables may share a file
         try:
             self.carried = safetensors.numpy.load(local.read(CARRIED))
         except safetensors.SafetensorError as error:
@@ -152,7 +153,7 @@ class Previous:
         homes = np.searchsorted([first for first, _ in files], rows, "right") - 1
         pieces = []
         for at in np.unique(homes) if len(rows) else [0]:
-            arrays, own = self._parts.read(files[at][1]), rows[homes == at] - files[at][0]
+            arrays, own = self._read_part(files[at][1]), rows[homes == at] - files[at][0]
             pieces.append({n: array[own] for n, array in arrays.items() if n.startswith("slot")})
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
