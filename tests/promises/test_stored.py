@@ -1,13 +1,7 @@
-"""What each release stored must open whole. An archive in `stored/` is never written again.
-
-For a release that changes a format, add one with `PYTHONPATH=tests python FILE`.
-"""
+"""What each release stored must open whole: runs, prepared data, a repository and a store."""
 
 import json
-import os
 import shutil
-import tarfile
-import tempfile
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -16,18 +10,17 @@ import pyarrow.csv
 import pytest
 
 import recpod
+from archives import TINY, TINY_DLRM, add_archive, each_release, recorded, unpack
 from recpod.models.registry import MODELS
 from recpod.store import Store, write_delta
 from samples import LIKES, rated_log, shop_rows
 
-ARCHIVES = Path(__file__).with_name("stored")
-TINY = {"model.width": 4, "model.blocks": 1, "model.max_length": 8}
 SETTINGS = {
     "hstu": TINY | {"model.shortcut": 2},
     "hstu-rank": TINY | {"data.actions": LIKES},
     "popularity": {},
-    "dlrm": {"model.width": 4, "model.bottom": [4], "model.top": [4]},
-    "dcnv2": {"model.width": 4, "model.bottom": [4], "model.top": [4], "model.rank": 2},
+    "dlrm": TINY_DLRM,
+    "dcnv2": TINY_DLRM | {"model.rank": 2},
 }
 KEYS = np.arange(6) << 40
 
@@ -44,8 +37,7 @@ def answer(path):
     }
 
 
-def write(folder):
-    """Run inside `folder`, so that no path of this machine is stored."""
+def write():
     pyarrow.csv.write_csv(shop_rows(400), "rows.csv")
     recpod.prepare(rated_log()[:1500], "events")
     recpod.prepare("rows.csv", "rows")
@@ -65,20 +57,17 @@ def write(folder):
         table.upsert([7], [[1, 2]])
         write_delta("delta.safetensors", table.name, table.version + 1, [8], [[3, 4]], deleted=[0])
     paths = [*Path("runs").iterdir(), *Path("models/m").glob("[0-9]")]
-    answers = {str(path): answer(folder / path) for path in sorted(paths)}
-    Path("answers.json").write_text(json.dumps(answers))
+    return {str(path): answer(path.absolute()) for path in sorted(paths)}
 
 
-@pytest.fixture(scope="module", params=sorted(ARCHIVES.iterdir()), ids=lambda path: path.name)
+@each_release()
 def stored(request, tmp_path_factory):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("stored"), filter="data")
-    return folder
+    return unpack(request.param, tmp_path_factory.mktemp("stored"))
 
 
 @pytest.mark.slow
 def test_runs_and_versions_give_the_answers_that_they_gave(stored):
-    for path, wanted in json.loads((stored / "answers.json").read_text()).items():
+    for path, wanted in recorded(stored).items():
         found = {str(name): value for name, value in answer(stored / path).items()}
         assert found == pytest.approx(wanted, abs=1e-4), path
     assert recpod.recommend(stored / "runs/hstu", user=0)["history"]
@@ -114,14 +103,5 @@ def test_a_store_holds_its_rows_and_takes_its_delta(stored):
     assert rows[1:].tolist() == [[10, 11], [1, 2], [3, 4]]
 
 
-def anonymous(member):
-    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
-
-
 if __name__ == "__main__":
-    target = ARCHIVES.absolute() / f"{recpod.__version__}.tar.xz"
-    with tempfile.TemporaryDirectory() as temporary:
-        os.chdir(temporary)
-        write(Path(temporary))
-        with tarfile.open(target, "x:xz") as archive:
-            archive.add(".", filter=anonymous)
+    add_archive(write)
