@@ -44,6 +44,12 @@ LONGEST = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--shared-runs", type=Path, help="keep the shared runs here, for the next suite"
+    )
+
+
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports only the files with that mark, since a GPU machine may lack the clients."""
     if config.option.markexpr != "gpu":
@@ -102,10 +108,11 @@ def cluster(one_cluster):
 
 
 @pytest.fixture(scope="session")
-def shared_run(tmp_path_factory):
+def shared_run(tmp_path_factory, pytestconfig):
     """Trains a run once for all workers. No test may change it."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-runs"
+    common = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = pytestconfig.getoption("--shared-runs") or common / "shared-runs"
     folder.mkdir(exist_ok=True)
 
     def train(name, data, **options):
