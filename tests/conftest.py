@@ -63,13 +63,21 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.path.as_posix().endswith(LONGEST))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """A test may skip for a user who lacks an extra, but never in CI."""
-    report = yield
+def without_skips_in_ci(report):
+    """A test or a file may skip for a user who lacks an extra, but never in CI."""
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return without_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return without_skips_in_ci((yield))
 
 
 @pytest.fixture(scope="session", autouse=True)
