@@ -7,6 +7,7 @@ from tritonclient.utils import InferenceServerException
 import recpod
 from clients import connect, infer, metric, send
 from recpod.store import Store
+from samples import cli
 from tables import hps_config, hps_folder, made_up
 
 TABLES = [made_up(width=1), made_up(width=16, seed=1)]
@@ -79,6 +80,10 @@ def test_a_config_alone_is_served_and_follows_updates_and_new_files(config, tmp_
             config='{"backend": "hps", "parameters": {"freeze_sparse": {"string_value": "true"}}}',
         )
         assert first() == [7]
+        with pytest.raises(InferenceServerException, match="would replace updates"):
+            client.load_model("dlrm")
+        assert first() == [7]
+        assert cli("store", "import", config, "--replace").returncode == 0
         client.load_model("dlrm")
         assert first() == [9]
 

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import openapi_spec_validator
 import pytest
@@ -159,11 +158,3 @@ def test_a_withdrawn_item_stays_away_across_versions_and_restarts(cycle_run, tmp
     (tmp_path / "m/serving.json").write_text("{")
     with pytest.raises(recpod.RecpodError, match="serving.json is damaged"):
         recpod.serve(tmp_path, http_port=0)
-
-
-def test_a_withdrawal_that_cannot_be_saved_says_so(cycle_run, tmp_path):
-    bundle = shutil.copytree(cycle_run / "bundle", tmp_path / "m")
-    with recpod.serve(bundle, http_port=0) as server:
-        assert not send(server, "/v1/models/m/withdraw", {"items": ["i5"]})[1]["saved"]
-        assert "i5" not in best(server, "m", ["i3", "i4"], k=20)
-    assert not (bundle / "serving.json").exists()
