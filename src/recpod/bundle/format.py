@@ -102,6 +102,7 @@ class Bundle:
     def __init__(self, path: Path) -> None:
         self.source = self.path = path
         self.manifest = read_manifest(path)
+        self._tables = {entry.get("name"): entry for entry in self.manifest["tables"]}
         with contextlib.ExitStack() as on_failure:
             if (path / deltas.FILE).exists():
                 self._assembled = deltas.assemble(path, self.manifest)
@@ -153,7 +154,7 @@ class Bundle:
         return Vectors(self._entry(table)[1], self.rows(table).rows)
 
     def _entry(self, table: str) -> tuple[dict[str, Any], Spec]:
-        entry = next(each for each in self.manifest["tables"] if each["name"] == table)
+        entry = self._tables[table]
         return entry, Spec.of("bundle/table", entry["width"], dtype=entry["dtype"])
 
     def _verify_files(self) -> None:
