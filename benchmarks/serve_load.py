@@ -119,6 +119,9 @@ class Impatient(Http):
 
 
 class Grpc:
+    def __init__(self, timeout: float | None = None) -> None:
+        self._timeout = timeout
+
     async def open(self, port: int) -> "Grpc":
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         self._channels = [grpc.aio.insecure_channel(f"127.0.0.1:{port}", options) for _ in range(8)]
@@ -133,7 +136,7 @@ class Grpc:
     def send(self, request: bytes, done: Done) -> None:
         async def call() -> None:
             try:
-                reply = await next(self._calls)(request)
+                reply = await next(self._calls)(request, timeout=self._timeout)
             except grpc.RpcError as error:
                 done(False, error)
             else:

@@ -16,7 +16,7 @@ from serve_cases import ranking, top_ten
 from serve_load import Grpc, Http, Impatient, encode, open_loop
 from serve_servers import Running, started
 
-DEADLINE, SECONDS = 0.2, 6
+DEADLINE, SECONDS = 0.2, 10
 RETRYING = (64, 300, 1000, 3000)
 POOL = 3000
 """Connections for the arrivals at five times capacity."""
@@ -50,9 +50,11 @@ async def retrying(sender: Any, requests: list[bytes], callers: int, seconds: fl
         sender.send(next(pool), done)
 
     gc.disable()
-    for _ in range(callers):
+    for caller in range(callers):
         ask()
-    await asyncio.sleep(seconds)
+        if caller % 64 == 63:  # or the first replies would lie unread while this process sends
+            await asyncio.sleep(0)
+    await asyncio.sleep(began + seconds - time.perf_counter())
     going = False
     await sender.close()
     gc.enable()
@@ -60,10 +62,10 @@ async def retrying(sender: Any, requests: list[bytes], callers: int, seconds: fl
 
 
 async def bursts(server: Running, requests: list[bytes], over_grpc: bool) -> dict[str, dict]:
-    """Each burst is compared with the capacity just before it, since the machine's speed drifts."""
+    """The machine's speed drifts, so capacity is the mean of just before a burst and after it."""
 
     async def callers(count: int, seconds: float) -> Replies:
-        opening = Grpc().open(server.grpc) if over_grpc else Http().open(server.http, count)
+        opening = Grpc(DEADLINE).open(server.grpc) if over_grpc else Http().open(server.http, count)
         return await retrying(await opening, requests, count, seconds)
 
     async def at_five_times(capacity: float) -> Replies:
@@ -77,18 +79,18 @@ async def bursts(server: Running, requests: list[bytes], over_grpc: bool) -> dic
     # Capacity is measured with the most callers that meet no refusal, since batches grow with them.
     await callers(16, 1)
     calm = 64 if (await callers(64, 1)).answered.all() else 16
-    results = {}
+    results, before = {}, (await callers(calm, 3)).rate(0, 3)
     for name, burst in kinds.items():
-        capacity = (await callers(calm, 3)).rate(0, 3)
-        during = await burst(capacity)
-        after, latency = await callers(calm, 2), during.latency[during.answered]
+        during = await burst(before)
+        after, latency = await callers(calm, 5), during.latency[during.answered]
+        capacity, before = (before + after.rate(2, 5)) / 2, after.rate(2, 5)
         results[name] = {
             "capacity": capacity,
             "share": during.rate(0, SECONDS) / capacity,
             "late": int((latency > DEADLINE).sum()),
             "slowest_ms": 1000 * latency.max(initial=0),
             "share_in_second_second": after.rate(1, 2) / capacity,
-            "refused_in_second_second": int((~after.answered[after.ended >= 1]).sum()),
+            "refused_in_second_second": int((~after.answered[after.ended // 1 == 1]).sum()),
         }
     return results
 

@@ -8,8 +8,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import pytest
-
 import recpod
 from clients import metric, send
 from recpod.serve import brake, connections, plain
@@ -22,15 +20,35 @@ ROUTE = "/v1/models/m/recommend"
 
 
 def test_refusals_beyond_a_rate_wait_for_their_turn_but_not_for_long(monkeypatch):
-    clock = SimpleNamespace(now=1000.0)
+    """The clock and the event loop are stand-ins, which move in the brake's own ticks."""
+    clock, sent, cost = SimpleNamespace(now=0.0, ticks=[]), [], 9e-4
+    loop = SimpleNamespace(
+        call_soon=clock.ticks.append, call_later=lambda _, tick: clock.ticks.append(tick)
+    )
     monkeypatch.setattr(brake, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    limiter, cost = brake.Brake(), 1e-4
-    delays = [limiter.delay(cost) for _ in range(100_000)]
-    assert delays[:100] == [0] * 100 and delays == sorted(delays)
-    assert max(delays) == pytest.approx(brake.LONGEST_DELAY, abs=0.021)
-    assert 0.02 < cost * sum(0 < delay <= 1 for delay in delays) < 0.1  # of that second
-    clock.now += brake.LONGEST_DELAY + 0.1
-    assert limiter.delay(cost) == 0
+    monkeypatch.setattr(brake, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
+    limiter = brake.Brake()
+
+    def refuse(count, connected=True):
+        for _ in range(count):
+            limiter.add(cost, lambda: sent.append(clock.now) or connected)
+
+    def sent_in_a_second(overloaded):
+        before = len(sent)
+        for _ in range(50):
+            refuse(1 if overloaded else 0)
+            clock.now += 0.02
+            if clock.ticks:
+                clock.ticks.pop()()
+        return len(sent) - before
+
+    assert sent_in_a_second(overloaded=True) == 50  # a few are sent at once
+    refuse(5000, connected=False)
+    assert sent_in_a_second(overloaded=True) == 5050
+    refuse(2000)
+    rates = [sent_in_a_second(overloaded=True) for _ in range(6)]
+    assert all(0.02 < cost * rate <= 0.11 for rate in rates[:4]) and sum(rates) >= 2000
+    assert sent_in_a_second(overloaded=False) > 2 * rates[3] and not clock.ticks
 
 
 def test_the_intake_starts_a_few_in_each_turn_and_refuses_those_that_waited_too_long():
@@ -43,7 +61,7 @@ def test_the_intake_starts_a_few_in_each_turn_and_refuses_those_that_waited_too_
             arrived=lambda: arrived,
             may_have_timeout=lambda: timeout,
             start=lambda _: outcomes.append(name),
-            refuse=lambda _: outcomes.append(f"refused {name}"),
+            refuse=lambda: outcomes.append(f"refused {name}") or True,
         )
 
     async def main():

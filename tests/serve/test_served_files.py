@@ -10,6 +10,7 @@ import recpod
 from clients import connect, infer, row_tensors, send, serving
 from recpod import RecpodError
 from recpod.bundle.cache import CachedFolder
+from recpod.serve import control
 from recpod.storage.mirror import cache_folder
 from samples import shop_rows
 from services import eventually
@@ -17,6 +18,7 @@ from services import eventually
 ROWS = row_tensors(shop_rows(40, seed=3))
 LOAD = "/v2/repository/models/m/load"
 EXPLICIT = {"http_port": 0, "model_control_mode": "explicit", "load_models": "*"}
+POLLING = {"http_port": 0, "model_control_mode": "poll", "poll_seconds": 0.02}
 
 
 def files_in(folder):
@@ -106,7 +108,7 @@ def test_copies_last_as_long_as_their_versions(tmp_path, popular_run, monkeypatc
         assert send(server, LOAD, b"")[0] == 200
         (second,) = cache.glob("*/whole")
         assert second != first
-    assert [path.name for path in cache.iterdir()] == ["notes"]
+    assert sorted(path.name for path in cache.iterdir()) == [".lock", "notes"]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "models/m/config.pbtxt"))
     with pytest.raises(RecpodError, match="Set XDG_CACHE_HOME"):
         recpod.serve(tmp_path / "models", http_port=0)
@@ -134,8 +136,7 @@ def test_a_cached_folder_is_filled_once_and_goes_with_its_last_holder():
 
 def test_a_swap_refuses_another_signature_unless_it_was_forced(tmp_path, popular_run, rows_run):
     recpod.export(popular_run, tmp_path, "m")
-    polling = {"http_port": 0, "model_control_mode": "poll", "poll_seconds": 0.02}
-    with recpod.serve(tmp_path, **polling) as server, recpod.serve(tmp_path, **polling) as other:
+    with recpod.serve(tmp_path, **POLLING) as server, recpod.serve(tmp_path, **POLLING) as other:
 
         def reasons():
             return str(send(server, "/v2/repository/index", b"")[1])
@@ -148,3 +149,31 @@ def test_a_swap_refuses_another_signature_unless_it_was_forced(tmp_path, popular
         eventually(lambda: versions(server) == versions(other) == ["2"])
         assert send(server, "/v2/repository/models/m/rollback", b"")[1]["versions"] == ["1"]
         eventually(lambda: versions(other) == ["1"])
+        recpod.export(rows_run, tmp_path, "m", force=True)
+        eventually(lambda: versions(server) == ["3"])
+        shutil.rmtree(tmp_path / "m/3")  # going back needs no force
+        eventually(lambda: versions(server) == ["1"])
+
+
+def test_a_version_is_tried_again_when_the_cache_has_room(tmp_path, popular_run, monkeypatch):
+    monkeypatch.setattr(control, "RETRY_SECONDS", 0.1)
+    recpod.export(popular_run, tmp_path, "m")
+    with recpod.serve(tmp_path, **POLLING) as server:
+        with monkeypatch.context() as patch:
+            patch.setenv("XDG_CACHE_HOME", str(tmp_path / "m/config.pbtxt"))
+            recpod.export(popular_run, tmp_path, "m")
+            eventually(lambda: "XDG_CACHE_HOME" in str(send(server, "/v2/repository/index", b"")))
+        eventually(lambda: versions(server) == ["2"])
+
+
+def test_withdrawn_items_stay_away_when_a_served_link_is_switched(tmp_path, popular_run):
+    def withdrawn():
+        with recpod.serve(tmp_path / "current", name="m", http_port=0) as server:
+            before = send(server, "/v1/models/m/withdrawn")[1]["items"]
+            assert send(server, "/v1/models/m/withdraw", {"items": ["sku-é1"]})[0] == 200
+        return before
+
+    for name, wanted in (("monday", []), ("tuesday", ["sku-é1"])):
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(shutil.copytree(popular_run / "bundle", tmp_path / name))
+        assert withdrawn() == wanted

@@ -160,7 +160,7 @@ def test_a_delta_that_would_be_wrong_does_not_open(
     harm(repository / "ctr")
     with pytest.raises(RecpodError, match=message):
         recpod.load(repository / "ctr/3")
-    assert not list(cache_folder("versions").glob("*"))
+    assert not list(cache_folder("versions").glob("[0-9a-f]*"))
 
 
 def test_a_cache_that_cannot_be_written_prunes_nothing(repository, days, tmp_path, monkeypatch):

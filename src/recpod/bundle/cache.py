@@ -2,6 +2,7 @@
 
 An entry is a folder named by a checksum. Its holders have a shared lock on it, and the first one
 fills it. Nothing is synced, because an entry that has lost its holders is never used again.
+The locks are on files that are open for writing, so that they also hold between hosts on NFS.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from recpod.errors import WriteError
 from recpod.storage.mirror import cache_folder
 
 _WAIT_SECONDS = 3600
+_ROOT_LOCK, _HOLDERS = ".lock", "holders"
 
 
 class CachedFolder:
@@ -47,7 +49,6 @@ class CachedFolder:
 
     def _fill_once(self, fill: Callable[[Path], None]) -> None:
         lock, draft = self.path.with_name("filling"), self.path.with_name("draft")
-        lock.touch()
         with _locked(lock, _WAIT_SECONDS):
             if not self.path.exists():
                 remove(draft)
@@ -58,17 +59,17 @@ class CachedFolder:
 
 def _hold(entry: Path) -> int:
     entry.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with _locked(entry.parent, _WAIT_SECONDS):
+    with _locked(entry.parent / _ROOT_LOCK, _WAIT_SECONDS):
         _sweep(entry.parent)
         entry.mkdir(exist_ok=True)
-        descriptor = os.open(entry, os.O_RDONLY)
+        descriptor = _open_lock(entry / _HOLDERS)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
     return descriptor
 
 
 def _release(root: Path, descriptor: int) -> None:
     os.close(descriptor)
-    with contextlib.suppress(OSError), _locked(root, 0):  # or whoever has the lock sweeps later
+    with contextlib.suppress(OSError), _locked(root / _ROOT_LOCK, 0):  # or it is swept later
         _sweep(root)
 
 
@@ -76,14 +77,20 @@ def _sweep(root: Path) -> None:
     """Delete the entries that no process holds."""
     for entry in root.iterdir():
         if re.fullmatch("[0-9a-f]{64}", entry.name):
-            with contextlib.suppress(OSError), _locked(entry, 0):
+            with contextlib.suppress(OSError):
+                with _locked(entry / _HOLDERS, 0):
+                    pass  # none can come meanwhile, since this process has the root's lock
                 remove(entry)
+
+
+def _open_lock(file: Path) -> int:
+    return os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 @contextlib.contextmanager
 def _locked(path: Path, seconds: float) -> Iterator[None]:
     """Raises BlockingIOError if another process still has the lock after `seconds`."""
-    descriptor, until = os.open(path, os.O_RDONLY), time.monotonic() + seconds
+    descriptor, until = _open_lock(path), time.monotonic() + seconds
     try:
         while True:
             try:

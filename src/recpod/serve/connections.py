@@ -15,6 +15,9 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
+from recpod.serve.intake import OVERLOADED
+from recpod.serve.protocol import LENGTH_HEADER
+
 MAX_HEAD = 64 << 10
 """Bytes of a request's line and headers."""
 _LONG_HEAD = f"A request's headers may have {MAX_HEAD >> 10} KiB."
@@ -23,6 +26,7 @@ TRANSFER_SECONDS = 30
 """For a request to arrive, and for its reply to be taken."""
 IDLE_SECONDS = 620
 """Longer than the usual load balancers keep a connection, so that they are the ones to close it."""
+_LENGTH_HEADER = LENGTH_HEADER.encode()
 _SILENCE = struct.Struct("52xI")
 """In Linux's `tcp_info`, the milliseconds since data last came."""
 
@@ -143,10 +147,13 @@ class _Unread:
         return len(self._cycle.body)
 
     def may_have_timeout(self) -> bool:
-        cycle = self._cycle
-        if cycle.more_body or b"timeout" in cycle.body:
-            return True
-        return any(name == b"content-encoding" for name, _ in cycle.scope["headers"])
+        cycle, json_bytes = self._cycle, None
+        for name, value in cycle.scope["headers"]:
+            if name == b"content-encoding":
+                return True
+            if name == _LENGTH_HEADER and value.isdigit() and len(value) < 10:
+                json_bytes = int(value)
+        return cycle.more_body or cycle.body.find(b"timeout", 0, json_bytes) >= 0
 
     def arrived(self) -> float:
         return min(self._seen, time.monotonic() - self._connection.silence())
@@ -156,15 +163,17 @@ class _Unread:
             self._cycle.scope["arrived"] = arrived  # type: ignore[typeddict-unknown-key]
         self._connection.start(self._cycle)
 
-    def refuse(self, message: str) -> None:
+    def refuse(self) -> bool:
         """In one write, and with no task: a fraction of what the application's refusal costs."""
         cycle = self._cycle
         cycle.response_started = cycle.response_complete = True
-        if not cycle.transport.is_closing():
-            cycle.transport.write(_error_reply(503, message, cycle.keep_alive))
-            if not cycle.keep_alive:
-                cycle.transport.close()
-            cycle.on_response()
+        if cycle.transport.is_closing():
+            return False
+        cycle.transport.write(_error_reply(503, OVERLOADED, cycle.keep_alive))
+        if not cycle.keep_alive:
+            cycle.transport.close()
+        cycle.on_response()
+        return True
 
 
 @functools.cache

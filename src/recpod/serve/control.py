@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import math
 import shutil
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from recpod.bundle import repository
-from recpod.errors import RecpodError, quote, suggest
+from recpod.errors import RecpodError, WriteError, quote, suggest
 from recpod.serve import metrics, model_config, statistics
 from recpod.serve.decisions import Decisions, keys_of
 from recpod.serve.loading import Plan, Version, steps_of
@@ -26,6 +28,7 @@ from recpod.serve.worker import STARTING
 
 log = logging.getLogger(__name__)
 _SNAPSHOT_SECONDS = 10
+RETRY_SECONDS = 30
 
 
 class Control:
@@ -96,9 +99,9 @@ class Control:
             before = self.serving
             for name in names:
                 model = self._models.get(name) or Record()
-                if model.stamp != await asyncio.to_thread(self._source.stamp, name) or (
-                    model.plan is None and self.serving != before  # a step of it may have come
-                ):
+                changed = model.stamp != await asyncio.to_thread(self._source.stamp, name)
+                lacked_a_step = model.plan is None and self.serving != before
+                if changed or lacked_a_step or model.retry_at <= time.monotonic():
                     try:
                         await self._load(name)
                     except RecpodError as error:
@@ -214,6 +217,7 @@ class Control:
 
     async def _load(self, name: str, config: Any = None, uploaded: Path | None = None) -> None:
         model = self._models.setdefault(name, Record())
+        model.retry_at = math.inf
         try:
             model.stamp = "" if uploaded else await asyncio.to_thread(self._source.stamp, name)
             config = (
@@ -264,9 +268,7 @@ class Control:
         """
         model, problems, plan = self._models[name], dict[int, str](), None
         serving, kept = model.plan.versions if model.plan else {}, dict[int, Version]()
-        # A rollback is the operator's word, here or on another server, whatever the signature.
-        rolled_past = max(serving, default=0) in folders.keys() - usable
-        replaced = None if strict or rolled_past or not serving else serving[max(serving)]
+        replaced = {} if strict else serving  # a rollback is the operator's word
 
         def pick() -> list[int]:
             good = [number for number in usable if number not in problems or number in kept]
@@ -305,22 +307,24 @@ class Control:
         name: str,
         config: Any,
         chosen: Mapping[int, Version | Path | None],
-        replaced: Version | None,
+        replaced: Mapping[int, Version],
     ) -> tuple[Plan, dict[int, str]]:
         """Pin each folder, and have every worker load it. Also returns why any version failed.
 
-        The newest must suit the callers of `replaced`.
+        The newest must suit the callers of the newest of `replaced`, unless it is an earlier one.
         """
         versions, problems = {}, {}
         for number, version in chosen.items():
             try:
                 if not isinstance(version, Version):
                     version = await asyncio.to_thread(self._pins.pin, config, version)
-                if replaced and number == max(chosen):
-                    await asyncio.to_thread(check_swap, replaced, version)
+                if replaced and number == max(chosen) >= max(replaced):
+                    await asyncio.to_thread(check_swap, replaced[max(replaced)], version)
                 versions[number] = version
             except (RecpodError, OSError) as error:
                 problems[number] = str(error)
+                if isinstance(error, WriteError):
+                    self._models[name].retry_at = time.monotonic() + RETRY_SECONDS
         plan = Plan(name, config.SerializeToString(), versions)
         for failed in () if problems else await self._all("prepare", plan):
             problems |= failed

@@ -1,6 +1,5 @@
 """The HTTP routes, as an ASGI application."""
 
-import asyncio
 import base64
 import functools
 import re
@@ -13,7 +12,7 @@ import msgspec
 from recpod.errors import RecpodError, quote
 from recpod.serve import bodies, metadata, metrics, openapi, plain, proto
 from recpod.serve.access import ADMIN, INFERENCE, OPEN, authorize
-from recpod.serve.brake import HTTP_COST
+from recpod.serve.brake import COST_PER_BYTE, HTTP_COST
 from recpod.serve.control import Control
 from recpod.serve.intake import Intake
 from recpod.serve.protocol import LENGTH_HEADER, decode_json, decode_request, encode_reply
@@ -133,9 +132,9 @@ class Application:
             )
         finally:
             worker.hold(-held)
-        if status == 503 and (delay := worker.brake.delay(HTTP_COST)):
-            body, parts = b"", []  # no longer counted as held
-            await asyncio.sleep(delay)
+        if status == 503:
+            body, parts = b"", []  # they no longer count as held
+            await worker.brake.wait(HTTP_COST + COST_PER_BYTE * min(held, LARGE_BODY))
         own = (*reply.headers, (b"content-length", b"%d" % len(reply.body)))
         await send({"type": "http.response.start", "status": status, "headers": own})
         await send({"type": "http.response.body", "body": reply.body})

@@ -10,7 +10,7 @@ from collections import deque
 from typing import Protocol
 
 from recpod.serve.batching import Batcher, waited_too_long
-from recpod.serve.brake import UNREAD_COST, Brake
+from recpod.serve.brake import COST_PER_BYTE, UNREAD_COST, Brake
 from recpod.serve.statistics import Statistics
 
 _STARTS_IN_A_TURN = 64
@@ -35,7 +35,8 @@ class Unread(Protocol):
 
     def start(self, arrived: float) -> None: ...
 
-    def refuse(self, message: str) -> None: ...
+    def refuse(self) -> bool:
+        """Answer 503. Returns False if the caller has gone."""
 
 
 class Intake:
@@ -77,6 +78,5 @@ class Intake:
                 self._loop.call_soon(self._take_turn)
 
     def _refuse(self, request: Unread, now: float) -> None:
-        """It is sent from a later turn, in which a pipelined request may join the intake."""
         self._statistics.failed("REJECTED", now)
-        self._loop.call_later(self._brake.delay(UNREAD_COST), request.refuse, OVERLOADED)
+        self._brake.add(UNREAD_COST + COST_PER_BYTE * request.size, request.refuse)

@@ -23,6 +23,8 @@ from recpod.serve.worker import STOPPING, Worker
 
 _BACKLOG = 4096
 _SWEEP_SECONDS = 0.25
+_GRPC_CALL_SECONDS = 0.002
+"""Of its deadline, what is allowed for each call that waits to be read."""
 
 
 def with_free_ports(settings: Settings) -> Settings:
@@ -59,12 +61,16 @@ class Listeners:
         self._open_http("http", settings.http_port, None)
         if with_metrics and settings.metrics_port:
             self._open_http("metrics", settings.metrics_port, "metrics")
+        # Calls wait inside gRPC until Python takes them. In a longer line they would all expire.
+        unread = int(
+            min(max(settings.deadline / _GRPC_CALL_SECONDS, 64), connections.MAX_CONNECTIONS)
+        )
         options = {
             "grpc.so_reuseport": int(settings.workers > 1),
             "grpc.max_receive_message_length": MAX_BODY,
             "grpc.max_send_message_length": 2**31 - 1,
-            "grpc.server.max_pending_requests": connections.MAX_CONNECTIONS,
-            "grpc.server.max_pending_requests_hard_limit": connections.MAX_CONNECTIONS,
+            "grpc.server.max_pending_requests": unread,
+            "grpc.server.max_pending_requests_hard_limit": unread,
         }
         server = grpc.aio.server(
             handlers=[self._service.handler()],

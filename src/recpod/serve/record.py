@@ -1,5 +1,6 @@
 """What the control knows of one model."""
 
+import math
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,8 @@ class Record:
     """The reasons, by version. "" is the model as a whole."""
     loading: list[int] = field(default_factory=list)
     stamp: str = ""
+    retry_at: float = math.inf
+    """When to load it again though nothing changed, because the cache could not be written."""
     withdrawn: frozenset[str] = frozenset()
     uploaded: Path | None = None
     pulled_in: bool = False

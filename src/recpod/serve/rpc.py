@@ -118,8 +118,8 @@ class Service:
             finally:
                 self._worker.hold(-len(raw))
             if status == 503 and len(raw) <= LARGE_BODY:  # a waiting call holds its message
-                delay, left = self._worker.brake.delay(GRPC_COST), context.time_remaining()
-                await asyncio.sleep(delay if left is None else min(delay, left / 2))
+                left = context.time_remaining()
+                await self._worker.brake.wait(GRPC_COST, left and 0.75 * left)
             return b""
 
         return grpc.unary_unary_rpc_method_handler(handle)
@@ -155,6 +155,10 @@ class Service:
         answers: asyncio.Queue[Any] = asyncio.Queue()
         window = asyncio.Semaphore(STREAM_WINDOW)
 
+        def widen() -> bool:
+            window.release()
+            return not reader.done()
+
         async def read() -> None:
             async for raw in requests:
                 answers.put_nowait(asyncio.create_task(self._answer_streamed(raw)))
@@ -169,8 +173,12 @@ class Service:
         reader.add_done_callback(lambda _: answers.put_nowait(None))
         try:
             while answer := await answers.get():
-                await context.write(await answer)
-                window.release()
+                reply, overloaded = await answer
+                await context.write(reply)
+                if overloaded:  # delaying the refusal itself would delay the answers behind it
+                    self._worker.brake.add(GRPC_COST, widen)
+                else:
+                    widen()
             if reader.cancelled():
                 _refuse(context, RefusedError(503, STOPPING))
         except grpc.aio.BaseError:  # the client has gone
@@ -180,19 +188,21 @@ class Service:
             if not reader.cancel() and not reader.cancelled():
                 reader.exception()  # which is the client's going too
 
-    async def _answer_streamed(self, raw: bytes) -> bytes:
-        reply, message = _Stream(), None
+    async def _answer_streamed(self, raw: bytes) -> tuple[bytes, bool]:
+        """The reply, and whether it is a refusal for overload."""
+        reply, message, status = _Stream(), None, 200
         try:
             self._worker.hold(len(raw))
             message = _parse("InferRequest", raw)
             reply.infer_response.CopyFrom(await self._infer(message, len(raw), None))
         except Exception as error:
-            reply.error_message = _text(explain(error)[1])
+            status, cause = explain(error)
+            reply.error_message = _text(cause)
             reply.infer_response.id = message.id if message else ""
         finally:
             self._worker.hold(-len(raw))
         reply.infer_response.parameters["triton_final_response"].bool_param = True
-        return reply.SerializeToString()
+        return reply.SerializeToString(), status == 503
 
     async def _live(self, *_: Any) -> Any:
         return _Verdict(value=True)

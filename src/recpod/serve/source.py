@@ -84,7 +84,8 @@ class Source:
             return self._origin / repository.STATE
         if self._url and "/" not in self._url.path:  # nothing lies beside a bucket
             return None
-        bundle = self._origin if self._url else self._origin.resolve()
+        # A link is not followed, so that the decisions stay when it is switched to another bundle.
+        bundle = self._origin if self._url else Path(os.path.normpath(self._origin.absolute()))
         return bundle.with_name(f"{bundle.name}.{repository.STATE}")
 
     def state(self, name: str) -> repository.State:

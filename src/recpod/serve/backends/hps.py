@@ -89,6 +89,7 @@ class HpsBackend(Backend):
         found = table_counters({table.name.partition("/")[2]: table for table in self._tables})
         for feed in self._store.feeds:
             found |= {("store_kafka", name): count for name, count in feed.counters().items()}
+            found["store_kafka", "stopped"] = int(feed.error is not None)
         return found
 
     def close(self, retired: bool) -> None:
