@@ -13,6 +13,13 @@ def popular_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mapped_run(shared_run, rows_file):
+    """DLRM with one table that is large enough to be mapped. Small ones are read into memory."""
+    settings = {"data.hash_buckets": 4096, "data.hashed_cols": ["device"]}
+    return shared_run("mapped", rows_file, epochs=1, settings=settings)
+
+
+@pytest.fixture(scope="session")
 def server(tmp_path_factory, shop_run, rows_run, cycle_run, popular_run):
     """No test changes what it serves."""
     folder = tmp_path_factory.mktemp("models")

@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import signal
 import ssl
@@ -217,9 +216,9 @@ def children_of(process):
 
 @pytest.mark.slow
 def test_workers_share_the_tables_and_every_decision_and_outlive_a_death(
-    popular_run, rows_run, tmp_path
+    popular_run, mapped_run, tmp_path
 ):
-    recpod.export(rows_run, tmp_path, "rows")
+    recpod.export(mapped_run, tmp_path, "rows")
     recpod.export(popular_run, tmp_path, "m")
 
     def answers():
@@ -228,14 +227,13 @@ def test_workers_share_the_tables_and_every_decision_and_outlive_a_death(
         return {(reply["version"], reply["items"][0]["id"]) for reply in replies}
 
     def mapped(pid):
-        """The files of the ranking model's tables but the first, which the other model has too."""
         lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-        return {line.split()[4] for line in lines if re.search("tables/[1-9]/emb_vector", line)}
+        return {line.split()[4] for line in lines if "emb_vector" in line}
 
     flags = "--workers", 2, "--model-control-mode", "explicit", "--load-model", "*"
     with serving(tmp_path, *flags) as server:
         ((_, top),), (child,) = answers(), children_of(server.process)
-        assert len(mapped(child)) == 3 and mapped(child) == mapped(server.process.pid)
+        assert len(mapped(child)) == 1 and mapped(child) == mapped(server.process.pid)
         assert {metric(server, "nv_inference_count", model="m") for _ in range(10)} == {40}
         recpod.export(popular_run, tmp_path, "m")
         assert send(server, "/v2/repository/models/m/load", b"")[0] == 200

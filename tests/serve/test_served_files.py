@@ -41,13 +41,13 @@ def versions(server):
     return send(server, "/v2/models/m")[1]["versions"]
 
 
-def test_no_harm_to_the_repository_changes_a_score(tmp_path, rows_run, shop_run):
+def test_no_harm_to_the_repository_changes_a_score(tmp_path, mapped_run, shop_run):
     """The server is a process of its own, since a truncated mapping would end it."""
-    recpod.export(rows_run, tmp_path, "m")
-    recpod.export(rows_run, tmp_path, "delta")
-    recpod.export(rows_run, tmp_path, "delta", delta=True)
+    recpod.export(mapped_run, tmp_path, "m")
+    recpod.export(mapped_run, tmp_path, "delta")
+    recpod.export(mapped_run, tmp_path, "delta", delta=True)
     recpod.export(shop_run, tmp_path, "shop")
-    wanted = recpod.predict(rows_run, shop_rows(40, seed=3))
+    wanted = recpod.predict(mapped_run, shop_rows(40, seed=3))
     with serving(tmp_path) as server, connect(server) as client:
         asked = "/v1/models/shop/recommend", {"history": ["sku-é1", "sku-é2"]}
         before = send(server, *asked)
