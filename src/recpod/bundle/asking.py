@@ -61,8 +61,7 @@ class Asking:
         asked = None if request_time is None else self._seconds("request_time", [request_time])
         order = np.arange(len(ids))
         if history is not None and times is not None:
-            events = np.flatnonzero(np.asarray(ids.is_valid()))
-            order[events] = events[oldest_first(times[events])]
+            order = oldest_first(times, np.asarray(ids.is_valid()))
             ids, times = ids.take(order), times[order]
         return Asked(ids, times, asked, actions, order)
 
@@ -87,12 +86,18 @@ class Asking:
         return [users["items"][at].values, *numbers]
 
 
-def oldest_first(times: np.ndarray) -> np.ndarray:
-    """The order of a history's events. Ties keep theirs, reversed if it came newest first."""
-    steps = np.diff(times)
+def oldest_first(times: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """The order of a history's events. Ties keep theirs, reversed if it came newest first.
+
+    `given` is false for padding, which stays where it is.
+    """
+    order, events = np.arange(len(times)), np.flatnonzero(given)
+    steps = np.diff(times[events])
     if (steps <= 0).all() and steps.any():
-        return np.arange(len(times))[::-1]
-    return np.argsort(times, kind="stable")
+        order[events] = events[::-1]
+    else:
+        order[events] = events[np.argsort(times[events], kind="stable")]
+    return order
 
 
 def ids_of(name: str, ids: Sequence[Id]) -> pa.Array:

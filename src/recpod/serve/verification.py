@@ -212,7 +212,8 @@ def _check_histories(
         times, asked, k = case.get("timestamps"), case.get("request_time"), case.get("k", 10)
         events = pa.array(case["history"], pa.large_string())
         if times is not None:
-            order = oldest_first(times := np.array(times, np.int64))
+            times = np.array(times, np.int64)
+            order = oldest_first(times, np.ones(len(times), bool))
             events, times = events.take(order), times[order]
         history = model.histories(
             events,

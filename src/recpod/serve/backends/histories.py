@@ -88,8 +88,8 @@ def time_order(times: np.ndarray, given: np.ndarray, length: int) -> np.ndarray:
     """The flat positions that put each row's events in order. `given` is false for padding."""
     order = np.arange(len(times))
     for start in range(0, len(times), length or 1):
-        events = start + np.flatnonzero(given[start : start + length])
-        order[events] = events[oldest_first(times[events])]
+        row = slice(start, start + length)
+        order[row] = start + oldest_first(times[row], given[row])
     return order
 
 
