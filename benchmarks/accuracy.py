@@ -13,9 +13,9 @@ import numpy as np
 from curves import plot
 from harness import find_data, print_table, run_side, train_command
 from recpod.data.dataset import load_dataset
-from recpod.data.settings import DataConfig
 from recpod.data.split import split_events
-from recpod.train.evaluation import sample
+from recpod.io.settings import DataConfig
+from recpod.tasks.next_item.evaluator import sample
 
 LOGS = {
     "ml-1m": ("ml-1m.txt*", ["last"], {}),

@@ -2,7 +2,7 @@
 
 import math
 
-from recpod.reporting.markup import tag
+from recpod.evaluation.report.markup import tag
 
 COLOURS = ("#2a74c9", "#d98a2b", "#3f9d6b", "#8a8a8a")
 LEFT, RIGHT, TOP, BOTTOM = 60, 620, 20, 290

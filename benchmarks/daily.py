@@ -13,10 +13,10 @@ import numpy as np
 import recpod
 from harness import print_table
 from recpod.data.dataset import load_dataset
-from recpod.data.settings import DataConfig
-from recpod.data.times import isoformat
-from recpod.metrics.ranks import rank_differences, rank_metrics
-from recpod.train.evaluation import Cases, sample
+from recpod.evaluation.metrics.ranks import rank_differences, rank_metrics
+from recpod.io.cells.times import isoformat
+from recpod.io.settings import DataConfig
+from recpod.tasks.next_item.evaluator import Cases, sample
 
 CASES, METRIC = 10_000, "ndcg@10"
 

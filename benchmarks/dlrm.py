@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 
 from harness import fastest, print_table, run_side
-from recpod.data.synthetic import zipf
+from recpod.io.synthetic import zipf
 
 # The distinct values of each categorical column in the Criteo Kaggle log.
 TABLES = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194]

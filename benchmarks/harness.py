@@ -95,8 +95,8 @@ def time_steps(stepper: Any, steps: int, warmup: int) -> tuple[Any, dict[str, An
     """
     import jax
 
-    from recpod.ops.cpu import cores
-    from recpod.train.runner import run_steps
+    from recpod.ops.cpu.calling import cores
+    from recpod.training.runner import run_steps
 
     marks = []
     state = run_steps(

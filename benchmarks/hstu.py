@@ -10,9 +10,9 @@ from statistics import harmonic_mean
 import numpy as np
 
 from harness import fastest, find_data, print_table, run_side
-from recpod.data import synthetic
 from recpod.data.dataset import load_dataset
-from recpod.data.settings import DataConfig
+from recpod.io import synthetic
+from recpod.io.settings import DataConfig
 
 SHAPE = {"blocks": 2, "heads": 1, "width": 50, "length": 200, "users": 128, "negatives": 128}
 RECIPE = {"dropout": 0.2, "temperature": 0.05, "learning_rate": 3e-3, "warmup": 3}

@@ -7,8 +7,8 @@ from harness import find_data, print_table, time_steps
 from recpod.config import gather
 from recpod.hardware.allocator import keep_heap
 from recpod.hardware.settings import HardwareConfig
-from recpod.train.step import Stepper
-from recpod.train.tasks import prepare
+from recpod.training.step import Stepper
+from recpod.workflows.job import prepare
 
 LOGS = {
     "ml-latest-small": ("ratings.csv", {"data.split": "time", "train.epochs": 20}),

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from dlrm import NUMBERS, TABLES
-from recpod.data.synthetic import zipf
+from recpod.io.synthetic import zipf
 from recpod.keys.ids import mix
 
 _BLOCK = 500_000

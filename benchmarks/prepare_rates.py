@@ -15,9 +15,9 @@ import recpod
 import recpod_dlrm
 from recpod.config import gather
 from recpod.hardware.settings import HardwareConfig
-from recpod.train.runner import run_steps
-from recpod.train.step import Stepper
-from recpod.train.tasks import prepare
+from recpod.training.runner import run_steps
+from recpod.training.step import Stepper
+from recpod.workflows.job import prepare
 
 ROUNDS, STEPS, SKIPPED = 11, 30, 5
 COLD = "streamed, with nothing cached"

@@ -10,10 +10,10 @@ import numpy as np
 
 import recpod
 from harness import print_table
-from recpod.data.actions import Acted
 from recpod.hardware.allocator import keep_heap
 from recpod.schema import RESERVED_ROWS
-from recpod.scoring.actions import ActionScorer, Request
+from recpod.tasks.actions.batches import Acted
+from recpod.tasks.actions.scorer import ActionScorer, Request
 
 ITEMS, ROUNDS = 2000, 9
 

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from harness import matrix_product_rate, time_steps
-from recpod.data.row_batches import RowBatches
-from recpod.hardware.devices import Devices
+from recpod.distributed.devices import Devices
 from recpod.hardware.settings import HardwareConfig
-from recpod.models.dlrm import DLRM, DLRMConfig
+from recpod.models.tabular.dlrm import DLRM, DLRMConfig
 from recpod.schema import RESERVED_ROWS
-from recpod.train.objectives import Label
-from recpod.train.settings import TrainConfig
-from recpod.train.step import Stepper
+from recpod.tasks.objectives import Label
+from recpod.tasks.rows.batches import RowBatches
+from recpod.training.settings import TrainConfig
+from recpod.training.step import Stepper
 
 
 def make_stepper(

@@ -9,11 +9,11 @@ import numpy as np
 from harness import matrix_product_rate, time_steps
 from recpod.config import gather
 from recpod.data.dataset import load_dataset
-from recpod.data.settings import DataConfig
-from recpod.hardware.devices import Devices
+from recpod.distributed.devices import Devices
 from recpod.hardware.settings import HardwareConfig
-from recpod.train.step import Stepper
-from recpod.train.tasks import make_task
+from recpod.io.settings import DataConfig
+from recpod.training.step import Stepper
+from recpod.workflows.job import make_task
 
 
 def make_stepper(job: dict[str, Any], devices: Devices | None = None) -> tuple[Stepper, Any]:

@@ -17,8 +17,8 @@ import numpy as np
 import dlrm
 import hstu
 from harness import HERE, KEEP_HEAP, print_table
-from recpod.data.synthetic import zipf
 from recpod.embedding.plan import Load, make_plan
+from recpod.io.synthetic import zipf
 from scaling_kills import kills
 
 PARTS = ("rates", "memory", "bytes", "kills")
@@ -139,10 +139,10 @@ def traffic(folder: Path) -> dict[str, Any]:
 
 def on_paper(devices: int, batch: int) -> dict[str, int]:
     """The planner's own arithmetic, for the tables above. No such job runs."""
-    from recpod.embedding.bank import Bank
+    from recpod.embedding.banks.bank import Bank
+    from recpod.embedding.banks.stack import Stack
     from recpod.embedding.optimizers import ROW_OPTIMIZERS
     from recpod.embedding.sharded import bytes_a_step, capacity_for
-    from recpod.embedding.stack import Stack
     from recpod.schema import Table
 
     random, width = np.random.default_rng(0), dlrm.SHAPE["width"]

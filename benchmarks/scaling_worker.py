@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from recpod.hardware.startup import join
+from recpod.distributed.startup import join
 
 hosts = join()
 
@@ -15,7 +15,7 @@ hosts = join()
 def stepper_for(job: dict[str, Any]) -> Any:
     import recpod_dlrm
     import recpod_hstu
-    from recpod.hardware.devices import Devices
+    from recpod.distributed.devices import Devices
 
     if job["model"] == "hstu":
         return recpod_hstu.make_stepper(job, Devices(hosts))[0]
@@ -24,7 +24,7 @@ def stepper_for(job: dict[str, Any]) -> Any:
 
 def rate(job: dict[str, Any]) -> dict[str, Any]:
     """Each turn is asked for through a pipe, so the sides can alternate within seconds."""
-    from recpod.train.runner import run_steps
+    from recpod.training.runner import run_steps
 
     stepper = stepper_for(job)
     state, marks = stepper.init(), []
@@ -46,7 +46,7 @@ def traffic(job: dict[str, Any]) -> dict[str, Any]:
     """What the loopback interface carries, TCP's headers included."""
     import numpy as np
 
-    from recpod.train.runner import run_steps
+    from recpod.training.runner import run_steps
 
     def carried() -> int:
         hosts.gather("counting")
@@ -70,10 +70,10 @@ def memory(job: dict[str, Any]) -> dict[str, Any]:
     import jax
     import numpy as np
 
-    from recpod.train.folder import RunFolder
-    from recpod.train.restoring import find_checkpoints, restore
-    from recpod.train.runner import run_steps
-    from recpod.train.saving import Saver
+    from recpod.training.checkpoint.restoring import find_checkpoints, restore
+    from recpod.training.checkpoint.saving import Saver
+    from recpod.training.run_folder import RunFolder
+    from recpod.training.runner import run_steps
 
     stepper, run = stepper_for(job), RunFolder(Path(job["out"] + "run"), hosts)
     state = run_steps(stepper, stepper.init(), 10, lambda *_: None)

@@ -5,14 +5,14 @@ import sys
 import time
 from pathlib import Path
 
-from recpod.serve import tuning
+from recpod.serving.runtime import tuning
 
 tuning.tune_process()
 
 
 def main() -> None:
-    from recpod.serve.backends.bundles import open_bundle
-    from recpod.serve.tensors import Tensors
+    from recpod.inference.tensors import Tensors
+    from recpod.serving.backends.bundle import open_bundle
     from serve_cases import ranking, top_ten
 
     (dlrm, hstu), rates = map(Path, sys.argv[1:]), {}

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from recpod.serve import tuning
+from recpod.serving.runtime import tuning
 
 tuning.tune_process()
 

@@ -16,7 +16,7 @@ import tritonclient.http as triton
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
-from recpod.serve.tensors import to_bytes
+from recpod.inference.tensors import to_bytes
 
 PROTOCOLS = ("binary", "json", "grpc")
 Done = Callable[[bool, Any], None]

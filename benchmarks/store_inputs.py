@@ -44,7 +44,7 @@ class Batches:
         self._row_of_rank = self._random.permutation(rows)
 
     def __call__(self, calls: int, size: int = BATCH) -> list[np.ndarray]:
-        from recpod.store.bench import zipf_ranks
+        from recpod.store.tools.bench import zipf_ranks
 
         rows, count = len(self._row_of_rank), calls * size
         if self._distribution == "uniform":

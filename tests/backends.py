@@ -5,11 +5,11 @@ import functools
 import jax
 import numpy as np
 
+from recpod.distributed.devices import COPIED, SPLIT
 from recpod.embedding.backend import Start
+from recpod.embedding.banks.stack import CHUNK, NO_ROW
 from recpod.embedding.optimizers import ROW_OPTIMIZERS
 from recpod.embedding.sharded import ShardedBackend
-from recpod.embedding.stack import CHUNK, NO_ROW
-from recpod.hardware.devices import COPIED, SPLIT
 from recpod.hardware.settings import HardwareConfig
 from recpod.schema import PADDING, Feature, Table
 from samples import devices_of

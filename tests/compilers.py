@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from recpod.distributed.devices import SPLIT, Devices
 from recpod.embedding.choice import find_backend
 from recpod.hardware.accelerators import find_accelerator
-from recpod.hardware.devices import SPLIT, Devices
-from recpod.hardware.imagined import compiling_environment, imagined_devices, missing_extra
 from recpod.hardware.settings import HardwareConfig
+from recpod.hardware.virtual_devices import compiling_environment, imagined_devices, missing_extra
 from recpod.ops.target import Target, targeting
 from recpod.planning import hlo
 from recpod.schema import Feature, Table
-from recpod.train.fitting import compile_step
+from recpod.training.compiling import compile_step
 
 
 @functools.cache

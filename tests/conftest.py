@@ -34,13 +34,13 @@ LONGEST = (
     "tests/test_examples.py",
     "tests/test_containers.py",
     "tests/test_install.py",
-    "train/test_behaviour.py",
-    "train/test_layouts.py",
-    "train/test_learning.py",
-    "train/test_daily.py",
-    "train/test_runs.py",
-    "train/test_pretrained.py",
-    "train/test_presets.py",
+    "tasks/test_behaviour.py",
+    "training/test_layouts.py",
+    "training/test_learning.py",
+    "training/test_daily.py",
+    "training/test_runs.py",
+    "training/test_pretrained.py",
+    "training/test_presets.py",
 )
 
 

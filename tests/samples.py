@@ -40,7 +40,7 @@ def many(*values):
 def devices_of(count, **hardware):
     import jax
 
-    from recpod.hardware.devices import Devices
+    from recpod.distributed.devices import Devices
     from recpod.hardware.settings import HardwareConfig
 
     assert jax.device_count() >= count

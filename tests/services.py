@@ -14,7 +14,7 @@ import pyarrow.fs
 import pytest
 
 from recpod import RecpodError
-from recpod.storage.objects import Url
+from recpod.fs.objects import Url
 
 
 def free_port():

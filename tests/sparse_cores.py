@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from recpod.distributed.devices import AXES
 from recpod.hardware import accelerators
-from recpod.hardware.devices import AXES
 
 EACH = 2
 
@@ -25,7 +25,7 @@ def emulate(monkeypatch):
         sparse_dense_matmul_optimizer_grad,
     )
 
-    from recpod.embedding import sparsecore
+    from recpod.embedding.sparsecore import backend as sparsecore
 
     cpu = replace(accelerators.CHIPS["cpu"], sparse_cores=EACH)
     monkeypatch.setattr(accelerators, "_ALL", (cpu,))

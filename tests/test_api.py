@@ -12,7 +12,6 @@ from samples import cycle_log, shop_log, shop_rows
 
 
 def test_the_public_names_are_callable_after_any_import(cycle_run):
-    from recpod.serve import server  # noqa: F401
 
     for name in recpod.__all__:
         assert callable(getattr(recpod, name))

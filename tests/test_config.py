@@ -4,11 +4,11 @@ import pytest
 
 from recpod import RecpodError
 from recpod.config import build, gather, parse_assignments
-from recpod.data.settings import DataConfig
 from recpod.hardware.settings import HardwareConfig
-from recpod.models.dlrm import DLRMConfig
+from recpod.io.settings import DataConfig
 from recpod.models.registry import MODELS
-from recpod.train.settings import TrainConfig
+from recpod.models.tabular.dlrm import DLRMConfig
+from recpod.training.settings import TrainConfig
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 
 import recpod
-from recpod.hardware.devices import Devices
+from recpod.distributed.devices import Devices
 from recpod.hardware.rules import choose
 from recpod.hardware.settings import HardwareConfig
 from recpod.ops.attention_check import TOLERANCE, made_up, target_error

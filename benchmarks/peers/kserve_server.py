@@ -6,10 +6,9 @@ import os
 
 import grpc
 import kserve
+import scoring
 from kserve.protocol.rest.multiprocess.server import RESTServerProcess
 from kserve.protocol.rest.server import RESTServer
-
-import scoring
 
 
 class Model(kserve.Model):

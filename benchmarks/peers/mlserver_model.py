@@ -1,9 +1,8 @@
 """An MLServer runtime. MLServer's adaptive batching merges the requests."""
 
+import scoring
 from mlserver import MLModel
 from mlserver.types import InferenceResponse, ResponseOutput
-
-import scoring
 
 
 class Model(MLModel):

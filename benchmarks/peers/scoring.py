@@ -3,14 +3,14 @@
 import functools
 from pathlib import Path
 
-from recpod.serve import tuning
-from recpod.serve.tensors import Tensors, from_values
+from recpod.inference.tensors import Tensors, from_values
+from recpod.serving.runtime import tuning
 
 
 @functools.cache
 def backend(bundle):
     tuning.tune_process()
-    from recpod.serve.backends.bundles import open_bundle
+    from recpod.serving.backends.bundle import open_bundle
 
     opened = open_bundle(Path(bundle))
     opened.warm()

@@ -3,10 +3,9 @@
 The names in `__all__` are the public API. Importing this package loads no heavy library.
 """
 
-# `train` and `serve` name both a function and a subpackage. Python binds a subpackage to its
-# parent only on first import, so loading them first leaves the functions in place for good.
-import recpod.serve
-import recpod.train  # noqa: F401
+# `serve` names both a function and a subpackage. Python binds a subpackage to its parent only
+# on first import, so loading it first leaves the function in place for good.
+import recpod.serve  # noqa: F401
 from recpod.api import (
     compare,
     doctor,

@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 from recpod.errors import RecpodError, suggest
+from recpod.fs.mirror import mirror
+from recpod.fs.objects import Url
 from recpod.messages import speaking
-from recpod.storage.mirror import mirror
-from recpod.storage.objects import Url
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from recpod.bundle.action_ranker import ActionRanker
-    from recpod.bundle.asking import Id, Time
-    from recpod.bundle.ranker import Ranker
-    from recpod.bundle.recommender import Recommender
-    from recpod.serve.server import Server
+    from recpod.serving.server import Server
     from recpod.store import Tiers
+    from recpod.tasks.actions.ranker import ActionRanker
+    from recpod.tasks.histories.arguments import Id, Time
+    from recpod.tasks.next_item.recommender import Recommender
+    from recpod.tasks.rows.ranker import Ranker
 
 PathLike = str | os.PathLike[str]
 Settings = Mapping[str, Any] | None
@@ -63,9 +63,9 @@ def inspect(
     """
     from recpod.config import build, gather
     from recpod.data.dataset import load_dataset
-    from recpod.data.output import check_target, write_rows
-    from recpod.data.rejects import COLUMNS, as_table
-    from recpod.data.settings import DataConfig
+    from recpod.io.output import check_target, write_rows
+    from recpod.io.rejects import COLUMNS, as_table
+    from recpod.io.settings import DataConfig
 
     target = None if rejects is None else check_target(_path(rejects), COLUMNS, data)
     flags = _reading_settings(where, skip_bad or bool(target))
@@ -98,8 +98,8 @@ def prepare(
         recpod.prepare("logs/*.csv.gz", "prepared/logs", memory="4GB")["rows"]
     """
     from recpod.config import build, gather
-    from recpod.data.settings import DataConfig
-    from recpod.preparing import budget, job
+    from recpod.data.prepare import budget, job
+    from recpod.io.settings import DataConfig
 
     if Url.of(out):
         raise RecpodError(f"--out {out} must be on a local or mounted disk.")
@@ -147,11 +147,12 @@ def train(
         recpod.train("events.csv", "runs/first")["test"]["ndcg@10"]
     """
     from recpod.config import gather
-    from recpod.hardware import startup
+    from recpod.distributed import startup
 
     with speaking(quiet):
         hosts = startup.join()  # first, so that a slow import is not taken for a missing host
-    from recpod.train import presets, run
+    from recpod.workflows import presets
+    from recpod.workflows import train as run
 
     flags: dict[str, Any] = {
         "data.split": split,
@@ -213,7 +214,7 @@ def join() -> tuple[int, int]:
     Call it before using JAX in a program of your own: `jax.devices()` then has all hosts' devices.
     Alone, it returns `(0, 1)`. `train` calls it itself.
     """
-    from recpod.hardware import startup
+    from recpod.distributed import startup
 
     with speaking():
         hosts = startup.join()
@@ -226,7 +227,7 @@ def evaluate(run: PathLike, data: Any = None, *, settings: Settings = None) -> d
     Without `data`, these are the scores from training: test is scored once. With it, an event log
     is split as in training and its test part is scored, and new labelled rows are all scored.
     """
-    from recpod.train.rescoring import rescore
+    from recpod.workflows.evaluate import rescore
 
     with speaking():
         return rescore(_readable(run), data, settings)
@@ -239,8 +240,8 @@ def compare(*runs: PathLike) -> dict[str, Any]:
 
         recpod.compare("runs/first", "runs/wider")["runs"][1]["intervals"]["ndcg@10"]
     """
-    from recpod.reporting import comparison
-    from recpod.reporting.findings import read_cases
+    from recpod.evaluation.findings import read_cases
+    from recpod.workflows import compare as comparison
 
     if len(runs) < 2:
         raise RecpodError("Give two or more runs to compare.")
@@ -252,7 +253,7 @@ def load(path: PathLike, *, tiers: Tiers | None = None) -> Recommender | ActionR
 
     `tiers` stand in front of a ranking model's tables, which are otherwise memory-mapped.
     """
-    from recpod.bundle import loading
+    from recpod.tasks import registry as loading
 
     return loading.load(_readable(path), tiers)
 
@@ -272,8 +273,8 @@ def recommend(
 
     All users' rows go to the CSV or Parquet file `out`, or without it come back as an Arrow table.
     """
-    from recpod.bundle.recommender import Recommender
-    from recpod.data.output import RECOMMENDATIONS, check_target, write_rows
+    from recpod.io.output import RECOMMENDATIONS, check_target, write_rows
+    from recpod.tasks.next_item.recommender import Recommender
 
     if (user is not None) + (history is not None) + all_users != 1:
         raise RecpodError("Give one of --user, --history and --all.")
@@ -303,7 +304,7 @@ def rank(
     request_time: Time | None = None,
 ) -> dict[str, Any]:
     """Each action's probability for each candidate, as `load(run).rank` gives them."""
-    from recpod.bundle.action_ranker import ActionRanker
+    from recpod.tasks.actions.ranker import ActionRanker
 
     return _load_as(run, ActionRanker).rank(
         candidates, history, actions, user=user, timestamps=timestamps, request_time=request_time
@@ -316,8 +317,8 @@ def predict(
     """Each row's probability, in input order. `out` also writes them as CSV or Parquet."""
     import pyarrow as pa
 
-    from recpod.bundle.ranker import Ranker
-    from recpod.data.output import check_target, write_rows
+    from recpod.io.output import check_target, write_rows
+    from recpod.tasks.rows.ranker import Ranker
 
     target = None if out is None else check_target(_path(out), ["probability"], data)
     with speaking():
@@ -360,7 +361,7 @@ def prune(repository: PathLike, *, keep: int = 3, name: str | None = None) -> li
     A version stays if a server holds it, or if one that started now would serve it. So does one
     that recpod cannot read, or that holds a file which recpod did not write.
     """
-    from recpod.serve.pruning import prune_repository
+    from recpod.serving.control.pruning import prune_repository
 
     with speaking():
         return prune_repository(Path(repository).expanduser(), keep, name)
@@ -400,8 +401,8 @@ def serve(
         with recpod.serve("runs/first", http_port=0) as server:
             print(server.url)
     """
-    from recpod.serve import settings
-    from recpod.serve.server import Server
+    from recpod.serving import settings
+    from recpod.serving.server import Server
     from recpod.store import Tiers
 
     def file(given: PathLike | None) -> Path | None:
@@ -452,9 +453,9 @@ def verify(
     replies are compared. The result has `passed`, `cases`, `largest_difference`, `differences`,
     `model` and `version`, and for a sequence model `recall`.
     """
-    from recpod.serve import verification
-    from recpod.serve.client import Client
-    from recpod.serve.settings import token_from
+    from recpod.serving.client import Client
+    from recpod.serving.settings import token_from
+    from recpod.workflows import verify as verification
 
     trusted = None if tls_ca is None else _path(tls_ca)
     client = url and Client(url, token_from(token, "RECPOD_TOKEN"), trusted)

@@ -7,7 +7,7 @@ import pytest
 
 import recpod
 from recpod import RecpodError
-from recpod.atomic import publishing
+from recpod.fs.atomic import publishing
 from recpod.keys.scheme import key_of
 from recpod.store import Tiers
 from samples import shop_rows

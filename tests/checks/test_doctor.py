@@ -4,7 +4,7 @@ import pytest
 
 from recpod.checks import examination, machine, on_devices
 from recpod.checks.finding import Finding
-from recpod.hardware.apart import Outcome
+from recpod.hardware.child_process import Outcome
 from samples import cli
 
 

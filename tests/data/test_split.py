@@ -3,12 +3,12 @@ import pytest
 
 from recpod import RecpodError
 from recpod.data.dataset import load_dataset
-from recpod.data.histories import Catalogue
-from recpod.data.roles import Roles
-from recpod.data.rows import Cells, Features, LabelledRows
-from recpod.data.settings import DataConfig
+from recpod.data.events.histories import Catalogue
+from recpod.data.rows.labelled import Cells, Features, LabelledRows
+from recpod.data.rows.transforms import Transforms
 from recpod.data.split import split_events, split_rows
-from recpod.data.transforms import Transforms
+from recpod.io.roles import Roles
+from recpod.io.settings import DataConfig
 
 
 def log_of(data):

@@ -6,10 +6,10 @@ import pytest
 
 import recpod
 from backends import backend_on, check_moves, check_updates, random_rows
+from recpod.distributed.devices import COPIED, SPLIT
 from recpod.embedding.host import HostBackend
 from recpod.embedding.sharded import ShardedBackend
 from recpod.errors import TooLargeError
-from recpod.hardware.devices import COPIED, SPLIT
 from recpod.hardware.settings import HardwareConfig
 from recpod.schema import Feature, Table
 from samples import devices_of, many, shop_rows, vector_of

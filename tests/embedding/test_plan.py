@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recpod import RecpodError
-from recpod.embedding.bank import EVERY_DEVICE, Bank
+from recpod.embedding.banks.bank import EVERY_DEVICE, Bank
+from recpod.embedding.banks.stack import Stack
 from recpod.embedding.optimizers import ROW_OPTIMIZERS
 from recpod.embedding.plan import Load, make_plan
-from recpod.embedding.stack import Stack
 from recpod.schema import Table
 
 LOADS = {

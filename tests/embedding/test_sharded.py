@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from backends import TABLES, check_moves, check_overwrite, check_updates
+from recpod.distributed.devices import SPLIT
+from recpod.embedding.banks.tiled import TiledStack
 from recpod.embedding.optimizers import ROW_OPTIMIZERS
 from recpod.embedding.sharded import ShardedBackend
-from recpod.embedding.tiled import TiledStack
-from recpod.hardware.devices import SPLIT
 from recpod.ops.target import Target, targeting
 from recpod.schema import Feature, Table
 from samples import devices_of, many

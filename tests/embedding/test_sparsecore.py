@@ -18,11 +18,11 @@ from backends import (
 )
 from recpod import RecpodError, TrainingStoppedError
 from recpod.checks.on_devices import _sparse_core
+from recpod.distributed.devices import SPLIT
 from recpod.embedding.choice import find_backend
 from recpod.hardware.accelerators import find_accelerator
-from recpod.hardware.devices import SPLIT
 from recpod.hardware.settings import HardwareConfig
-from recpod.train import loop
+from recpod.training import loop
 from samples import devices_of, shop_rows, vector_of
 
 pytestmark = pytest.mark.devices
@@ -71,7 +71,7 @@ def test_the_doctor_passes_it_unless_it_is_wrong(kind, monkeypatch):
 
 @pytest.mark.parametrize("width", [20, 128, 256])
 def test_rows_are_written_and_read_by_line_or_by_number(kind, width):
-    from recpod.embedding.sparsecore_layout import CoreStack
+    from recpod.embedding.sparsecore.layout import CoreStack
 
     check_overwrite(CoreStack, width)
 

@@ -10,7 +10,7 @@ from clients import connect, infer
 from recpod import RecpodError
 from recpod.bundle import heldout
 from recpod.exports.measuring import histories_of as held_out_histories
-from recpod.scoring.selection import Choice
+from recpod.tasks.next_item.scoring.selection import Choice
 from samples import SMALL_HSTU, cycle_log, histories_of, shop_log, shop_rows
 
 

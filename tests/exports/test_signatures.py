@@ -7,8 +7,8 @@ import pytest
 
 import recpod
 from recpod import RecpodError
-from recpod.bundle.signature import Signature, incompatibility, signature_of
-from recpod.serve.backends.bundles import open_bundle
+from recpod.serving.backends.bundle import open_bundle
+from recpod.tasks.signature import Signature, incompatibility, signature_of
 from samples import shop_rows
 
 

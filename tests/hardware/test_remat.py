@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from compilers import imagined
 from recpod import RecpodError
-from recpod.hardware.devices import SPLIT
+from recpod.distributed.devices import SPLIT
 from recpod.hardware.jaxprs import activation_names, stages
 from recpod.hardware.remat import Remat
 

@@ -13,7 +13,7 @@ from recpod.hardware import compiler
 from recpod.hardware.accelerators import CHIPS, detect, find_accelerator
 from recpod.hardware.rules import RULES, choose
 from recpod.hardware.settings import HardwareConfig
-from recpod.train.fitting import check_batch
+from recpod.training.compiling import check_batch
 
 TRACER = "megascale_grpc_enable_xor_tracer"
 NAMES = [f"{chip.name}-{size}" for chip in CHIPS.values() for size in chip.sizes]

@@ -4,10 +4,10 @@ import optax
 import pytest
 from flax import nnx
 
-from recpod.data.packing import make_layout
-from recpod.models.dcnv2 import DCNv2, DCNv2Config
-from recpod.models.dlrm import DLRM, DLRMConfig
-from recpod.models.hstu import HSTU, HSTUConfig
+from recpod.data.events.packing import make_layout
+from recpod.models.sequence.hstu import HSTU, HSTUConfig
+from recpod.models.tabular.dcnv2 import DCNv2, DCNv2Config
+from recpod.models.tabular.dlrm import DLRM, DLRMConfig
 from recpod.models.weights import Blueprint, named_weights
 from recpod.ops.scores import softmax_loss
 

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 
 from recpod import RecpodError
-from recpod.data.packing import make_layout
-from recpod.ops import attention_gpu, attention_tpu
+from recpod.data.events.packing import make_layout
 from recpod.ops.attention import blockwise_attention, plain_attention, time_buckets
 from recpod.ops.attention_check import (
     largest_error,
@@ -18,7 +17,9 @@ from recpod.ops.attention_check import (
     with_gradients,
 )
 from recpod.ops.block import Weights, hstu_block
-from recpod.ops.noise import Dropout
+from recpod.ops.dropout import Dropout
+from recpod.ops.pallas import gpu as attention_gpu
+from recpod.ops.pallas import tpu as attention_tpu
 from recpod.ops.target import Target, targeting
 from samples import attention_cases
 

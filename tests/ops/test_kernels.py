@@ -12,8 +12,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from recpod.ops.dropout import Dropout
 from recpod.ops.interaction import interaction, plain_interaction
-from recpod.ops.noise import Dropout
 from recpod.ops.norms import layer_norm, unit
 from recpod.ops.scan import causal_convolution, selective_scan
 from recpod.ops.scores import Contest, total_softmax_loss

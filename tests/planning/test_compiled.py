@@ -9,18 +9,18 @@ import pytest
 
 from compilers import imagined, table_copies
 from recpod import RecpodError
+from recpod.distributed.devices import AXES, COPIED, SPLIT
 from recpod.embedding.backend import Start
 from recpod.errors import TooLargeError
 from recpod.hardware import compiler
 from recpod.hardware.accelerators import CHIPS, find_accelerator
-from recpod.hardware.devices import AXES, COPIED, SPLIT
 from recpod.hardware.rules import RULES, choose
 from recpod.hardware.settings import HardwareConfig
 from recpod.ops.attention import attention, plain_attention
 from recpod.ops.attention_check import made_up, with_gradients
 from recpod.ops.target import Target, targeting
 from recpod.planning import hlo
-from recpod.train.fitting import compile_step
+from recpod.training.compiling import compile_step
 
 pytestmark = pytest.mark.tpu
 TPUS = [f"{chip.name}-8" for chip in CHIPS.values() if chip.platform == "tpu"]

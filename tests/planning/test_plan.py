@@ -8,9 +8,9 @@ import recpod
 from recpod import RecpodError
 from recpod.cli.accelerators import _plan_lines
 from recpod.config import gather
-from recpod.hardware import imagined
+from recpod.hardware import virtual_devices as imagined
 from recpod.hardware.accelerators import find_accelerator
-from recpod.hardware.apart import run_apart
+from recpod.hardware.child_process import run_apart
 from recpod.planning import hlo
 from recpod.planning.launch import Request
 from recpod.planning.report import reports

@@ -13,7 +13,7 @@ import pytest
 import recpod
 from archives import TINY_DLRM, add_archive, each_release, recorded, unpack
 from clients import connect, infer, row_tensors, send
-from recpod.data.row_batches import RowBatches
+from recpod.tasks.rows.batches import RowBatches
 from samples import shop_rows
 from services import object_storage
 

@@ -11,19 +11,19 @@ import typer
 
 import recpod
 from recpod import api, plugins, pod, store
-from recpod.bundle.action_ranker import ActionRanker
-from recpod.bundle.ranker import Ranker
-from recpod.bundle.recommender import Recommender
 from recpod.cli.commands import app
-from recpod.data.settings import DataConfig, ItemsConfig
 from recpod.hardware.remat import Remat
 from recpod.hardware.settings import HardwareConfig
+from recpod.io.settings import DataConfig, ItemsConfig
 from recpod.layers import jax as jax_layers
 from recpod.models.registry import MODELS
-from recpod.serve import http
-from recpod.serve.server import Server
-from recpod.train.presets import PRESETS
-from recpod.train.settings import TrainConfig
+from recpod.serving.protocols.http import app as http
+from recpod.serving.server import Server
+from recpod.tasks.actions.ranker import ActionRanker
+from recpod.tasks.next_item.recommender import Recommender
+from recpod.tasks.rows.ranker import Ranker
+from recpod.training.settings import TrainConfig
+from recpod.workflows.presets import PRESETS
 
 FILE = Path(__file__).with_name("surface.txt")
 PAGE = Path(__file__).parents[2] / "docs/python.md"

@@ -10,7 +10,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
-from recpod.store import Store, Tiers, chain, disk_ledger
+from recpod.store import Store, Tiers, chain
+from recpod.store.ledgers import disk as disk_ledger
 from tables import EDGE_KEYS
 
 KEYS = np.array([*EDGE_KEYS, *range(10, 34)])

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from recpod import RecpodError
-from recpod.store import Store, disk_ledger, planning
+from recpod.store import Store
+from recpod.store.ledgers import disk as disk_ledger
+from recpod.store.tools import planning
 from services import python, run_python
 from tables import holds, made_up
 

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from recpod import RecpodError
-from recpod.store import Store, Tiers, hps, hps_fields, plan
-from recpod.store.folder import Folder
-from recpod.store.hps_config import read_config
+from recpod.store import Store, Tiers, plan
+from recpod.store.hps import fields as hps_fields
+from recpod.store.hps import opening as hps
+from recpod.store.hps.config import read_config
+from recpod.store.ledgers.folder import Folder
 from tables import holds, hps_config, hps_folder, hps_rocksdb, made_up, rocksdb_rows
 
 KEYS, VECTORS = made_up()

@@ -125,7 +125,7 @@ def test_messages_that_kafka_has_dropped_are_reported_as_a_gap(store, cluster):
 
 
 def test_a_broker_that_cannot_be_reached_is_an_error(store, monkeypatch):
-    monkeypatch.setattr("recpod.store.kafka.BROKER_SECONDS", 0.3)
+    monkeypatch.setattr("recpod.store.hps.kafka.BROKER_SECONDS", 0.3)
     with pytest.raises(RecpodError, match="did not answer"):
         store.follow(f"127.0.0.1:{free_port()}")
 

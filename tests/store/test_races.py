@@ -10,7 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from recpod.store import Store, Tiers, disk_ledger, keeper, rocks
+from recpod.store import Store, Tiers, keeper
+from recpod.store.ledgers import disk as disk_ledger
+from recpod.store.ledgers import rocks
 from services import eventually, python
 from tables import holds, made_up
 

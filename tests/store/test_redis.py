@@ -35,7 +35,7 @@ def write_as_hps(client, keys, vectors, partitions=5, tag="hps_et.m.t", key_type
 
 
 def test_the_partition_hash_gives_hps_values():
-    from recpod.store.redis_layout import partition_of
+    from recpod.store.redis.layout import partition_of
 
     known = {0: 0, 1: 0x0DADBFEEB7D64133, 12345: 0x47404863DC05E5DB, -1: 0xE398180ADC04D6FC}
     assert {key: hps_mix(key) for key in known} == known

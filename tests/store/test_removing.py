@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 from recpod import RecpodError
-from recpod.store import Store, Tiers, disk_ledger, hps, rocks, write_delta
+from recpod.store import Store, Tiers, write_delta
+from recpod.store.hps import opening as hps
+from recpod.store.ledgers import disk as disk_ledger
+from recpod.store.ledgers import rocks
 from tables import (
     holds,
     hps_config,

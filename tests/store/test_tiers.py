@@ -11,8 +11,8 @@ import pytest
 
 from recpod import RecpodError
 from recpod.store import Store, Tiers, plan
-from recpod.store.segment import shared_folder
-from recpod.store.slot_kernels import BUSY
+from recpod.store.kernels.slots import BUSY
+from recpod.store.tiers.segment import shared_folder
 from services import eventually, python, run_python
 from tables import holds, made_up
 

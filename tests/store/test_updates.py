@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from recpod import RecpodError
-from recpod.store import Store, Tiers, disk_ledger, write_delta
+from recpod.store import Store, Tiers, write_delta
+from recpod.store.ledgers import disk as disk_ledger
 from services import eventually, run_python
 from tables import holds, rocksdb_rows
 

@@ -14,9 +14,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from recpod.atomic import remove
 from recpod.errors import WriteError
-from recpod.storage.mirror import cache_folder
+from recpod.fs.atomic import remove
+from recpod.fs.mirror import cache_folder
 
 _WAIT_SECONDS = 3600
 _ROOT_LOCK, _HOLDERS = ".lock", "holders"

@@ -18,15 +18,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from recpod.atomic import write_json
 from recpod.bundle.cache import CachedFolder
 from recpod.errors import RecpodError, WriteError, quote
+from recpod.fs.atomic import write_json
+from recpod.fs.folder import MANIFEST
 from recpod.keys.index import KeyIndex
-from recpod.storage.folder import MANIFEST
-from recpod.store import memory
 from recpod.store.changes import Chunk
-from recpod.store.files import INDEX, KEYS, VECTORS, write_files
-from recpod.store.rows import Rows
+from recpod.store.ledgers.files import INDEX, KEYS, VECTORS, write_files
+from recpod.store.ledgers.rows import Rows
+from recpod.store.tiers import memory
 
 FILE, FORMAT = "delta.json", 1
 MOST_IN_A_ROW = 64

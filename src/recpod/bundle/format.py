@@ -13,20 +13,20 @@ import pyarrow as pa
 import pyarrow.parquet
 import safetensors.numpy
 
-from recpod.atomic import publishing
 from recpod.bundle import deltas
 from recpod.errors import RecpodError, quote
+from recpod.fs.atomic import publishing
+from recpod.fs.folder import DENSE, MANIFEST
 from recpod.keys.scheme import KEY_SCHEME
 from recpod.schema import MISSING, RESERVED_ROWS, UNKNOWN
-from recpod.storage.folder import DENSE, MANIFEST
 from recpod.store.chain import Chain
 from recpod.store.changes import Chunk
-from recpod.store.files import VECTORS, open_files, write_files
-from recpod.store.memory_ledger import FixedLedger
-from recpod.store.rows import Rows
+from recpod.store.ledgers.files import VECTORS, open_files, write_files
+from recpod.store.ledgers.memory import FixedLedger
+from recpod.store.ledgers.rows import Rows
+from recpod.store.settings import Tiers
 from recpod.store.spec import Spec
 from recpod.store.table import Table
-from recpod.store.tiers import Tiers
 
 FORMAT = 1
 RUN, METRICS, BUNDLE = "run.json", "metrics.json", "bundle"

@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from recpod.atomic import publishing
-from recpod.data.events import EventLog
-from recpod.data.frame import Frame
-from recpod.data.roles import Roles
-from recpod.data.rows import Cells, LabelledRows, without_empty_rows
+from recpod.data.events.log import EventLog
+from recpod.data.rows.labelled import Cells, LabelledRows, without_empty_rows
 from recpod.data.shuffling import shuffle
-from recpod.data.values import to_bags, to_ids
 from recpod.errors import RecpodError
+from recpod.fs.atomic import publishing
+from recpod.io.cells.values import to_bags, to_ids
+from recpod.io.frame import Frame
+from recpod.io.roles import Roles
 
 FILE, LABEL, TARGET = "heldout.parquet", "recpod_label", "recpod_target"
 MOST_ROWS, MOST_HISTORIES, _MOST_EVENTS = 20_000, 5000, 1 << 21

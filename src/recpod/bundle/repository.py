@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recpod.atomic import json_bytes, sync, sync_all
 from recpod.bundle.format import MANIFEST
 from recpod.errors import RecpodError, WriteError, quote
-from recpod.storage.drafts import held_draft
-from recpod.storage.folder import Folder, ObjectFolder, open_folder
-from recpod.storage.versions import NUMBER, upload_version
+from recpod.fs.atomic import json_bytes, sync, sync_all
+from recpod.fs.drafts import held_draft
+from recpod.fs.folder import Folder, ObjectFolder, open_folder
+from recpod.fs.versions import NUMBER, upload_version
 
 CONFIG, STATE, STATE_FORMAT = "config.pbtxt", "serving.json", 1
 ONNX = "model.onnx"

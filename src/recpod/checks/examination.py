@@ -7,7 +7,7 @@ from typing import Any
 
 from recpod.checks import machine
 from recpod.checks.finding import Finding
-from recpod.hardware.apart import run_apart
+from recpod.hardware.child_process import run_apart
 
 log = logging.getLogger(__name__)
 

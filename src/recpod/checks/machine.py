@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from recpod.checks.finding import Finding
-from recpod.hardware.imagined import missing_extra
+from recpod.hardware.virtual_devices import missing_extra
 
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")

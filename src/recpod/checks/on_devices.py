@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from recpod.checks.finding import Finding
+from recpod.distributed import startup
+from recpod.distributed.check import check_sum
+from recpod.distributed.devices import COPIED, SPLIT, Devices
 from recpod.embedding.choice import find_backend, sparse_core_obstacle
 from recpod.errors import RecpodError
-from recpod.hardware import startup
-from recpod.hardware.check import check_sum
-from recpod.hardware.devices import COPIED, SPLIT, Devices
 from recpod.hardware.rules import choose
 from recpod.hardware.settings import HardwareConfig
 from recpod.ops.attention_check import verify_kernel

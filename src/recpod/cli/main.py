@@ -5,8 +5,8 @@ import resource
 import sys
 
 from recpod.cli.commands import app
+from recpod.distributed.job import stopped_status
 from recpod.errors import RecpodError, TrainingDivergedError, TrainingStoppedError
-from recpod.hardware.job import stopped_status
 from recpod.messages import printable
 
 

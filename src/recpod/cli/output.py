@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from recpod.evaluation.report import wording
 from recpod.messages import printable
-from recpod.reporting import wording
 
 
 def show(result: Any, lines: Callable[[Any], Iterable[str]], as_json: bool) -> None:

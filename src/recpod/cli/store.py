@@ -40,8 +40,10 @@ def _opened(
     location: str, tiers: Any, warm: bool = True, discard_updates: bool = False
 ) -> Iterator[Any]:
     """A config is imported if need be. Without `warm`, it gets no tier that is this process's."""
-    from recpod.store import Store, Tiers, hps, planning
-    from recpod.store.tiers import is_redis, lasting
+    from recpod.store import Store, Tiers
+    from recpod.store.hps import opening as hps
+    from recpod.store.settings import is_redis, lasting
+    from recpod.store.tools import planning
 
     with speaking():
         if is_redis(location):
@@ -120,7 +122,7 @@ def info(
     as_json: options.Json = False,
 ) -> None:
     """A dry run: list the tables, and the memory that opening them would take."""
-    from recpod.store import planning
+    from recpod.store.tools import planning
 
     with speaking():
         planned = planning.plan(location, tiers_of(cache, ram, ram_size), keys=keys)
@@ -217,7 +219,9 @@ def remove(
     ram: Ram = None,
 ) -> None:
     """Delete tables from a store, and from its Redis."""
-    from recpod.store import Store, hps, planning
+    from recpod.store import Store
+    from recpod.store.hps import opening as hps
+    from recpod.store.tools import planning
 
     with speaking():
         store = (
@@ -245,7 +249,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time lookups of a table's own keys through these tiers."""
-    from recpod.store.bench import measure
+    from recpod.store.tools.bench import measure
 
     with _opened(location, tiers_of(cache, ram, ram_size)) as store:
         result = measure(store.table(name), keys, calls, threads, distribution)

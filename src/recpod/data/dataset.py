@@ -7,17 +7,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from recpod.data import prepared, rejects, sources
-from recpod.data.event_reading import read_events
-from recpod.data.events import EventLog
-from recpod.data.frame import Frame, Reject
+from recpod.data import prepared
+from recpod.data.events.log import EventLog
+from recpod.data.events.reading import read_events
 from recpod.data.items import ItemFile
-from recpod.data.roles import Kind, Roles, assign_roles, find_column
-from recpod.data.rows import LabelledRows, read_rows
-from recpod.data.settings import DataConfig
-from recpod.data.shaping import filtered
-from recpod.data.spellings import Spellings, learn_spellings
+from recpod.data.rows.labelled import LabelledRows, read_rows
 from recpod.errors import RecpodError
+from recpod.io import rejects, sources
+from recpod.io.cells.id_normalization import Spellings, learn_spellings
+from recpod.io.filters import filtered
+from recpod.io.frame import Frame, Reject
+from recpod.io.roles import Kind, Roles, assign_roles, find_column
+from recpod.io.settings import DataConfig
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from recpod.data.spool import parts, slices
+from recpod.io.spool import parts, slices
 from recpod.keys.ids import keys_of
 
 Column: TypeAlias = np.ndarray | pa.Array | None

@@ -9,14 +9,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpod.data import names, rejects, sources
 from recpod.data.fingerprint import fingerprint
-from recpod.data.frame import Column, Frame
-from recpod.data.roles import Roles, feature_kind, find_column, flagged
-from recpod.data.settings import ItemsConfig
-from recpod.data.shaping import filtered
-from recpod.data.values import looks_numeric, mask, matches, to_bags, to_ids, to_numbers, to_text
 from recpod.errors import RecpodError, quote
+from recpod.io import column_names as names
+from recpod.io import rejects, sources
+from recpod.io.cells.values import (
+    looks_numeric,
+    mask,
+    matches,
+    to_bags,
+    to_ids,
+    to_numbers,
+    to_text,
+)
+from recpod.io.filters import filtered
+from recpod.io.frame import Column, Frame
+from recpod.io.roles import Roles, feature_kind, find_column, flagged
+from recpod.io.settings import ItemsConfig
 from recpod.keys.ids import check_no_collision, keys_of, mix
 from recpod.keys.index import KeyIndex
 

@@ -12,16 +12,16 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from recpod.config import build
-from recpod.data import rejects, spool
-from recpod.data.events import EventLog
-from recpod.data.files import PREPARED as MANIFEST
+from recpod.data.events.log import EventLog
 from recpod.data.fingerprint import fingerprint
-from recpod.data.frame import Reject
-from recpod.data.roles import Roles
-from recpod.data.rows import Cells, Features, LabelledRows
-from recpod.data.settings import AFTER_READING, DataConfig
-from recpod.data.spellings import Spellings
+from recpod.data.rows.labelled import Cells, Features, LabelledRows
 from recpod.errors import RecpodError
+from recpod.io import rejects, spool
+from recpod.io.cells.id_normalization import Spellings
+from recpod.io.frame import Reject
+from recpod.io.readers.files import PREPARED as MANIFEST
+from recpod.io.roles import Roles
+from recpod.io.settings import AFTER_READING, DataConfig
 from recpod.keys.mapped import fetch_ahead, release
 from recpod.keys.scheme import KEY_SCHEME
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from recpod.data import spool
-from recpod.data.events import EventLog
-from recpod.data.rows import LabelledRows
-from recpod.data.settings import DataConfig
-from recpod.data.times import isoformat
+from recpod.data.events.log import EventLog
+from recpod.data.rows.labelled import LabelledRows
 from recpod.errors import RecpodError
+from recpod.io import spool
+from recpod.io.cells.times import isoformat
+from recpod.io.settings import DataConfig
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def find_backend(
             "SparseCore splits every table by rows, so it takes no hardware.placement."
         )
     import_extra("jax_tpu_embedding", "tpu")
-    from recpod.embedding.sparsecore import SparseCoreBackend
+    from recpod.embedding.sparsecore.backend import SparseCoreBackend
 
     return SparseCoreBackend
 

@@ -9,19 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from recpod.distributed.devices import AXES, Devices
 from recpod.embedding.backend import Rows, Start
-from recpod.embedding.bank import Bank
-from recpod.embedding.banks import Banks, stack_tables
+from recpod.embedding.banks.bank import Bank
+from recpod.embedding.banks.base import Banks, stack_tables
+from recpod.embedding.banks.stack import NO_ROW, Stack, State, in_chunks
+from recpod.embedding.banks.window import Window, check_room
 from recpod.embedding.optimizers import OptimizerName
 from recpod.embedding.plan import Load, make_plan
-from recpod.embedding.stack import NO_ROW, Stack, State, in_chunks
-from recpod.embedding.window import Window, check_room
 from recpod.errors import RecpodError
-from recpod.hardware.devices import AXES, Devices
 from recpod.hardware.settings import HardwareConfig
 from recpod.keys.index import distinct
 from recpod.messages import size_text
-from recpod.ops import noise
+from recpod.ops import dropout as noise
 from recpod.ops.pooling import pool, pooling_weights
 from recpod.ops.sums import Terms, sum_at
 from recpod.schema import PADDING, Feature, Table

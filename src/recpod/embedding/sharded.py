@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from recpod.distributed.devices import AXES, Devices
 from recpod.embedding.backend import Rows, Start
-from recpod.embedding.bank import EVERY_DEVICE, Bank
-from recpod.embedding.banks import Banks, stack_tables
-from recpod.embedding.exchange import Route, deliver, fetch
+from recpod.embedding.banks.bank import EVERY_DEVICE, Bank
+from recpod.embedding.banks.base import Banks, stack_tables
+from recpod.embedding.banks.exchange import Route, deliver, fetch
+from recpod.embedding.banks.stack import NO_ROW, Stack, State, in_chunks, take
+from recpod.embedding.banks.tiled import TiledStack
 from recpod.embedding.optimizers import OptimizerName
 from recpod.embedding.plan import Load, make_plan
-from recpod.embedding.stack import NO_ROW, Stack, State, in_chunks, take
-from recpod.embedding.tiled import TiledStack
-from recpod.hardware.devices import AXES, Devices
 from recpod.hardware.settings import HardwareConfig
 from recpod.keys.index import distinct
 from recpod.messages import size_text

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from recpod.bundle.loading import load
-from recpod.bundle.ranker import Ranker
-from recpod.bundle.recommender import Recommender
 from recpod.exports.onnx_graph import to_onnx
 from recpod.ops.target import PORTABLE, targeting
 from recpod.schema import Layout, Repeats
-from recpod.scoring.sequence import score_items
-from recpod.serve import model_config
-from recpod.serve.backends.onnx import OnnxBackend
-from recpod.serve.backends.ranking import MAX_ROWS
-from recpod.serve.backends.sequence import NO_SCORE
+from recpod.serving import model_config
+from recpod.serving.backends.onnx import OnnxBackend
+from recpod.tasks.next_item.predictor import NO_SCORE
+from recpod.tasks.next_item.recommender import Recommender
+from recpod.tasks.next_item.scoring.scorer import score_items
+from recpod.tasks.registry import load
+from recpod.tasks.rows.predictor import MAX_ROWS
+from recpod.tasks.rows.ranker import Ranker
 
 
 def write_dense(bundle: Path, draft: Path, config: Any) -> Any:

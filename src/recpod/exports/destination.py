@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from recpod.bundle import repository
-from recpod.bundle.signature import Signature, incompatibility, parse_signature
 from recpod.errors import RecpodError, import_extra, quote
-from recpod.serve import model_config
-from recpod.serve.tensors import Spec
-from recpod.storage.folder import DENSE, MANIFEST, Folder
-from recpod.storage.versions import NUMBER
+from recpod.fs.folder import DENSE, MANIFEST, Folder
+from recpod.fs.versions import NUMBER
+from recpod.inference.tensors import Spec
+from recpod.serving import model_config
+from recpod.tasks.signature import Signature, incompatibility, parse_signature
 
 _FORCE = "Choose another --name, or give --force if all its callers are ready for the change."
 

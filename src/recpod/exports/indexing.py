@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from recpod.bundle.format import INDEX, Bundle, write_manifest
-from recpod.bundle.recommender import Recommender
-from recpod.data.histories import Histories
+from recpod.data.events.histories import Histories
 from recpod.errors import RecpodError
+from recpod.evaluation.metrics.ranks import CUTOFF
 from recpod.exports import measuring
-from recpod.metrics.ranks import CUTOFF
-from recpod.scoring.search import Effort, ItemIndex
-from recpod.scoring.sequence import SequenceScorer
+from recpod.tasks.next_item.recommender import Recommender
+from recpod.tasks.next_item.scoring.scorer import SequenceScorer
+from recpod.tasks.next_item.scoring.search import Effort, ItemIndex
 
 log = logging.getLogger(__name__)
 AIM, LOWEST_RECALL = 0.98, 0.9

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from recpod.bundle import heldout
-from recpod.bundle.ranker import Ranker
-from recpod.bundle.recommender import Recommender
-from recpod.data.histories import Histories
-from recpod.metrics.clicks import click_metrics
-from recpod.metrics.ranks import CUTOFF, MISS, rank_metrics
-from recpod.scoring.packed import Packed
+from recpod.data.events.histories import Histories
+from recpod.evaluation.metrics.clicks import click_metrics
+from recpod.evaluation.metrics.ranks import CUTOFF, MISS, rank_metrics
+from recpod.tasks.next_item.recommender import Recommender
+from recpod.tasks.rows.packed import Packed
+from recpod.tasks.rows.ranker import Ranker
 
 _TIMED_CALLS = 200
 

@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from recpod.bundle.format import ROW_FILES, Bundle, write_manifest
-from recpod.bundle.loading import load
 from recpod.exports import measuring
 from recpod.store.spec import Spec
+from recpod.tasks.registry import load
 
 log = logging.getLogger(__name__)
 

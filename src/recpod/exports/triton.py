@@ -5,8 +5,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from recpod.serve import model_config
-from recpod.serve.backends.bundles import open_bundle
+from recpod.serving import model_config
+from recpod.serving.backends.bundle import open_bundle
 
 
 def add_model_file(draft: Path, config: Any) -> Any:

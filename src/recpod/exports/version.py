@@ -7,14 +7,14 @@ from typing import Any
 
 from recpod.bundle import heldout, repository
 from recpod.bundle.format import MANIFEST, Bundle, find_bundle
-from recpod.bundle.signature import FORCED, Signature, mark_forced, signature_of
 from recpod.errors import RecpodError, import_extra, quote, suggest
 from recpod.exports import destination
 from recpod.exports.changes import write_delta
-from recpod.serve.model_config import ModelConfig
-from recpod.storage.folder import Folder, open_folder
-from recpod.storage.mirror import mirror
-from recpod.storage.objects import Url
+from recpod.fs.folder import Folder, open_folder
+from recpod.fs.mirror import mirror
+from recpod.fs.objects import Url
+from recpod.serving.model_config import ModelConfig
+from recpod.tasks.signature import FORCED, Signature, mark_forced, signature_of
 
 log = logging.getLogger(__name__)
 BACKENDS = {"recpod": "recpod", "triton": "python", "onnx": "onnxruntime"}
@@ -116,7 +116,7 @@ def _check_index(manifest: dict[str, Any], index: bool) -> None:
         if items >= _MANY_ITEMS and "index" not in manifest:
             log.info(f"Each request will score all {items:,} items. --index makes that faster.")
         return
-    from recpod.scoring.search import FEWEST_ITEMS
+    from recpod.tasks.next_item.scoring.search import FEWEST_ITEMS
 
     import_extra("faiss", "index")
     if items < FEWEST_ITEMS:

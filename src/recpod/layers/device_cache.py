@@ -11,12 +11,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from recpod.keys.buckets import frozen
 from recpod.keys.index import distinct
-from recpod.store import Table, kernels
+from recpod.store import Table
 from recpod.store.changes import Mark
-from recpod.store.ledger import Ledger
+from recpod.store.kernels import lookup as kernels
+from recpod.store.ledgers.base import Ledger
 from recpod.store.locks import Mutex
-from recpod.store.slots import Slots
-from recpod.store.tiers import Size, rows_within
+from recpod.store.settings import Size, rows_within
+from recpod.store.tiers.slots import Slots
 
 _AXIS, _WARM_BYTES = "rows", 1 << 24
 

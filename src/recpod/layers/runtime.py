@@ -10,11 +10,12 @@ import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.messages import speaking
-from recpod.store import Store, Table, hps
-from recpod.store.hps_config import Config, TableConfig, read_config
-from recpod.store.kernels import COMBINERS
+from recpod.store import Store, Table
+from recpod.store.hps import opening as hps
+from recpod.store.hps.config import Config, TableConfig, read_config
+from recpod.store.kernels.lookup import COMBINERS
 from recpod.store.locks import Mutex
-from recpod.store.planning import is_config
+from recpod.store.tools.planning import is_config
 
 log = logging.getLogger(__name__)
 _OPENING_SECONDS = 3600.0

@@ -14,15 +14,15 @@ from typing import Any, Literal
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.models.base import RankingModel
-from recpod.models.bert4rec import BERT4Rec, BERT4RecConfig
-from recpod.models.dcnv2 import DCNv2, DCNv2Config
-from recpod.models.dlrm import DLRM, DLRMConfig
-from recpod.models.encoder import Encoder, EncoderConfig
-from recpod.models.hstu import HSTU, HSTUConfig
-from recpod.models.hstu_rank import HSTURank, HSTURankConfig
-from recpod.models.mamba4rec import Mamba4Rec, Mamba4RecConfig
-from recpod.models.popularity import Popularity, PopularityConfig
-from recpod.models.sasrec import SASRec, SASRecConfig
+from recpod.models.counting.popularity import Popularity, PopularityConfig
+from recpod.models.sequence.bert4rec import BERT4Rec, BERT4RecConfig
+from recpod.models.sequence.encoder import Encoder, EncoderConfig
+from recpod.models.sequence.hstu import HSTU, HSTUConfig
+from recpod.models.sequence.hstu_rank import HSTURank, HSTURankConfig
+from recpod.models.sequence.mamba4rec import Mamba4Rec, Mamba4RecConfig
+from recpod.models.sequence.sasrec import SASRec, SASRecConfig
+from recpod.models.tabular.dcnv2 import DCNv2, DCNv2Config
+from recpod.models.tabular.dlrm import DLRM, DLRMConfig
 
 PLUGINS = "RECPOD_PLUGINS"
 """The variable that lists the files or modules to import. A run or a bundle holds only a name, so

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from recpod.ops import target
-from recpod.ops.attention_tiles import buckets_of, pad
+from recpod.ops.pallas.tiles import buckets_of, pad
 from recpod.schema import Layout
 
 _QUERIES = 128
@@ -33,7 +33,7 @@ def attention(
     if way != "kernel":
         plain = plain_attention if way == "plain" else blockwise_attention
         return plain(q, k, v, *biases, layout)
-    kernels = importlib.import_module(f"recpod.ops.attention_{platform}")  # Pallas is slow to load
+    kernels = importlib.import_module(f"recpod.ops.pallas.{platform}")  # Pallas is slow to load
     return kernels.attention(q, k, v, *biases, layout, interpret=interpret)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from recpod.errors import RecpodError, quote
 from recpod.ops.attention import attention, plain_attention
 from recpod.ops.block import Weights, hstu_block
-from recpod.ops.noise import Dropout
+from recpod.ops.dropout import Dropout
 from recpod.ops.target import PORTABLE, Target, targeting
 from recpod.schema import LOW_SECONDS, UNTIMED_BUCKET, Layout
 

@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from recpod.ops import block_cpu, cpu, noise, target
+from recpod.ops import dropout as noise
+from recpod.ops import target
 from recpod.ops.attention import attention
+from recpod.ops.cpu import block as block_cpu
+from recpod.ops.cpu import calling as cpu
 from recpod.ops.norms import layer_norm
 from recpod.schema import Layout
 

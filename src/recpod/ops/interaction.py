@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from recpod.ops import cpu, interaction_cpu, target
+from recpod.ops import target
+from recpod.ops.cpu import calling as cpu
+from recpod.ops.cpu import interaction as interaction_cpu
 
 
 def plain_interaction(vectors: jax.Array) -> jax.Array:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from recpod.ops import cpu, norms_cpu, target
+from recpod.ops import target
+from recpod.ops.cpu import calling as cpu
+from recpod.ops.cpu import norms as norms_cpu
 
 
 class _Norm(NamedTuple):

@@ -5,7 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from recpod.ops import cpu, scan_cpu, target
+from recpod.ops import target
+from recpod.ops.cpu import calling as cpu
+from recpod.ops.cpu import scan as scan_cpu
 
 
 def causal_convolution(x: jax.Array, taps: jax.Array, positions: jax.Array) -> jax.Array:

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from recpod.ops import cpu, softmax_cpu, target
+from recpod.ops import target
+from recpod.ops.cpu import calling as cpu
+from recpod.ops.cpu import softmax as softmax_cpu
 from recpod.schema import LOG_STEPS, Repeats
 
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from recpod.keys import index
-from recpod.ops import cpu, target
+from recpod.ops import target
+from recpod.ops.cpu import calling as cpu
 
 NOTHING = np.iinfo(np.int32).max
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from recpod.config import Sections
 from recpod.errors import RecpodError
 from recpod.hardware.accelerators import find_accelerator
-from recpod.hardware.apart import run_apart
-from recpod.hardware.imagined import compiling_environment
+from recpod.hardware.child_process import run_apart
+from recpod.hardware.virtual_devices import compiling_environment
 
 log = logging.getLogger(__name__)
 

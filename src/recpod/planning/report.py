@@ -6,22 +6,22 @@ from typing import Any
 
 import jax
 
-from recpod.embedding.banks import stack_tables
+from recpod.distributed.devices import Devices
+from recpod.embedding.banks.base import stack_tables
 from recpod.embedding.choice import find_backend
 from recpod.errors import RecpodError, TooLargeError
 from recpod.hardware import compiler
 from recpod.hardware.accelerators import Accelerator
-from recpod.hardware.devices import Devices
-from recpod.hardware.imagined import check_compiler, imagined_devices
 from recpod.hardware.jaxprs import activation_names, product_flops
 from recpod.hardware.rules import choose
+from recpod.hardware.virtual_devices import check_compiler, imagined_devices
 from recpod.messages import size_text
 from recpod.planning import hlo
 from recpod.planning.launch import Request
 from recpod.planning.workload import Workload, make_workload
-from recpod.train.fitting import check_batch, device_bytes
-from recpod.train.run import hardware_settings
-from recpod.train.step import Stepper
+from recpod.training.compiling import check_batch, device_bytes
+from recpod.training.step import Stepper
+from recpod.workflows.train import hardware_settings
 
 _TRIES = 3
 """Larger accelerators that are compiled for, in search of one that fits."""

@@ -9,11 +9,11 @@ from recpod.config import Sections, gather
 from recpod.errors import RecpodError
 from recpod.planning.launch import Request
 from recpod.schema import RESERVED_ROWS
-from recpod.train import presets
-from recpod.train.feed import Batches
-from recpod.train.settings import TrainConfig
-from recpod.train.step import Objective
-from recpod.train.tasks import prepare
+from recpod.training.feed import Batches
+from recpod.training.settings import TrainConfig
+from recpod.training.step import Objective
+from recpod.workflows import presets
+from recpod.workflows.job import prepare
 
 _LEAST_TARGETS = 512
 _BATCHES = 3

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from recpod.distributed.handshake import new_secret
+from recpod.distributed.job import LOST
 from recpod.errors import RecpodError, quote
 from recpod.hardware.accelerators import CHIPS
-from recpod.hardware.handshake import new_secret
-from recpod.hardware.job import LOST
 
 _PORT = 8470
 _COMMON = {"RECPOD_JOIN_SECONDS": "900", "RECPOD_RESTARTABLE": "1", "PYTHONUNBUFFERED": "1"}

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from recpod.distributed.handshake import new_secret
+from recpod.distributed.job import LOST, Job, host_and_port
 from recpod.errors import RecpodError
-from recpod.hardware.handshake import new_secret
-from recpod.hardware.job import LOST, Job, host_and_port
 from recpod.pod.hosts import Host
 from recpod.pod.links import Links, Reply, raise_any
 

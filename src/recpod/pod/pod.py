@@ -149,7 +149,7 @@ class Pod:
             else:
                 said.setdefault(rank, []).extend(lines.splitlines())
 
-        command = ["-m", "recpod.hardware.check"]
+        command = ["-m", "recpod.distributed.check"]
         with speaking():
             if self._launch(command, True, timeout=_CHECK_SECONDS, together=True).run(collect):
                 last = {lines[-1]: rank for rank, lines in sorted(said.items(), reverse=True)}

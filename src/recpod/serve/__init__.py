@@ -1,1 +1,1 @@
-"""The server: the Open Inference Protocol over HTTP and gRPC, and plain JSON."""
+"""Only `piped`, which exported Triton models run by this name. The server is in `serving`."""

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from recpod.errors import RecpodError
-from recpod.serve import tuning
-from recpod.serve.backends.base import Backend
-from recpod.serve.tensors import Tensors
+from recpod.inference.tensors import Tensors
+from recpod.serving.backends.base import Backend
+from recpod.serving.runtime import tuning
 
 
 def main(exchange: str, bundle: str) -> None:
@@ -27,8 +27,8 @@ def main(exchange: str, bundle: str) -> None:
         replies.flush()
 
     tuning.tune_process()
-    from recpod.serve.backends.bundles import open_bundle
-    from recpod.serve.copies import copy_bundle
+    from recpod.serving.backends.bundle import open_bundle
+    from recpod.serving.control.copies import copy_bundle
 
     try:
         if exchange != "1":

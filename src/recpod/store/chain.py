@@ -14,18 +14,18 @@ import numpy as np
 from recpod.errors import RecpodError
 from recpod.keys.buckets import frozen
 from recpod.keys.index import distinct
-from recpod.store import kernels
-from recpod.store.arrangement import arrange
 from recpod.store.changes import NO_KEYS
 from recpod.store.counters import TierCounts
 from recpod.store.keeper import Keeper
-from recpod.store.layered import Direct
-from recpod.store.ledger import WRITER_PATIENCE, Closed, Ledger, MovedError, RemovedError
+from recpod.store.kernels import lookup as kernels
+from recpod.store.ledgers.base import WRITER_PATIENCE, Closed, Ledger, MovedError, RemovedError
+from recpod.store.ledgers.layered import Direct
+from recpod.store.ledgers.rows import NO_INDEX, NO_ROWS
 from recpod.store.locks import BusyError, Gate, Mutex
-from recpod.store.rows import NO_INDEX, NO_ROWS
+from recpod.store.settings import Tiers, is_redis
 from recpod.store.spec import DTYPES
-from recpod.store.tier import HIT, MISSED, STALE, Tier
-from recpod.store.tiers import Tiers, is_redis
+from recpod.store.tiers.arrangement import arrange
+from recpod.store.tiers.base import HIT, MISSED, STALE, Tier
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

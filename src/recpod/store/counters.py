@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from recpod.store.tier import OUTCOMES
+from recpod.store.tiers.base import OUTCOMES
 
 
 class TierCounts:

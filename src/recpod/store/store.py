@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from recpod.errors import RecpodError, import_extra, quote, suggest
 from recpod.store import updates
 from recpod.store.arguments import as_keys
-from recpod.store.arrangement import check_without_disk
-from recpod.store.catalogue import Catalogue
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS
-from recpod.store.delta import Delta, check_deltas, deltas_in
-from recpod.store.disk_ledger import DiskLedger
-from recpod.store.folder import Folder, Generation
-from recpod.store.importing import open_source
-from recpod.store.ledger import WRITER_PATIENCE, Ledger, RemovedError
+from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger, RemovedError
+from recpod.store.ledgers.catalogue import Catalogue
+from recpod.store.ledgers.disk import DiskLedger
+from recpod.store.ledgers.folder import Folder, Generation
+from recpod.store.ledgers.memory import MemoryLedger
 from recpod.store.locks import Mutex
-from recpod.store.memory_ledger import MemoryLedger
-from recpod.store.sources import Source
+from recpod.store.settings import Tiers, is_redis, lasting
 from recpod.store.spec import Dtype, Spec, split_name
 from recpod.store.table import Table
-from recpod.store.tiers import Tiers, is_redis, lasting
+from recpod.store.tiers.arrangement import check_without_disk
+from recpod.store.tools.delta import Delta, check_deltas, deltas_in
+from recpod.store.tools.importing import open_source
+from recpod.store.tools.sources import Source
 
 if TYPE_CHECKING:
-    from recpod.store.kafka import Feed
+    from recpod.store.hps.kafka import Feed
 
 PathLike = str | os.PathLike[str]
 DISKS = ("files", "rocksdb")
@@ -57,7 +57,7 @@ class Store:
     @classmethod
     def from_hps(cls, config: PathLike | Mapping[str, Any]) -> "Store":
         """The tables of an HPS `ps_config`, imported if need be, warm, and following its Kafka."""
-        from recpod.store import hps
+        from recpod.store.hps import opening as hps
 
         return hps.open_config(config)
 
@@ -72,7 +72,7 @@ class Store:
         if self.catalogue:
             return self.catalogue.names()
         if is_redis(self.tiers.ram):
-            from recpod.store.redis_ledger import tables_in
+            from recpod.store.redis.ledger import tables_in
 
             return tables_in(self.tiers)
         return sorted(name for name, table in list(self._open.items()) if not table.chain.closed)
@@ -179,7 +179,7 @@ class Store:
 
         A torn message or a gap stops the feed, unless `skip_bad`. `options` go to librdkafka.
         """
-        from recpod.store.kafka import Feed
+        from recpod.store.hps.kafka import Feed
 
         feed = Feed(
             self, brokers, [tables] if isinstance(tables, str) else tables, skip_bad, options
@@ -212,7 +212,7 @@ class Store:
     def _ledger(self, name: str) -> Ledger:
         split_name(name)
         if self.catalogue is None and is_redis(self.tiers.ram):
-            from recpod.store.redis_ledger import RedisLedger
+            from recpod.store.redis.ledger import RedisLedger
 
             return RedisLedger(name, self.tiers)
         if self.catalogue is None or not self.catalogue.has(name):

@@ -10,11 +10,12 @@ import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.keys.buckets import frozen
-from recpod.store import arguments, kernels, updates
+from recpod.store import arguments, updates
 from recpod.store.arguments import INT64
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS
-from recpod.store.kernels import COMBINERS
+from recpod.store.kernels import lookup as kernels
+from recpod.store.kernels.lookup import COMBINERS
 from recpod.store.locks import PATIENCE
 
 MOST_PREFETCHES = 16

@@ -10,10 +10,10 @@ from recpod.keys.index import first_repeat
 from recpod.store.arguments import as_keys, as_vectors, as_version
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS, Update
-from recpod.store.dumps import from_dump
-from recpod.store.ledger import Ledger
-from recpod.store.sources import Source
+from recpod.store.ledgers.base import Ledger
 from recpod.store.spec import Spec
+from recpod.store.tools.dumps import from_dump
+from recpod.store.tools.sources import Source
 
 MOST_BYTES = 1 << 30
 

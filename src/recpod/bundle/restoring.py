@@ -1,0 +1,40 @@
+"""What every loaded bundle has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from recpod.bundle.format import Bundle
+from recpod.config import build, gather
+from recpod.errors import RecpodError
+from recpod.io.roles import Roles
+from recpod.io.settings import DataConfig
+from recpod.models.registry import find_model
+from recpod.models.weights import Blueprint
+
+UNDATED = {"since": None, "until": None}
+
+
+def restore(bundle: Bundle, *sizes: int) -> Any:
+    """The bundle's model with its dense weights."""
+    entry = find_model(bundle.manifest["model"])
+    config: Any = build(entry.config, bundle.manifest["config"], "model")
+    try:
+        return Blueprint(lambda rngs: entry.create(config, *sizes, rngs)).fill(bundle.dense())
+    except ValueError as error:
+        raise bundle.damaged(str(error)) from None
+
+
+def stored_roles(bundle: Bundle) -> Roles:
+    return build(Roles, bundle.manifest["columns"], "columns")
+
+
+def reading_config(bundle: Bundle, settings: Mapping[str, Any] | None) -> DataConfig:
+    """The `data.` settings of training, with any that a new file needs laid over them.
+
+    Its dates are left out, since other data is mostly later.
+    """
+    sections = gather(None, settings or {})
+    for section, values in sections.items():
+        if values and section != "data":
+            raise RecpodError(f"A trained model takes only data. settings, not {section}.")
+    return build(DataConfig, bundle.manifest["data"] | UNDATED | sections["data"], "data")

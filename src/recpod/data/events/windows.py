@@ -1,0 +1,82 @@
+"""Which events fill each step's rows. That depends on the data, the seed and the step alone."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from recpod.data.events.packing import Packing, cut_windows, shorten
+
+HIDDEN_TIMES = 0.05
+"""The share of windows trained without times, and again of single requests without theirs, so
+that the model also answers callers who send neither."""
+
+
+class Chance(NamedTuple):
+    """A step's random numbers for a `share` of its rows, which are those of the whole batch."""
+
+    random: np.random.Generator
+    rows: int
+    share: range
+
+    def uniform(self, columns: int) -> np.ndarray:
+        advance = self.random.bit_generator.advance  # type: ignore[attr-defined]
+        advance(self.share.start * columns)
+        drawn = self.random.random((len(self.share), columns))
+        advance((self.rows - self.share.stop) * columns)
+        return drawn
+
+    def shown_times(self, positions: np.ndarray) -> np.ndarray:
+        length = positions.shape[1]
+        by_window = np.take_along_axis(self.uniform(length), np.arange(length) - positions, 1)
+        return (by_window >= HIDDEN_TIMES) & (self.uniform(length) >= HIDDEN_TIMES)
+
+    def seeds(self) -> np.ndarray:
+        """For dropout."""
+        drawn = self.random.integers(0, 2**32, self.rows, np.uint32)
+        return drawn[self.share.start : self.share.stop]
+
+
+class Windows:
+    """Spans of events, which each epoch cuts, packs and shuffles anew.
+
+    The epochs' rows form one stream, and step `s` takes the `s`-th run of `rows` from it.
+    """
+
+    def __init__(
+        self,
+        firsts: np.ndarray,
+        lengths: np.ndarray,
+        length: int,
+        batch_size: int,
+        seed: int,
+        alpha: float | None,
+    ) -> None:
+        """`alpha` is for `shorten`."""
+        self._spans, self._length, self._seed, self._alpha = (firsts, lengths), length, seed, alpha
+        self._epoch = functools.lru_cache(2)(self._plan_epoch)
+        self._first_rows = [0, len(self._epoch(0)[0])]  # of each epoch planned so far
+        self.rows = min(max(round(batch_size / length), 1), self._first_rows[1])
+        self.steps_per_epoch = -(-self._first_rows[1] // self.rows)
+
+    def take(self, step: int, share: range | None) -> tuple[np.ndarray, np.ndarray, Chance]:
+        """Each slot's event, which is -1 for padding, and its position in its window."""
+        share, firsts = share or range(self.rows), self._first_rows
+        wanted = step * self.rows + np.arange(share.start, share.stop)
+        while firsts[-1] <= wanted[-1]:
+            firsts.append(firsts[-1] + len(self._epoch(len(firsts) - 1)[0]))
+        epochs, parts = np.searchsorted(firsts, wanted, "right") - 1, []
+        for epoch in np.unique(epochs).tolist():
+            packing, order = self._epoch(epoch)
+            parts.append(packing.fill(order[wanted[epochs == epoch] - firsts[epoch]]))
+        events, _, positions = map(np.concatenate, zip(*parts, strict=True))
+        random = np.random.default_rng([self._seed, 1, step])
+        return events, positions, Chance(random, self.rows, share)
+
+    def _plan_epoch(self, epoch: int) -> tuple[Packing, np.ndarray]:
+        random = np.random.default_rng([self._seed, 0, epoch])
+        windows = cut_windows(*self._spans, self._length, random)
+        if self._alpha:
+            windows = shorten(*windows, self._length, self._alpha, random)
+        packing = Packing.plan(*windows, self._length)
+        return packing, random.permutation(len(packing))

@@ -1,0 +1,1 @@
+"""Labelled rows, and the transforms of their features."""

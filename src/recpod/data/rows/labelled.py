@@ -1,0 +1,186 @@
+"""Labelled rows: raw columns as numbers and keys."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from recpod.data.fingerprint import fingerprint_of_blocks
+from recpod.errors import RecpodError
+from recpod.io.cells.id_normalization import Spellings, respell
+from recpod.io.cells.times import time_span, to_times
+from recpod.io.cells.values import blank, mask, to_bags, to_ids, to_labels, to_numbers
+from recpod.io.frame import Frame, UnreadableError
+from recpod.io.roles import Roles
+from recpod.io.settings import DataConfig
+from recpod.io.spool import Scratch, parts, slices
+from recpod.keys.ids import check_no_collision, keys_of
+from recpod.keys.mapped import fetch_ahead, release
+
+BLOCK = 1 << 15
+"""Rows at a time."""
+Met = Callable[[str, pa.Array, np.ndarray], None]
+"""Is told a column's distinct ids, and their keys."""
+EMPTY = "empty row"
+MAX_BAG = 1024
+"""The most ids in one multi-hot cell."""
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column's keys end to end, and how many each row has: 0 for a missing value."""
+
+    keys: np.ndarray
+    counts: np.ndarray
+    stored_firsts: np.ndarray | None = None
+
+    @functools.cached_property
+    def firsts(self) -> np.ndarray:
+        stored = self.stored_firsts
+        return np.cumsum(self.counts) - self.counts if stored is None else stored
+
+    def fetch_ahead(self, rows: np.ndarray) -> None:
+        fetch_ahead(self.keys, self.firsts[rows], self.counts[rows])
+
+    def take(self, rows: np.ndarray) -> "Cells":
+        return Cells.gathered(self.keys, self.firsts[rows], self.counts[rows])
+
+    @staticmethod
+    def gathered(keys: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> "Cells":
+        shift = np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+        return Cells(keys[np.arange(len(shift)) + shift], counts)
+
+
+@dataclass(frozen=True)
+class Features:
+    """Numbers `[rows, columns]`, with NaN where one is missing, and keys by column."""
+
+    numbers: np.ndarray
+    cells: dict[str, Cells]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, rows: np.ndarray) -> "Features":
+        return Features(self.numbers[rows], {name: c.take(rows) for name, c in self.cells.items()})
+
+
+class FeatureSource(Protocol):
+    """`Features`, or the same on disk."""
+
+    def take(self, rows: np.ndarray) -> Features: ...
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """Rows that have a `scratch` folder lie on disk, and so must any array that is as long."""
+
+    features: FeatureSource
+    labels: np.ndarray
+    times: np.ndarray | None
+    scratch: Scratch = None
+    order: np.ndarray | None = None
+    """Of rows on disk that are not in time order: their positions by time."""
+
+    def positives(self, rows: np.ndarray) -> int:
+        return int(sum(np.count_nonzero(self.labels[part]) for part in parts(rows)))
+
+    def fingerprint(self) -> str:
+        def block(at: slice) -> list[np.ndarray | None]:
+            own = self.features.take(np.arange(at.start, at.stop))
+            cells = [part for c in own.cells.values() for part in (c.keys, c.counts)]
+            labels, times = self.labels[at], None if self.times is None else self.times[at]
+            found = [labels.copy(), None if times is None else times.copy(), own.numbers, *cells]
+            release(labels, times)
+            return found
+
+        return fingerprint_of_blocks(map(block, slices(len(self.labels), BLOCK)))
+
+
+def read_features(
+    frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings, met: Met | None = None
+) -> Features:
+    """The one way raw columns are read, in training, `predict` and the server."""
+    numbers = np.empty((len(frame.table), len(roles.numeric)), np.float32)
+    cells, errors = {}, list[UnreadableError]()
+    for at, name in enumerate(roles.numeric):
+        with _collecting(errors):
+            numbers[:, at] = to_numbers(frame.column(name), config.decimal or spellings.get(name))
+    for name in roles.categorical:
+        with _collecting(errors):
+            ids = respell(to_ids(frame.column(name)), spellings.get(name))
+            counts = mask(ids.is_valid()).astype(np.int32)
+            cells[name] = Cells(_keys(ids.drop_null(), name, met), counts)
+    for name in roles.multi_hot:
+        with _collecting(errors):
+            column = frame.column(name)
+            ids, counts = to_bags(column, config.multi_hot_separator)
+            column.require(
+                counts <= MAX_BAG, f"has more ids than the {MAX_BAG:,} that a cell may have."
+            )
+            cells[name] = Cells(_keys(ids, name, met), counts.astype(np.int32))
+    if errors:
+        errors[0].others = errors[1:]
+        raise errors[0]
+    return Features(numbers, cells)
+
+
+@contextlib.contextmanager
+def _collecting(errors: list[UnreadableError]) -> Iterator[None]:
+    """Any other error waits until the unreadable rows are gone, since they may be its cause."""
+    try:
+        yield
+    except UnreadableError as error:
+        errors.append(error)
+    except RecpodError:
+        if not errors:
+            raise
+
+
+def without_empty_rows(frame: Frame, label: str) -> Frame:
+    empty = blank(frame.column(label))
+    for name in frame.names:
+        if empty.any():
+            empty &= blank(frame.column(name))
+    if empty.all() and frame.choices is None:
+        raise RecpodError(f"{frame.source} is empty: it has no rows of data.")
+    return frame.take(pa.array(np.flatnonzero(~empty))) if empty.any() else frame
+
+
+def read_rows(
+    frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings, met: Met | None = None
+) -> tuple[LabelledRows, dict[str, Any]]:
+    """The rows, and what `recpod inspect` says of them."""
+    assert roles.label
+    given, frame = len(frame.table), without_empty_rows(frame, roles.label)
+    labels = to_labels(frame.column(roles.label))
+    times = None if roles.time is None else to_times(frame.column(roles.time), config)
+    rows = LabelledRows(read_features(frame, roles, config, spellings, met), labels, times)
+    return rows, summary_of(rows, roles, roles.unused(frame.names), {EMPTY: given - len(labels)})
+
+
+def summary_of(
+    rows: LabelledRows, roles: Roles, ignored: list[str], dropped: dict[str, int]
+) -> dict[str, Any]:
+    return {
+        "kind": "rows",
+        "rows": len(rows.labels),
+        "columns": roles.describe(),
+        "ignored": ignored,
+        "dropped": {reason: count for reason, count in dropped.items() if count},
+        "positives": int(sum(map(np.count_nonzero, parts(rows.labels)))),
+        **time_span(rows.times),
+    }
+
+
+def _keys(ids: pa.Array, column: str, met: Met | None) -> np.ndarray:
+    encoded = ids.dictionary_encode()
+    keys = keys_of(encoded.dictionary, more=bool(met))
+    check_no_collision(encoded.dictionary, keys, column)
+    if met:
+        met(column, encoded.dictionary, keys)
+    return keys[encoded.indices.to_numpy()]

@@ -1,0 +1,132 @@
+"""Joining the other hosts: a roll call, then `jax.distributed`, then one collective."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from recpod.distributed.handshake import new_secret
+from recpod.distributed.hosts import Hosts, listen
+from recpod.distributed.hub import ROLL_CALL
+from recpod.distributed.job import Job, host_and_port, is_loopback
+from recpod.errors import RecpodError
+from recpod.hardware.compiler import set_start_flags
+
+_LIBRARIES = ("jax", "jaxlib", "libtpu", "flax", "optax", "numpy", "numba", "pyarrow")
+
+
+@functools.cache
+def join() -> Hosts:
+    """The job that the environment describes, or that JAX is already part of, or this process."""
+    set_start_flags()
+    job = Job.read()
+    if job.count == 1:
+        return _follow_jax(job)
+    hosts = Hosts(job)
+    with hosts.together():
+        _check_versions(hosts)
+        _start_jax(hosts)
+    return hosts
+
+
+def versions() -> dict[str, str]:
+    """What all hosts must have alike."""
+    code, package = hashlib.sha256(), Path(__file__).parents[1]
+    for file in sorted(package.rglob("*.py")):
+        code.update(file.read_bytes())
+    found = {"Python": ".".join(platform.python_version_tuple()[:2])}
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found | {"recpod's code": code.hexdigest()[:12]}
+
+
+def _check_versions(hosts: Hosts) -> None:
+    hosts.agree(ROLL_CALL, versions(), "`recpod pod setup` gives every host the same.")
+
+
+def _start_jax(hosts: Hosts) -> None:
+    import jax
+
+    if jax.distributed.is_initialized():
+        return
+    # JAX's service takes no secret, so it listens only on the address that the hosts came to.
+    address, bound = hosts.address(), ("", 0)
+    if hosts.rank == 0:
+        with listen(address, 0) as probe:
+            bound = probe.getsockname()[:2]
+    interface, port = hosts.gather("starting JAX", bound)[0]
+    host = interface if is_loopback(hosts.hub_address) else hosts.hub_address
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM
+    _adjust_gloo(address)
+    try:
+        jax.distributed.initialize(
+            host_and_port(host, port),
+            hosts.count,
+            hosts.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=host_and_port(interface, port),
+            heartbeat_timeout_seconds=int(hosts.job.silence_seconds) + 60,
+        )
+    except RuntimeError as error:
+        if "must be called before" not in str(error):
+            raise
+        raise RecpodError("Call recpod.join() before anything that uses JAX's devices.") from None
+    hosts.leave_first()
+    if jax.process_count() != hosts.count:
+        raise RecpodError(
+            f"JAX sees {jax.process_count()} of {hosts.count} processes. On a TPU, start the "
+            "command on every host of every slice."
+        )
+
+
+def _adjust_gloo(address: str) -> None:
+    """Gloo joins CPU hosts, and JAX has no settings for it. This reaches for a private name.
+
+    It would listen where the host's name leads, which on Debian is loopback. And its thread spins
+    on a lock that the sender holds, so if it preempts that, a collective takes a time slice.
+    """
+    from jax._src import lib
+
+    module: Any = getattr(lib, "_jax", None)
+    make: Any = getattr(module, "make_gloo_tcp_collectives", None)
+
+    def adjusted(**options: Any) -> Any:
+        with contextlib.suppress(AttributeError, OSError):  # Gloo's thread inherits this
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return make(**{**options, "hostname": address})
+
+    def on_a_thread(**options: Any) -> Any:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(adjusted, **options).result()
+
+    if make:
+        module.make_gloo_tcp_collectives = on_a_thread
+
+
+def _follow_jax(job: Job) -> Hosts:
+    """The program called `jax.distributed.initialize`, or this is one host of a TPU slice."""
+    import jax
+
+    if jax.process_count() == 1:
+        return Hosts()
+    import numpy as np
+    from jax.experimental.multihost_utils import process_allgather
+
+    rank, name = jax.process_index(), socket.gethostname()
+    listener = None if rank else listen(name, 0)
+    hub = [host_and_port(name, listener.getsockname()[1]), new_secret()] if listener else []
+    rows = process_allgather(np.frombuffer(" ".join([name, *hub]).encode().ljust(1024), np.uint8))
+    words = [bytes(row).decode().split() for row in rows]
+    job = replace(job, rank=rank, count=len(rows), names=tuple(row[0] for row in words))
+    hosts = Hosts(replace(job, coordinator=words[0][1], secret=words[0][2]), listener)
+    with hosts.together():
+        _check_versions(hosts)
+    return hosts

@@ -1,0 +1,1 @@
+"""The embedding back end on a TPU's SparseCores."""

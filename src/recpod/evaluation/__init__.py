@@ -1,0 +1,1 @@
+"""Scoring held-out cases, and reporting the results."""

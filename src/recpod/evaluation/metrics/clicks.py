@@ -1,0 +1,43 @@
+"""Exact AUC and log loss."""
+
+import numpy as np
+
+from recpod.evaluation.metrics.estimate import Estimate
+
+
+def click_metrics(logits: np.ndarray, labels: np.ndarray) -> dict[str, Estimate]:
+    """`labels` must hold both 0 and 1."""
+    return _estimates(*_by_row(logits, labels), 0.0)
+
+
+def click_differences(
+    logits: np.ndarray, base: np.ndarray, labels: np.ndarray
+) -> dict[str, Estimate]:
+    """Between two models' logits for the same rows."""
+    losses, positives, negatives = map(np.subtract, _by_row(logits, labels), _by_row(base, labels))
+    return _estimates(losses, positives, negatives, -np.inf)
+
+
+def _by_row(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The losses; and for each label's rows, the share of the other's below them. A tie is half."""
+
+    def share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+        others = np.sort(others)
+        below, up_to = (np.searchsorted(others, scores, side) for side in ("left", "right"))
+        return (below + up_to) / (2 * len(others))
+
+    logits = logits.astype(np.float64)
+    positives, negatives = logits[labels == 1], logits[labels == 0]
+    losses = np.logaddexp(0, np.where(labels == 1, -logits, logits))
+    return losses, share_below(positives, negatives), share_below(negatives, positives)
+
+
+def _estimates(
+    losses: np.ndarray, positives: np.ndarray, negatives: np.ndarray, bottom: float
+) -> dict[str, Estimate]:
+    """AUC's variance is that of DeLong et al. (1988)."""
+    variance = sum(side.var() / max(len(side) - 1, 1) for side in (positives, negatives))
+    return {
+        "auc": Estimate.around(positives.mean(), variance, 1.0, bottom),
+        "logloss": Estimate.of_mean(losses, bottom=bottom),
+    }

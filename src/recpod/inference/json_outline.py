@@ -1,0 +1,142 @@
+"""How much a large JSON body holds, found before it is decoded.
+
+A value of two bytes takes thirty times that as a Python object, and the decoder keeps the GIL. So
+limits are checked on counts from a kernel, which makes no object and lets other threads run.
+"""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from recpod.errors import RecpodError, quote
+from recpod.keys.buckets import uncounted
+from recpod.serving.refusal import RefusedError
+from recpod.serving.settings import MAX_VALUES
+
+_MOST_MEMBERS = 1 << 15
+_SHORT_BYTES = 1 << 14
+_QUOTE, _ESCAPE, _COMMA, _COLON, _LIST, _LIST_END, _OBJECT, _OBJECT_END, _NULL = b'"\\,:[]{}n'
+_SPACE = ord(" ")
+_EMPTY = {_LIST: b"[]", _OBJECT: b"{}", _QUOTE: b'""'}
+_NAME, _START, _END, _LENGTH, _FILLED, _LONGEST, _EXTRA = range(7)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A value, which is `text[start:end]`. Of JSON that is not valid, the counts mean little."""
+
+    text: bytes
+    name: str
+    start: int
+    end: int
+    length: int = 0
+    """Its members, if it is a list or an object."""
+    filled: int = 0
+    """The texts and numbers anywhere in its lists, less the empty texts."""
+    longest: int = 0
+    """Of the innermost lists inside its members."""
+    extra: int = 0
+    """The members of the lists inside its members, beyond the first of each."""
+
+    def members(self) -> list["Outline"]:
+        """Those of a list have no names."""
+        data = np.frombuffer(self.text, np.uint8)
+        facts = np.zeros((min(self.length or _MOST_MEMBERS, _MOST_MEMBERS) + 1, 7), np.int64)
+        count, values = _scan(data, self.start, self.end, facts, MAX_VALUES)
+        if values > MAX_VALUES:
+            raise RefusedError(
+                413,
+                f"A request's JSON may have {MAX_VALUES:,} values. Send fewer rows at once, or "
+                "send binary tensors.",
+            )
+        if count > _MOST_MEMBERS:
+            what = quote(self.name) if self.name else "A request"
+            raise RecpodError(f"{what} may have {_MOST_MEMBERS:,} members.")
+        return [
+            Outline(self.text, self._name(name, start), start, *rest)
+            for name, start, *rest in facts[:count].tolist()
+        ]
+
+    def whole(self) -> bytes:
+        return self.text[self.start : self.end]
+
+    def is_short(self) -> bool:
+        return self.end - self.start <= _SHORT_BYTES
+
+    def _name(self, start: int, end: int) -> str:
+        if start == end:
+            return ""
+        try:
+            return str(json.loads(self.text[start : min(end, start + 1024)].rstrip(b": \t\r\n")))
+        except (ValueError, RecursionError):
+            return "?"
+
+
+def outline_of(text: bytes) -> list[Outline]:
+    """The members of the object that is this whole text, in UTF-8."""
+    return Outline(text, "", 0, len(text)).members()
+
+
+def stub_of(members: list[Outline]) -> bytes:
+    """An object of these members with the long ones emptied, so that it is quick to decode."""
+
+    def value(member: Outline) -> bytes:
+        return member.whole() if member.is_short() else _EMPTY.get(member.text[member.start], b"0")
+
+    pairs = (json.dumps(member.name).encode() + b":" + value(member) for member in members)
+    return b"{" + b",".join(pairs) + b"}"
+
+
+@uncounted
+def _scan(data: np.ndarray, at: int, end: int, facts: np.ndarray, most: int) -> tuple[int, int]:
+    """Fill a row of `facts` for each member of the first list or object, until they run out.
+
+    Returns how many rows, and how many values there are at any depth. It stops after `most`.
+    """
+    row, values, depth, run = -1, 0, 0, 0
+    lists = 0  # a bit for each open bracket, set for a list's
+    starts_member = follows_name = False
+    while at < end and values <= most:
+        byte = data[at]
+        at += 1
+        if byte <= _SPACE:
+            continue
+        opens, closes = (
+            (byte == _LIST) | (byte == _OBJECT),
+            (byte == _LIST_END) | (byte == _OBJECT_END),
+        )
+        if follows_name:
+            facts[row, _START], follows_name = at - 1, False
+        if starts_member and not closes:
+            values += 1
+            if depth == 1:
+                if row + 1 == len(facts):
+                    break
+                row += 1
+                facts[row, _NAME], facts[row, _START], facts[row, _END] = at - 1, at - 1, end
+            elif depth == 2:
+                facts[row, _LENGTH] += 1
+            elif lists & 1:
+                run += 1
+                facts[row, _EXTRA] += run > 1
+                facts[row, _LONGEST] = max(facts[row, _LONGEST], run)
+            if depth > 1 and lists & 1 and not opens and byte != _NULL:
+                facts[row, _FILLED] += not (byte == _QUOTE and at < end and data[at] == _QUOTE)
+        starts_member = opens or byte == _COMMA
+        if byte == _QUOTE:
+            while at < end and data[at] != _QUOTE:
+                at += 2 if data[at] == _ESCAPE else 1
+            at += 1
+        elif opens:
+            depth, lists, run = depth + 1, lists << 1 | (byte == _LIST), 0
+        elif byte == _COLON:
+            follows_name = depth == 1 and row >= 0
+        elif closes or byte == _COMMA:
+            if depth == 1 and row >= 0:
+                facts[row, _END] = at - 1
+            if closes:
+                depth, lists, run = depth - 1, lists >> 1, 0
+            if depth <= 0:
+                break
+    return row + 1, values

@@ -1,0 +1,1 @@
+"""Raw cells as ids, numbers, labels and times."""

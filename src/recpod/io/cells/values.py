@@ -1,0 +1,204 @@
+"""Cells as ids, bags of ids, numbers and labels."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recpod.errors import RecpodError
+from recpod.io.frame import Column, UndecidedError
+from recpod.keys.buckets import kernel
+from recpod.keys.numbering import bytes_and_bounds
+
+NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-")
+"""How exports write a missing number. In a column of ids, each of these is an id."""
+
+_POINT = (
+    r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+|[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?)([eE][-+]?[0-9]+)?$"
+)
+_COMMA = r"^[-+]?([0-9]+,?[0-9]*|,[0-9]+|[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?)([eE][-+]?[0-9]+)?$"
+_ACCOUNTING = r"^(?:\(([0-9][0-9., ]*)\)|([0-9][0-9., ]*)-)$"
+"""Negative numbers, as in `(5)` and `5-`."""
+_TRUE = r"^(\+?1([.,]0*)?(e[-+]?0+)?|true|t|yes|y)$"
+_FALSE = r"^((0|-1)([.,]0*)?(e[-+]?0+)?|false|f|no|n)$"
+
+
+def mask(condition: pa.Array) -> np.ndarray:
+    """A NumPy mask in which null is false."""
+    return condition.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return mask(pc.match_substring_regex(text, pattern))
+
+
+def to_text(column: Column) -> pa.Array:
+    """Each cell's text less surrounding spaces, and null for an empty one.
+
+    A whole float reads as the integer, because pandas turns integer ids into floats as soon as
+    one is missing.
+    """
+    values = column.values
+    if pa.types.is_floating(values.type):
+        numbers = values.to_numpy(zero_copy_only=False)
+        with np.errstate(invalid="ignore"):  # as for a signalling NaN
+            whole = (np.floor(numbers) == numbers) & (np.abs(numbers, dtype=np.float64) < 2.0**63)
+        digits = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.string())
+        values = pc.if_else(whole, digits, pa.array(numbers, from_pandas=True).cast(pa.string()))
+    elif isinstance(values.type, pa.UuidType):
+        values = pa.array([value and str(value) for value in values.to_pylist()], pa.string())
+    elif column.is_text and _is_trimmed(values):
+        return values
+    try:
+        text = pc.utf8_trim_whitespace(values.cast(pa.large_string()))
+    except pa.ArrowException:
+        raise RecpodError(
+            f"Column {column.name!r} holds {values.type}, which cannot be read as text. "
+            "Convert it, or leave it out with --ignore-col."
+        ) from None
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def _is_trimmed(text: pa.Array) -> bool:
+    """Whether each of many cells surely begins and ends with no space. It saves two copies."""
+    if len(text) < 1 << 12 or text.null_count:
+        return False
+    data, bounds = bytes_and_bounds(text)
+    if not (bounds[1:] > bounds[:-1]).all():
+        return False
+    signed = data.view(np.int8)  # what is not ASCII is negative
+    return bool(min(signed.take(bounds[:-1]).min(), signed.take(bounds[1:] - 1).min()) > 32)
+
+
+def blank(column: Column) -> np.ndarray:
+    """Which cells are empty."""
+    return mask((to_text(column) if column.is_text else column.values).is_null())
+
+
+def to_ids(column: Column) -> pa.Array:
+    """`to_text`, refusing floats so large that they may have been rounded to another id."""
+    if pa.types.is_floating(column.values.type):
+        numbers = column.values.to_numpy(zero_copy_only=False)
+        column.require(
+            ~(np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)),
+            "is a float too large to be an exact id. Store ids as integers or text.",
+        )
+    return to_text(column)
+
+
+def to_bags(column: Column, separator: str) -> tuple[pa.Array, np.ndarray]:
+    """The ids of all cells end to end, and how many each cell has."""
+    lists = column.values if column.is_list else pc.split_pattern(to_ids(column), separator)
+    owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    ids = to_ids(Column(column.name, lists.flatten(), lambda at: column.locate(int(owners[at]))))
+    return ids.drop_null(), np.bincount(owners[mask(ids.is_valid())], minlength=len(lists))
+
+
+def number_text(column: Column) -> pa.Array:
+    """`to_text` with null for a missing number, and without spaces between groups of digits."""
+    text = to_text(column)
+    text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(NO_NUMBER)), None, text)
+    text = pc.replace_substring(text, "\u2212", "-")
+    text = pc.replace_substring_regex(text, _ACCOUNTING, r"-\1\2")
+    return pc.replace_substring_regex(text, "[ '\u00a0\u202f\u2019]([0-9]{3})", r"\1")
+
+
+def whole_numbers(values: pa.Array) -> np.ndarray | None:
+    """As int64, if each is an integer that fits, or text that is nothing but its digits."""
+    if values.type == pa.large_string() and not values.null_count:
+        numbers = np.empty(len(values), np.int64)
+        return numbers if _read_digits(*bytes_and_bounds(values), numbers) else None
+    try:
+        return values.cast(pa.int64()).to_numpy() if pa.types.is_integer(values.type) else None
+    except pa.ArrowInvalid:
+        return None
+
+
+@kernel
+def _read_digits(text: np.ndarray, bounds: np.ndarray, numbers: np.ndarray) -> bool:
+    for at in range(len(numbers)):
+        number, largest = np.uint64(0), np.uint8(0)
+        for place in range(np.uint64(bounds[at]), np.uint64(bounds[at + 1])):
+            digit = np.uint8(text[place] - 48)
+            number, largest = number * np.uint64(10) + digit, max(largest, digit)
+        numbers[at] = number
+        if largest > 9 or not 0 < bounds[at + 1] - bounds[at] <= 19 or numbers[at] < 0:
+            return False
+    return True
+
+
+def looks_numeric(text: pa.Array) -> np.ndarray:
+    return matches(text, _POINT) | matches(text, _COMMA)
+
+
+def to_numbers(column: Column, decimal: str | None = None, kind: str = "f4") -> np.ndarray:
+    """By default float32, the precision on the wire, with NaN for a missing number.
+
+    Without a `decimal` of `point` or `comma`, the column's own values decide.
+    """
+    values = column.values
+    if column.is_list or pa.types.is_temporal(values.type):
+        column.refuse(0, f"is not a number. Leave it out with --ignore-col {column.name!r}.")
+    if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        values = values if values.type == pa.bool_() else _plain_decimals(column, decimal)
+    with np.errstate(over="ignore"):
+        numbers = values.cast(pa.float64(), safe=False).to_numpy(False).astype(kind)
+    column.require(~np.isinf(numbers), "is not a finite float32. Mend it, or leave the cell empty.")
+    return numbers
+
+
+def decimal_mark(text: pa.Array) -> str | None:
+    """`point` or `comma`, if more of these numbers can be read that way than the other."""
+    lead = int(matches(text, _POINT).sum()) - int(matches(text, _COMMA).sum())
+    return None if lead == 0 else "point" if lead > 0 else "comma"
+
+
+def _plain_decimals(column: Column, decimal: str | None) -> pa.Array:
+    if pc.all(pc.ascii_is_decimal(text := to_text(column))).as_py():
+        return text
+    text = number_text(column)
+    decimal = decimal or column.chosen("decimal") or decimal_mark(text)
+    readable = matches(text, _COMMA if decimal == "comma" else _POINT)
+    column.require(
+        readable | mask(text.is_null()),
+        f"is not a number with a decimal {decimal or 'point'}. Mend it, set data.decimal, or "
+        f"if the column holds categories, train with --categorical-col {column.name!r}.",
+    )
+    if decimal is None:
+        for row in np.flatnonzero(mask(pc.match_substring(text, ",")))[:1]:
+            raise UndecidedError(
+                column,
+                row,
+                "decimal",
+                "could be a fraction or thousands. "
+                "Add --set data.decimal=comma or --set data.decimal=point.",
+            )
+    if decimal or mask(pc.match_substring(text, ".")).any():
+        column.choose("decimal", decimal or "point")
+    if decimal == "comma":
+        return pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
+    return pc.replace_substring(text, ",", "")
+
+
+def label_codes(column: Column) -> np.ndarray:
+    """1 or 0 for each cell, and -1 for one that is no label."""
+    if column.is_list:
+        return np.full(len(column.values), -1)
+    text = pc.utf8_lower(to_text(column))
+    return np.select([matches(text, _TRUE), matches(text, _FALSE)], [1, 0], -1)
+
+
+def to_labels(column: Column) -> np.ndarray:
+    codes = label_codes(column)
+    column.require(
+        codes >= 0, "is not a label. Labels are 1 and 0 (or -1), true and false, or yes and no."
+    )
+    text = to_text(column)
+    minus = mask(pc.starts_with(text, "-"))
+    zero = (codes == 0) & ~minus
+    if minus.any() and (zero.any() or column.chosen("negative") == "0"):
+        column.refuse(int(minus.argmax()), "is a third label beside 0 and 1. Keep two values.")
+    if zero.any() and column.chosen("negative") == "-1":
+        column.refuse(int(zero.argmax()), "is a third label beside -1 and 1. Keep two values.")
+    if not codes.all():
+        column.choose("negative", "0" if zero.any() else "-1")
+    return codes.astype(np.float32)

@@ -1,0 +1,94 @@
+"""Writing results as CSV or Parquet."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from recpod.data import prepared
+from recpod.errors import RecpodError
+from recpod.fs.atomic import publishing
+from recpod.io import synthetic
+from recpod.io.frame import Frame
+from recpod.io.readers.files import find_files
+
+RECOMMENDATIONS = ["user", "rank", "item", "score"]
+_FORMULA = r"'*[-=+@\t\r\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]"
+"""A spreadsheet runs text that starts so, less the apostrophes."""
+
+
+def check_target(target: Path, columns: list[str], data: Any = ()) -> Path:
+    """Refuse a name of no known format, a file of the input `data`, and a file that holds anything
+    but earlier output."""
+    special = target.exists() and not target.is_file()
+    if target.suffix.lower() not in (".csv", ".parquet") or special:
+        raise RecpodError(f"--out {target} must be a file that ends in .csv or .parquet.")
+    if target.exists() and target.stat().st_size and _columns_of(target) != columns:
+        raise RecpodError(f"--out {target} holds other data. Choose another file, or delete it.")
+    if target.exists() and any(map(target.samefile, _local_files(data))):
+        raise RecpodError(
+            f"{target} is part of the input, which is never replaced. Name another file."
+        )
+    return target
+
+
+def _local_files(data: Any) -> list[Path]:
+    return [
+        file
+        for source in (data if isinstance(data, list | tuple) else [data])
+        if isinstance(source, str | os.PathLike) and not str(source).startswith(synthetic.PREFIX)
+        if not prepared.find(source)
+        for file in find_files(source)
+        if isinstance(file, Path)
+    ]
+
+
+def _columns_of(path: Path) -> list[str]:
+    try:
+        if path.suffix.lower() == ".parquet":
+            return pyarrow.parquet.read_schema(path).names
+        with path.open(errors="replace") as file:
+            return file.readline(1000).strip().split(",")
+    except (OSError, pa.ArrowException):
+        return []
+
+
+def write_rows(target: Path, parts: Iterable[pa.Table]) -> Path:
+    """The file appears whole or not at all."""
+    first = next(rest := iter(parts))
+    with publishing(target) as draft, draft.open("wb") as file:
+        if target.suffix.lower() == ".parquet":
+            writer = pyarrow.parquet.ParquetWriter(file, first.schema)
+        else:
+            file.write(",".join(first.column_names).encode() + b"\n")
+            options = pyarrow.csv.WriteOptions(include_header=False)
+            writer = pyarrow.csv.CSVWriter(file, first.schema, write_options=options)
+        with writer:
+            for part in chain([first], rest):
+                writer.write_table(part if target.suffix.lower() == ".parquet" else _escaped(part))
+    return target
+
+
+def unescaped(frame: Frame) -> Frame:
+    """A CSV of recommendations with its ids as they were. Any other file is taken as it stands."""
+    if frame.names != RECOMMENDATIONS:
+        return frame
+    columns = [pc.replace_substring_regex(c, f"^'({_FORMULA})", r"\1") for c in frame.table.columns]
+    return replace(frame, table=pa.table(columns, frame.names))
+
+
+def _escaped(table: pa.Table) -> pa.Table:
+    """An apostrophe goes before each text that could be a formula. A plain number is none."""
+    for at, column in enumerate(table.columns):
+        if column.type in (pa.string(), pa.large_string()):
+            marked = pc.replace_substring_regex(column, f"^({_FORMULA})", r"'\1")
+            safe = pc.if_else(pc.match_substring_regex(column, "^-[0-9]+$"), column, marked)
+            table = table.set_column(at, table.column_names[at], safe)
+    return table

@@ -1,0 +1,1 @@
+"""Finding files, and reading each format into a frame of raw cells."""

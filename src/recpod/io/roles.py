@@ -1,0 +1,216 @@
+"""Which column plays which part: from flags first, then names, then values."""
+
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recpod.errors import RecpodError, quote, suggest
+from recpod.io import column_names as names
+from recpod.io.cells.times import looks_like_times
+from recpod.io.cells.values import blank, label_codes, looks_numeric, matches, number_text, to_text
+from recpod.io.frame import Column, Frame
+from recpod.io.readers import published
+from recpod.io.settings import DataConfig
+
+log = logging.getLogger(__name__)
+
+MOST_MULTI_HOT = 500
+"""Columns. Each has its own part in the compiled step, and its own file in prepared data."""
+Kind = Literal["events", "rows"]
+_SINGLE = ("user", "item", "time", "label")
+_LISTED = ("categorical", "numeric", "multi_hot", "ignore")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """An event log has a user and an item; labelled rows have a label and features."""
+
+    user: str | None = None
+    item: str | None = None
+    time: str | None = None
+    label: str | None = None
+    numeric: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    multi_hot: tuple[str, ...] = ()
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.numeric + self.categorical + self.multi_hot
+
+    def unused(self, names: list[str]) -> list[str]:
+        used = {self.user, self.item, self.time, self.label, *self.features}
+        return [name for name in names if name not in used]
+
+    def describe(self) -> dict[str, Any]:
+        """Role to name, or to a list of names."""
+        return {role: list(v) if isinstance(v, tuple) else v for role, v in vars(self).items() if v}
+
+
+def find_column(frame: Frame, wanted: str, flag: str) -> str:
+    """The column with this name, or else at this position from 0."""
+    if frame.has(wanted):
+        return wanted
+    if wanted.isdecimal() and int(wanted) < len(frame.names):
+        return frame.names[int(wanted)]
+    raise RecpodError(
+        f"{flag}: {frame.source} has no column {quote(wanted)}. {suggest(wanted, frame.names)} "
+        f"A position from 0 to {len(frame.names) - 1} works too."
+    )
+
+
+def assign_roles(frame: Frame, config: DataConfig, kind: Kind | None = None) -> Roles:
+    """`kind` is what the model needs. Without it, a label makes the data labelled rows."""
+    given = flagged(frame, config)
+    single = {role: name for name, role in given.items() if role in _SINGLE}
+    free = [name for name in frame.names if name not in given]
+    wants_events = kind == "events" or (kind is None and "user" in single and "item" in single)
+    label = single.get("label") or (None if wants_events else _guess_label(frame, free))
+    if kind == "events" or (kind is None and label is None):
+        for name, role in given.items():
+            if role not in ("user", "item", "time", "ignore"):
+                raise RecpodError(
+                    f"{_flag(role)} {name} is for labelled rows, and this is read as an event log. "
+                    "Leave the flag out, or give --label-col and --model dlrm."
+                )
+        return _event_roles(frame, single, free)
+    if label is None:
+        raise _cannot_tell(frame, "label")
+    free = [name for name in free if name != label]
+    time = single.get("time") or _guess_time(frame, free, by_values=False)
+    kinds: dict[str, list[str]] = {role: [] for role in _LISTED}
+    for name in frame.names:
+        if name not in (label, time):
+            role = given.get(name) or feature_kind(frame.column(name), config, frame.named)
+            kinds["categorical" if role in _SINGLE else role].append(name)
+        if len(kinds["multi_hot"]) > MOST_MULTI_HOT:
+            raise RecpodError(
+                f"{frame.source} has more than the {MOST_MULTI_HOT} multi-hot columns that a table "
+                "may have. Join some of them into one column, or leave some out with --ignore-col."
+            )
+    del kinds["ignore"]
+    for name in kinds["categorical"] if time is None else []:
+        if (
+            name not in given
+            and not names.names_an_id(name)
+            and looks_like_times(frame.column(name))
+        ):
+            log.warning(f"Column {name!r} holds times. If rows happened then, give --time-col.")
+    if not any(kinds.values()):
+        raise RecpodError(f"{frame.source} has a label but no column to predict it from.")
+    return Roles(None, None, time, label, **{role: tuple(found) for role, found in kinds.items()})
+
+
+def flagged(frame: Frame, config: DataConfig) -> dict[str, str]:
+    """Column name to role, for those the user named."""
+    wanted = [(role, getattr(config, f"{role}_col")) for role in _SINGLE]
+    wanted += [(role, name) for role in _LISTED for name in getattr(config, f"{role}_cols")]
+    given: dict[str, str] = {}
+    for role, name in wanted:
+        if name is not None:
+            found = find_column(frame, name, _flag(role))
+            if given.setdefault(found, role) != role:
+                raise RecpodError(
+                    f"Column {found!r} is given to both {_flag(given[found])} and {_flag(role)}."
+                )
+    return given
+
+
+def _flag(role: str) -> str:
+    return f"--{role.replace('_', '-')}-col"
+
+
+def _event_roles(frame: Frame, single: dict[str, str], free: list[str]) -> Roles:
+    chosen = dict(single)
+    # Without a header, only the usual `user item [rating] [time]` is taken on trust.
+    usual = not frame.named and len(frame.names) <= 4
+    if usual and not {"user", "item"} & set(chosen) and published.items_come_first(frame):
+        chosen |= {"item": frame.names[0], "user": frame.names[1]}
+    if "time" not in chosen:
+        free = [name for name in free if name not in chosen.values()]
+        later = [name for name in free if not usual or len(chosen) or name not in frame.names[:2]]
+        if not frame.named and "user" not in chosen and "item" not in chosen and len(free) > 2:
+            later += [n for n in free[:2] if re.search(r"\d[-/:]\d", str(frame.table[n][0]))]
+        if time := _guess_time(frame, later, by_values=True):
+            chosen["time"] = time
+    for role in ("user", "item"):
+        if role not in chosen:
+            left = [name for name in free if name not in chosen.values()]
+            found = left[:1] if usual else names.candidates(role, left)
+            if len(found) != 1:
+                raise _cannot_tell(frame, role, found)
+            chosen[role] = found[0]
+    if usual and not ("user" in single and "item" in single):
+        for name in set(free) - set(chosen.values()):
+            text = to_text(frame.column(name))
+            if len(text.unique()) > 21 and "time" not in chosen:  # too varied for a rating
+                raise RecpodError(
+                    f"Cannot tell what column {frame.names.index(name)} of {frame.source} is. Name "
+                    "it with --time-col, --item-col or --ignore-col. If each line is a user and "
+                    "their items, add --set data.layout=lists."
+                )
+    return Roles(chosen["user"], chosen["item"], chosen.get("time"))
+
+
+def _guess_time(frame: Frame, free: list[str], by_values: bool) -> str | None:
+    """Among features, a name alone is not enough: `time_on_page` is a number."""
+    named = names.candidates("time", free)
+    found = [name for name in named if looks_like_times(frame.column(name))]
+    if not found:
+        found = [name for name in named if names.surely_a_time(name, not by_values)]
+    if not found:
+        unnamed = [n for n in free if by_values and not (frame.named and names.names_an_id(n))]
+        typed = [n for n in free if pa.types.is_timestamp(frame.table[n].type)]
+        found = typed or [name for name in unnamed if looks_like_times(frame.column(name))]
+    if len(found) > 1:
+        raise _cannot_tell(frame, "time", found)
+    return found[0] if found else None
+
+
+def _guess_label(frame: Frame, free: list[str]) -> str | None:
+    if frame.named:
+        found = names.candidates("label", free)
+    else:
+        found = [name for name in frame.names[:1] if name in free and len(frame.names) > 4]
+    found = [name for name in found if (label_codes(frame.column(name)) >= 0).mean() > 0.9]
+    if len(found) > 1:
+        raise _cannot_tell(frame, "label", found)
+    return found[0] if found else None
+
+
+def feature_kind(column: Column, config: DataConfig, named: bool) -> str:
+    kind = column.values.type
+    if column.is_list:
+        return "multi_hot"
+    if pa.types.is_temporal(kind) or re.fullmatch(r"unnamed\d+|Unnamed: \d+", column.name):
+        return "ignore"  # a second time, or the row numbers that pandas and R write
+    if blank(column).all():
+        return "ignore"
+    if kind == pa.bool_() or (named and names.names_an_id(column.name)):
+        return "categorical"
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return "numeric"
+    counted = number_text(column).drop_null().value_counts()
+    values, counts = counted.field("values"), counted.field("counts").to_numpy()
+    numeric = looks_numeric(values)
+    # A few bad cells do not make numbers categories: they are reported when the column is read.
+    hexadecimal = matches(values, "^[0-9a-f]{8,}$").all() and not matches(values, "^[0-9]+$").all()
+    mostly = counts[numeric].sum() >= 0.95 * counts.sum() and numeric.sum() >= (~numeric).sum()
+    if len(values) and mostly and not hexadecimal and not matches(values, "^0[0-9]+$").any():
+        return "numeric"
+    with_separator = pc.match_substring(values, config.multi_hot_separator).to_numpy(False)
+    return "multi_hot" if counts[with_separator].sum() > 0.05 * counts.sum() else "categorical"
+
+
+def _cannot_tell(frame: Frame, role: str, found: list[str] | None = None) -> RecpodError:
+    among = ", ".join((found or frame.names)[:40])
+    other = " For labelled rows, name the label with --label-col." if role == "user" else ""
+    if role == "user" and not frame.named:
+        other += " If each line is a user and their items, add --set data.layout=lists."
+    return RecpodError(
+        f"Cannot tell which column of {frame.source} is the {role} (among {among}). "
+        f"Name it with {_flag(role)}, by name or by position from 0.{other}"
+    )

@@ -1,0 +1,203 @@
+"""Everything that can be given as DATA, read into one frame or piece by piece."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from recpod.errors import RecpodError
+from recpod.io import synthetic
+from recpod.io.frame import Frame, check_width, unique_names
+from recpod.io.output import unescaped
+from recpod.io.readers.decoding import decoded
+from recpod.io.readers.files import File, find_files
+from recpod.io.readers.joining import join
+from recpod.io.readers.json_rows import is_by_line, is_json, read_json
+from recpod.io.readers.lines import Lines
+from recpod.io.readers.published import Part
+from recpod.io.readers.sheets import sheet_text
+from recpod.io.readers.text import text_pieces
+from recpod.io.readers.unpacking import Unpacked, check_expansion, is_zip, opened
+from recpod.io.settings import DataConfig
+
+log = logging.getLogger(__name__)
+
+
+_SNIFFED_BYTES = 1 << 16
+_CELL_BYTES = 16
+"""What a cell of a typed table counts for in a piece's size."""
+
+
+class Piece(NamedTuple):
+    """Some rows of one source. Any thread may call `read`."""
+
+    read: Callable[[], Frame]
+    share: float
+    """How much of the source has been read with it."""
+
+
+def read(data: Any, config: DataConfig, expected: Iterable[str] = (), part: Part = "log") -> Frame:
+    """`data` is a path, folder, glob, `synthetic:` name or table in memory, or a list of them.
+
+    `expected` are column names that mark a header, besides those that `config` gives.
+    """
+    found = (pieces(source, config, None, expected, part) for source in listed(data, part))
+    return joined([piece.read() for own in found for piece in own])
+
+
+def joined(frames: list[Frame]) -> Frame:
+    filled = [frame for frame in frames if len(frame.table) or frame.rejects]
+    if not any(len(frame.table) for frame in frames):
+        raise RecpodError(f"{frames[0].source} is empty: it has no rows of data.")
+    for source in {frame.source for frame in frames} - {frame.source for frame in filled}:
+        log.warning(f"{source} is empty, and was passed over.")
+    return filled[0] if len(filled) == 1 else join(filled)
+
+
+def listed(data: Any, part: Part = "log") -> list[File | Frame]:
+    """Each file, and each table in memory."""
+    found: list[File | Frame] = []
+    for source in data if isinstance(data, list | tuple) else [data]:
+        if isinstance(source, str) and source.startswith(synthetic.PREFIX):
+            found.append(_numbered(synthetic.generate(source), source))
+        elif isinstance(source, str | os.PathLike):
+            found += find_files(source, part)
+        else:
+            found.append(from_memory(source))
+    if not found:
+        raise RecpodError("No data was given. Name a file, a folder or a glob.")
+    return found
+
+
+def pieces(
+    source: File | Frame,
+    config: DataConfig,
+    size: int | None,
+    expected: Iterable[str] = (),
+    part: Part = "log",
+) -> Iterator[Piece]:
+    """At least one, of about `size` bytes each. Without a size, just one."""
+    if isinstance(source, Frame):
+        yield from _slices(source, size)
+        return
+    single = (config.user_col, config.item_col, config.time_col, config.label_col)
+    several = config.categorical_cols + config.numeric_cols + config.multi_hot_cols
+    names = {
+        n for n in (*expected, *single, *several, *config.ignore_cols) if n and not n.isdigit()
+    }
+    with opened(source, config.max_expansion, part) as file:
+        if file.head.startswith(b"PAR1") and b"\0" in file.head[:200]:
+            yield from _parquet_pieces(file, source, config, size)
+            return
+        for reader in _text_readers(file, str(source), config, size, names):
+            yield Piece(reader, file.share_read)
+
+
+def from_memory(data: Any, source: str = "the table") -> Frame:
+    """A pandas, Polars or Arrow table, or a mapping from names to columns."""
+    library = type(data).__module__.partition(".")[0]
+    try:
+        if library == "polars" and hasattr(data, "lazy"):
+            return _numbered(data.lazy().collect().to_arrow(), source)
+        if library == "pandas" and hasattr(data, "columns"):
+            return _from_pandas(data, source)
+        table = _from_columns(data.items()) if isinstance(data, Mapping) else pa.table(data)
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        raise RecpodError(
+            f"Cannot read {source} from a {type(data).__name__}: {error}. Data is a path, or a "
+            "pandas, Polars or Arrow table."
+        ) from None
+    return _numbered(table, source)
+
+
+def _from_pandas(data: Any, source: str) -> Frame:
+    """A named index counts as columns, and numbered columns as having no header."""
+    levels = [name for name in data.index.names if name and name not in data.columns]
+    columns = list((data.reset_index(levels) if levels else data).items())
+    if all(isinstance(name, int) for name, _ in columns):
+        columns = [(f"c{at}", values) for at, (_, values) in enumerate(columns)]
+        return _numbered(_from_columns(columns), source, named=False)
+    return _numbered(_from_columns(columns), source)
+
+
+def _from_columns(columns: Iterable[tuple[Any, Any]]) -> pa.Table:
+    names, arrays = [], []
+    for name, values in columns:
+        try:
+            array = pa.array(values, from_pandas=True)
+        except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+            array = None
+        if array is None or "extension<pandas" in str(array.type):  # mixed, periods, intervals
+            missing = values.isna() if hasattr(values, "isna") else [v is None for v in values]
+            pairs = zip(values, missing, strict=True)
+            array = pa.array([None if absent else str(value) for value, absent in pairs])
+        names.append(str(name))
+        arrays.append(array)
+    return pa.table(arrays, names)
+
+
+def _numbered(table: pa.Table, source: str, named: bool = True, first: int = 0) -> Frame:
+    table = table.rename_columns(unique_names(table.column_names))
+    return Frame(table, source, lambda row: f"{source}, row {first + row + 1}", named)
+
+
+def _slices(frame: Frame, size: int | None) -> Iterator[Piece]:
+    total = max(len(frame.table), 1)
+    rows = _rows_in(size, len(frame.names)) if size else total
+    for first in range(0, total, rows):
+        own = _numbered(frame.table.slice(first, rows), frame.source, frame.named, first)
+        yield Piece(partial(replace, own), min((first + rows) / total, 1))
+
+
+def _rows_in(size: int, columns: int) -> int:
+    return max(size // (_CELL_BYTES * max(columns, 1)), 1)
+
+
+def _text_readers(
+    file: Unpacked, source: str, config: DataConfig, size: int | None, names: set[str]
+) -> Iterator[Callable[[], Frame]]:
+    if is_zip(file.head):
+        lines = Lines(iter([sheet_text(file.read(), source, config.sheet).encode()]), source, size)
+        yield from text_pieces(lines, source, replace(config, separator=",", quoted=True), names)
+        return
+    chunks = iter(partial(file.read, max(size, len(file.head)) if size else -1), b"")
+    lines = Lines(decoded(chunks, source, config.encoding), source, size)
+    if not is_json(lines.start(_SNIFFED_BYTES)):
+        for reader in text_pieces(lines, source, config, names):
+            yield partial(lambda reader: unescaped(reader()), reader)
+    elif is_by_line(lines.start(_SNIFFED_BYTES << 4)):
+        while text := lines.cut(None):
+            yield partial(read_json, text.raw.decode(), source, config.skip_bad, text.line)
+    else:
+        yield partial(read_json, lines.rest(), source, config.skip_bad)
+
+
+def _parquet_pieces(
+    unpacked: Unpacked, path: File, config: DataConfig, size: int | None
+) -> Iterator[Piece]:
+    try:
+        file = pyarrow.parquet.ParquetFile(
+            unpacked.seekable_file(), buffer_size=1 << 16 if size else 0, pre_buffer=not size
+        )
+        facts, first = file.metadata, 0
+        stated = sum(facts.row_group(at).total_byte_size for at in range(facts.num_row_groups))
+        least = max(stated, facts.num_rows * facts.num_columns)
+        check_expansion(path, unpacked.size, least, config.max_expansion)
+        check_width(facts.num_columns, str(path))
+        if size and facts.num_rows:
+            rows = min(_rows_in(size, facts.num_columns), size * facts.num_rows // least + 1)
+            tables = map(pa.table, file.iter_batches(rows, use_threads=False))
+        else:
+            tables = map(pa.table, [file.read()])
+        for table in tables:
+            index = [name for name in table.column_names if name.startswith("__index_level_")]
+            frame = _numbered(table.drop_columns(index), str(path), first=first)
+            first += len(table)
+            yield Piece(partial(replace, frame), first / max(facts.num_rows, 1))
+    except (pa.ArrowException, OSError) as error:
+        raise RecpodError(f"{path} is a damaged Parquet file: {error}") from None

@@ -1,0 +1,1 @@
+"""Models that are fitted by counting, with no gradients."""

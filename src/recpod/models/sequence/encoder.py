@@ -1,0 +1,124 @@
+"""What the learned sequence models share. They differ only in how they mix a window's events."""
+
+import abc
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from recpod.config import bounded
+from recpod.errors import RecpodError
+from recpod.models.base import Items, SequenceModel
+from recpod.ops.dropout import Dropout
+from recpod.ops.norms import unit
+from recpod.ops.scan import causal_convolution
+from recpod.schema import REPEAT_SIGNALS, Layout
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    """The `model.` settings of every model of histories. None is chosen from the data."""
+
+    blocks: int | None = bounded(None, 1)
+    width: int = bounded(64, 1)
+    max_length: int | None = bounded(None, 1, below=2**20)
+    dropout: float | None = bounded(None, 0, below=1)
+
+
+@dataclass(frozen=True)
+class EncoderConfig(StackConfig):
+    """The `model.` settings of every encoder."""
+
+    temperature: float | None = bounded(None, above=0)
+    repeat_term: bool | None = None
+    tied: bool | None = None
+
+    @property
+    def table_width(self) -> int:
+        """An item's vector; unless `tied`, what it adds to that as a candidate; and its bias."""
+        return self.width * (1 if self.tied else 2) + 1
+
+
+@dataclass(frozen=True)
+class HeadsConfig(StackConfig):
+    heads: int = bounded(2, 1)
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads:
+            raise RecpodError(
+                f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})."
+            )
+
+
+@dataclass(frozen=True)
+class AttentionConfig(HeadsConfig, EncoderConfig):
+    pass
+
+
+class Encoder(SequenceModel):
+    """Scores an item by its bias, and by the cosine of its vector with the state that `mix` gives.
+
+    With `repeat_term`, the state also weighs what the user already had of the item, so the model
+    can tell a user who restocks from one who explores.
+    """
+
+    def __init__(self, config: EncoderConfig, rngs: nnx.Rngs) -> None:
+        assert config.blocks and config.max_length and config.temperature, "not yet chosen"
+        self.max_length, self.reads_recency = config.max_length, bool(config.repeat_term)
+        self.width, self.tied = config.width, config.tied
+        self.depth, self.rate = config.blocks, config.dropout or 0.0
+        self.temperature, zeros = config.temperature, nnx.initializers.zeros
+        self.repeat_term = (
+            nnx.Linear(config.width, REPEAT_SIGNALS, kernel_init=zeros, rngs=rngs)
+            if config.repeat_term
+            else None
+        )
+
+    @abc.abstractmethod
+    def mix(self, x: jax.Array, layout: Layout, drop: Dropout) -> jax.Array:
+        """From the events' vectors to their states, both `[rows, length, width]`.
+
+        A row holds several users' windows, each from where `layout.positions` is 0. A state must
+        depend on no other window, and on no later event. `drop.at(n)(x)` is dropout, for any `n`
+        from 1 to 63 that has no other use.
+        """
+
+    def encode_items(self, vectors: jax.Array) -> Items:
+        vector, bias = vectors[..., : self.width], vectors[..., -1]
+        candidate = vector if self.tied else vector + vectors[..., self.width : -1]
+        return Items(vector * self.width**0.5, unit(candidate, self.temperature), bias)
+
+    def encode(self, events: Items, layout: Layout, seeds: jax.Array | None = None) -> jax.Array:
+        states = self.mix(events.as_event, layout, Dropout(self.rate, seeds))
+        return unit(checkpoint_name(states, "states"))
+
+    def repeat_weights(self, states: jax.Array) -> jax.Array | None:
+        if self.repeat_term is None:
+            return None
+        return self.repeat_term(states * states.shape[-1] ** 0.5)
+
+
+class Recent(nnx.Module):
+    """For each event, a learned sum of so many `events` before it. At first they fade with age."""
+
+    def __init__(self, events: int, width: int) -> None:
+        back = jnp.arange(events + 1)[:, None]
+        self.taps = nnx.Param(0.6 * 0.75**back * (back > 0) * jnp.ones(width))
+
+    def __call__(self, x: jax.Array, layout: Layout) -> jax.Array:
+        return causal_convolution(x, self.taps[...], layout.positions)
+
+
+class Positions(nnx.Module):
+    """Adds a learned vector for each place in a window."""
+
+    def __init__(self, config: StackConfig, rngs: nnx.Rngs) -> None:
+        assert config.max_length
+        shape = config.max_length, config.width
+        self.vectors = nnx.Param(nnx.initializers.xavier_normal()(rngs(), shape))
+
+    def __call__(self, x: jax.Array, places: jax.Array) -> jax.Array:
+        # In float32, because the gradient of each place adds up many windows.
+        return (x + self.vectors[...].astype(jnp.float32)[places]).astype(x.dtype)

@@ -1,0 +1,59 @@
+"""DCNv2, stacked, with low-rank cross layers (Wang et al. 2021, arXiv:2008.13535)."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from recpod.config import bounded
+from recpod.models.base import RankingModel
+from recpod.models.tabular.mlp import MLP
+
+
+@dataclass(frozen=True)
+class DCNv2Config:
+    """The `model.` settings of `dcnv2`. The bottom MLP ends in `width`, the top one in a logit."""
+
+    width: int = bounded(16, 1)
+    bottom: tuple[int, ...] = bounded((64,), 1)
+    top: tuple[int, ...] = bounded((256, 64), 1)
+    cross_layers: int = bounded(2, 0)
+    rank: int = bounded(32, 1)
+    linear: bool = True
+
+
+class Cross(nnx.Module):
+    """`x0 * (V U x + b) + x`."""
+
+    def __init__(self, size: int, rank: int, rngs: nnx.Rngs) -> None:
+        self.down = nnx.Linear(size, rank, use_bias=False, rngs=rngs)
+        self.up = nnx.Linear(rank, size, rngs=rngs)
+
+    def __call__(self, x0: jax.Array, x: jax.Array, depth: int) -> jax.Array:
+        down = checkpoint_name(self.down(x), f"cross{depth}/down")
+        return x0 * checkpoint_name(self.up(down), f"cross{depth}/up") + x
+
+
+class DCNv2(RankingModel):
+    """Cross layers and then an MLP over all vectors side by side, plus a first-order term."""
+
+    def __init__(self, config: DCNv2Config, numbers: int, tables: int, rngs: nnx.Rngs) -> None:
+        size = (tables + bool(numbers)) * config.width
+        self.bottom = (
+            MLP("bottom", [numbers, *config.bottom, config.width], rngs) if numbers else None
+        )
+        self.cross = nnx.List([Cross(size, config.rank, rngs) for _ in range(config.cross_layers)])
+        self.top = MLP("top", [size, *config.top], rngs)
+        self.head = nnx.Linear(self.top.out_size, 1, rngs=rngs)
+        self.linear = nnx.Linear(size, 1, rngs=rngs) if config.linear else None
+
+    def __call__(self, dense: jax.Array, vectors: jax.Array) -> jax.Array:
+        if self.bottom is not None:
+            vectors = jnp.concatenate([self.bottom(dense)[:, None], vectors], 1)
+        x = x0 = vectors.reshape(vectors.shape[0], -1)
+        for depth, layer in enumerate(self.cross, 1):
+            x = layer(x0, x, depth)
+        logits = self.head(self.top(x))
+        return (logits if self.linear is None else logits + self.linear(x0))[:, 0]

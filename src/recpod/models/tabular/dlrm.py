@@ -1,0 +1,51 @@
+"""DLRM with the dot interaction (Naumov et al. 2019, arXiv:1906.00091)."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from recpod.config import bounded
+from recpod.models.base import RankingModel
+from recpod.models.tabular.mlp import MLP
+from recpod.ops.interaction import interaction
+
+
+@dataclass(frozen=True)
+class DLRMConfig:
+    """The `model.` settings of `dlrm`. The bottom MLP ends in `width`, the top one in a logit."""
+
+    width: int = bounded(16, 1)
+    bottom: tuple[int, ...] = bounded((64,), 1)
+    top: tuple[int, ...] = bounded((256, 64), 1)
+    linear: bool = True
+    max_vectors: int | None = bounded(None, 2)
+
+
+class DLRM(RankingModel):
+    """An MLP over the dot products of all pairs of vectors, the numbers being one of them.
+
+    `linear` adds a first-order term, which the dot products lack and small data needs.
+    Pairs grow with the square of the columns. So a row with over `max_vectors` vectors first has
+    them mixed into that many, by a learned linear map.
+    """
+
+    def __init__(self, config: DLRMConfig, numbers: int, tables: int, rngs: nnx.Rngs) -> None:
+        width, count = config.width, tables + bool(numbers)
+        self.bottom = MLP("bottom", [numbers, *config.bottom, width], rngs) if numbers else None
+        paired = min(count, config.max_vectors or count)
+        self.mix = nnx.Linear(count, paired, use_bias=False, rngs=rngs) if paired < count else None
+        self.top = MLP("top", [width + paired * (paired - 1) // 2, *config.top], rngs)
+        self.head = nnx.Linear(self.top.out_size, 1, rngs=rngs)
+        self.linear = nnx.Linear(count * width, 1, rngs=rngs) if config.linear else None
+
+    def __call__(self, dense: jax.Array, vectors: jax.Array) -> jax.Array:
+        if self.bottom is not None:
+            vectors = jnp.concatenate([self.bottom(dense)[:, None], vectors], 1)
+        paired = vectors if self.mix is None else self.mix(vectors.mT).mT
+        logits = self.head(self.top(checkpoint_name(interaction(paired), "interaction")))
+        if self.linear is not None:
+            logits += self.linear(vectors.reshape(vectors.shape[0], -1))
+        return logits[:, 0]

@@ -1,0 +1,1 @@
+"""The operations as Numba kernels, called from inside a compiled step."""

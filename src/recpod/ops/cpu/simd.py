@@ -1,0 +1,225 @@
+"""Building blocks for CPU kernels. A tile is a float32 matrix whose rows are each one vector."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from recpod.kernel_cache import cached_njit
+from recpod.ops.cpu.vectors import (
+    LANES,
+    REGISTER,
+    Vector,
+    bits_as_floats,
+    bits_of,
+    built_in,
+    lanes_of,
+    load,
+    repeated,
+    spread,
+    store,
+    to_floats,
+    where,
+)
+
+Array = np.ndarray
+
+kernel = cached_njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+"""It allocates nothing, so its slices count no references."""
+_INNER: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_INNER |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+part, inlined = numba.njit(**_INNER), numba.njit(**_INNER, forceinline=True)
+"""For functions that only kernels call."""
+
+_BLOCK_ROWS = (8, 4, 2, 1) if REGISTER == 16 else (6, 4, 2, 1)
+"""Of the part of a product that stays in registers."""
+_FLOAT, _SIZE = ir.FloatType(), ir.IntType(64)
+
+
+def scratch(*shape: int, dtype: Any = np.float32) -> Array:
+    """Zeros that start at a cache line, for a kernel to work in."""
+    size = int(np.prod(shape))
+    room = np.zeros(size + 16, dtype)
+    return room[-room.ctypes.data % 64 // 4 :][:size].reshape(shape)
+
+
+def round_up(count: int) -> int:
+    """To whole vectors."""
+    return -(-count // LANES) * LANES
+
+
+@inlined
+def get(tile: Array, row: int) -> Vector:
+    return load(tile, row * LANES, LANES)
+
+
+@inlined
+def put(tile: Array, row: int, vector: Vector) -> None:
+    store(tile, row * LANES, LANES, vector)
+
+
+@inlined
+def add(tile: Array, row: int, vector: Vector) -> None:
+    put(tile, row, get(tile, row) + vector)
+
+
+@inlined
+def at_least(x: Vector, low: Any) -> Vector:
+    return where(x < low, low, x)
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """To float32 accuracy between -80 and 80, and wrong beyond."""
+    shifted = x * 1.4426950408889634 + 12582912.0  # whose last bits are the nearest whole number
+    whole = shifted - 12582912.0
+    f = x - whole * 0.693359375 + whole * 2.12194440e-4
+    series = 1 / 6 + f * (1 / 24 + f * (1 / 120 + f * (1 / 720)))
+    return (1 + f * (1 + f * (0.5 + f * series))) * bits_as_floats((bits_of(shifted) + 127) << 23)
+
+
+@inlined
+def sigmoid(x: Vector) -> Vector:
+    """It stops at e**-40: much smaller numbers would soon be denormal, and slow."""
+    return 1 / (1 + exp(0 - at_least(where(x > 40, 40, x), -40)))
+
+
+@inlined
+def log(x: Vector) -> Vector:
+    """Of numbers from 1 up, to float32 accuracy."""
+    exponent = (bits_of(x) - 0x3F3504F3) >> 23  # leaves a mantissa within sqrt(2) of 1
+    mantissa = bits_as_floats(bits_of(x) - (exponent << 23))
+    z = (mantissa - 1) / (mantissa + 1)
+    square = z * z
+    series = 2 / 3 + square * (2 / 5 + square * (2 / 7))
+    return to_floats(exponent) * 0.6931471805599453 + z * (2 + square * series)
+
+
+class _Matrix:
+    """A two-dimensional view, in LLVM's terms."""
+
+    def __init__(self, builder: Any, data: Any, rows: Any, columns: Any, *strides: Any) -> None:
+        self.rows, self.columns = rows, columns
+        self._builder, self._data, self._strides = builder, data, strides
+
+    def at(self, row: Any, column: Any, kind: Any = _FLOAT) -> Any:
+        builder = self._builder
+        step = builder.add(*map(builder.mul, (row, column), self._strides))
+        return builder.bitcast(builder.gep(self._data, [step]), kind.as_pointer())
+
+
+def _over_matrices(name: str, body: Any, context: Any, builder: Any, kinds: Any, own: Any) -> None:
+    """Call the function that `body(builder, *matrices)` writes. A kernel has it just once."""
+    arguments = []
+    for kind, value in zip(kinds, own, strict=True):
+        array = context.make_array(kind)(context, builder, value)
+        strides = (builder.ashr(n, _SIZE(2)) for n in cgutils.unpack_tuple(builder, array.strides))
+        arguments += [array.data, *cgutils.unpack_tuple(builder, array.shape), *strides]
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"recpod_{name}")
+    if function.is_declaration:
+        function.linkage, inner = "linkonce_odr", ir.IRBuilder(function.append_basic_block())
+        function.attributes.add("noinline")
+        starts = range(0, len(arguments), 5)
+        body(inner, *(_Matrix(inner, *function.args[at : at + 5]) for at in starts))
+        inner.ret_void()
+    builder.call(function, arguments)
+
+
+def _product(adds: bool) -> Any:
+    vector = ir.VectorType(_FLOAT, LANES)
+
+    def block(builder: Any, c: _Matrix, a: _Matrix, b: _Matrix, rows: list[Any], at: Any) -> None:
+        outputs = [c.at(row, at, vector) for row in rows]
+        firsts = [builder.load(own, align=4) if adds else vector(None) for own in outputs]
+        sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
+        with cgutils.for_range(builder, a.columns) as loop:
+            right = builder.load(b.at(loop.index, at, vector), align=4)
+            for row, own in zip(rows, sums, strict=True):
+                terms = repeated(builder, builder.load(a.at(row, loop.index))), right
+                name = f"llvm.fmuladd.v{LANES}f32"
+                builder.store(built_in(builder, name, vector, *terms, builder.load(own)), own)
+        for own, output in zip(sums, outputs, strict=True):
+            builder.store(builder.load(own), output, align=4)
+
+    def body(builder: Any, c: _Matrix, a: _Matrix, b: _Matrix) -> None:
+        done = _SIZE(0)
+        for size in _BLOCK_ROWS:
+            end = builder.sub(a.rows, builder.urem(builder.sub(a.rows, done), _SIZE(size)))
+            with cgutils.for_range_slice(builder, done, end, _SIZE(size)) as (row, _):
+                rows = [builder.add(row, _SIZE(n)) for n in range(size)]
+                with cgutils.for_range_slice(builder, _SIZE(0), b.columns, _SIZE(LANES)) as (at, _):
+                    block(builder, c, a, b, rows, at)
+            done = end
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _over_matrices(f"product_{adds}", body, context, builder, signature.args, arguments)
+
+    return intrinsic(lambda typer, c, a, b: (types.void(c, a, b), generate))
+
+
+product, add_product = _product(False), _product(True)
+"""`c = a @ b` and `c += a @ b`, as called with `c, a, b`. `a` is any view, and decides the rows and
+the depth. The rows of the other two are contiguous, and a whole number of vectors."""
+
+
+def _transpose_square(builder: Any, target: _Matrix, source: _Matrix, top: Any, left: Any) -> None:
+    """In registers, by swapping ever smaller blocks across the diagonal."""
+    vector, lanes = ir.VectorType(_FLOAT, REGISTER), range(REGISTER)
+    rows = [
+        builder.load(source.at(builder.add(top, _SIZE(n)), left, vector), align=4) for n in lanes
+    ]
+    for size in (1 << power for power in range(REGISTER.bit_length() - 1)):
+        upper = [n - size + REGISTER if n & size else n for n in lanes]
+        lower = [n + REGISTER if n & size else n + size for n in lanes]
+        rows = [
+            lanes_of(builder, rows[n & ~size], rows[n | size], lower if n & size else upper)
+            for n in lanes
+        ]
+    for n, row in enumerate(rows):
+        builder.store(row, target.at(builder.add(left, _SIZE(n)), top, vector), align=4)
+
+
+def _transpose(builder: Any, target: _Matrix, source: _Matrix) -> None:
+    sizes, step = (source.rows, source.columns), _SIZE(REGISTER)
+    large = builder.and_(*(builder.icmp_signed(">=", size, step) for size in sizes))
+    with builder.if_else(large) as (by_squares, by_numbers):
+        with (
+            by_squares,
+            cgutils.for_range_slice(builder, _SIZE(0), source.rows, step) as (row, _),
+            cgutils.for_range_slice(builder, _SIZE(0), source.columns, step) as (column, _),
+        ):
+            corner = []  # the last square overlaps the one before it
+            for at, size in zip((row, column), sizes, strict=True):
+                last = builder.sub(size, step)
+                corner.append(builder.select(builder.icmp_signed("<", at, last), at, last))
+            _transpose_square(builder, target, source, *corner)
+        with by_numbers, cgutils.loop_nest(builder, sizes, _SIZE) as (row, column):
+            builder.store(builder.load(source.at(row, column)), target.at(column, row))
+
+
+@intrinsic
+def transpose(typer: Any, target: Any, source: Any) -> Any:
+    """Write `source.T` into the corner of `target`. The rows of both are contiguous."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _over_matrices("transpose", _transpose, context, builder, signature.args, arguments)
+
+    return types.void(target, source), generate
+
+
+@inlined
+def copy(target: Array, to: int, source: Array, at: int, count: int) -> None:
+    """`count` numbers, between flat positions of contiguous arrays."""
+    for done in range(0, count, LANES):
+        store(target, to + done, count - done, load(source, at + done, count - done))
+
+
+@part
+def clear(array: Array) -> None:
+    for at in range(0, array.size, LANES):
+        store(array, at, array.size - at, spread(0))

@@ -1,0 +1,1 @@
+"""HSTU's attention as Pallas kernels, for TPUs and GPUs."""

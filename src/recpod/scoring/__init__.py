@@ -1,1 +1,0 @@
-"""The one scoring path, shared by validation, test, batch output and the server."""

@@ -1,0 +1,86 @@
+"""What the server asks of a loaded model. A back end knows no protocol, queue or repository."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from recpod.inference.tensors import Preview, Result, Spec, Tensors
+
+
+class Work(NamedTuple):
+    """A request that has been read and checked. Its time should follow its `cost`."""
+
+    rows: int
+    cost: float
+    content: Any
+
+
+class Backend:
+    """An interface. Any thread may call it."""
+
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    max_rows: int
+    """In a request. 0 if the tensors have no batch axis."""
+    batch_cost: float = 0
+    """Requests run together up to this cost."""
+    computes = False
+    """Whether `run` never waits for another machine, and so may run on the event loop."""
+    manifest: dict[str, Any] | None = None
+    """A bundle's."""
+
+    def check(self, preview: Preview) -> None:
+        """Raise `RecpodError` for a request that is past a limit, as far as the preview shows."""
+        raise NotImplementedError
+
+    def admit(self, tensors: Tensors) -> Work:
+        """Read a request. A mistake in it raises `RecpodError` here, and not in `run`."""
+        raise NotImplementedError
+
+    def admit_quickly(self, tensors: Tensors) -> Work | None:
+        """The same, or None if this request would hold the event loop up."""
+        return self.admit(tensors)
+
+    def run(self, works: Sequence[Work]) -> list[Result]:
+        raise NotImplementedError
+
+    def warm(self) -> Work | None:
+        """Compile all that a request can need. Returns a request of one row, to time it with."""
+        return None
+
+    def withdraw(self, keys: np.ndarray) -> None:
+        """From now on, recommend none of these items."""
+
+    def knows(self, keys: np.ndarray) -> np.ndarray:
+        """Which of these are items that it could recommend."""
+        return np.zeros(len(keys), bool)
+
+    def logged(self, tensors: Tensors, work: Work, result: Result) -> dict[str, list[Any]]:
+        """The columns of `log_schema`, with a value for each row."""
+        raise NotImplementedError
+
+    @property
+    def log_schema(self) -> pa.Schema | None:
+        """None if its requests are not logged."""
+        return None
+
+    def counters(self) -> dict[tuple[str, ...], int]:
+        """By a name in `metrics.COUNTERS`, and then the values of its labels."""
+        return {}
+
+    def close(self, retired: bool) -> None:
+        """With `retired`, no model of this server has these tables any more."""
+
+
+def table_counters(tables: dict[str, Any]) -> dict[tuple[str, ...], int]:
+    found: dict[tuple[str, ...], int] = {}
+    for name, table in tables.items():
+        counts = table.counters()
+        found["store_requested", name] = counts["requested"]
+        found["store_defaulted", name] = counts["defaulted"]
+        for tier, own in counts["tiers"].items():
+            for outcome in ("hit", "missed", "stale", "down"):
+                found["store_tier_keys", name, tier, outcome] = own[outcome]
+    return found

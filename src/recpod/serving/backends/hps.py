@@ -1,0 +1,104 @@
+"""Triton's `hps` back end: `KEYS` and `NUMKEYS` in, and the tables' vectors out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from recpod.errors import RecpodError, quote, suggest
+from recpod.inference.tensors import Preview, Result, Spec, Tensors, check_layout
+from recpod.serving.backends.base import Backend, Work, table_counters
+from recpod.serving.refusal import RefusedError
+from recpod.store.hps import opening as hps
+from recpod.store.hps.config import TableConfig, read_config
+
+MAX_REPLY_BYTES = 1 << 30
+
+
+class HpsBackend(Backend):
+    max_rows, batch_cost = 0, 1 << 16
+    inputs = (Spec("KEYS", "INT64", (-1, -1)), Spec("NUMKEYS", "INT32", (-1, -1)))
+    outputs = (Spec("OUTPUT0", "FP32", (-1,)),)
+
+    def __init__(self, file: Path, name: str, shared: bool, frozen: bool) -> None:
+        """With `shared`, no process takes a copy of its own. With `frozen`, files that have changed
+        do not replace a table that is stored."""
+        config = read_config(file)
+        if name not in config.models:
+            raise RecpodError(f"{file} has no model {quote(name)}. {suggest(name, config.models)}")
+        self._settings = [_shared(each) if shared else each for each in config.models[name]]
+        self._store = hps.open_config(replace(config, models={name: self._settings}), frozen=frozen)
+        self._tables = [self._store.table(each.name) for each in self._settings]
+
+    def check(self, preview: Preview) -> None:
+        check_layout(preview.layout, self.inputs)
+        for name, datatype, shape in preview.layout:
+            if datatype != (wanted := "INT64" if name == "KEYS" else "INT32"):
+                raise RecpodError(f"Input {name!r} must be {wanted}, not {datatype}.")
+            if name == "NUMKEYS" and math.prod(shape) != len(self._tables):
+                raise RecpodError(
+                    f"NUMKEYS must have a count for each of {len(self._tables)} tables, and its "
+                    f"shape is {list(shape)}."
+                )
+            samples, most = self._samples(math.prod(shape)), self._settings[0].max_batch_size
+            if name == "KEYS" and samples > most:
+                raise RecpodError(
+                    f"The request has {samples:,} samples, and max_batch_size is {most:,}."
+                )
+
+    def admit(self, tensors: Tensors) -> Work:
+        self.check(Preview(tensors.layout))
+        arrays = tensors.arrays()
+        keys, counts = arrays["KEYS"].ravel(), arrays["NUMKEYS"].ravel().tolist()
+        if min(counts) < 0 or sum(counts) != len(keys):
+            raise RecpodError(
+                f"NUMKEYS must have a count for each of {len(self._tables)} tables, and they must "
+                f"add up to the {len(keys):,} of KEYS. It is {quote(counts[:50])}."
+            )
+        size = sum(count * table.width for count, table in zip(counts, self._tables, strict=True))
+        if 4 * size > MAX_REPLY_BYTES:
+            raise RecpodError(f"A reply may have {MAX_REPLY_BYTES >> 20} MiB. Send fewer keys.")
+        by_table = np.split(keys, np.cumsum(counts)[:-1])
+        return Work(1, len(keys) + 1, (by_table, self._samples(len(keys))))
+
+    def _samples(self, keys: int) -> int:
+        return keys // max(sum(each.keys_per_sample for each in self._settings), 1)
+
+    def run(self, works: Sequence[Work]) -> list[Result]:
+        vectors = []
+        for at, table in enumerate(self._tables):
+            asked = [work.content[0][at] for work in works]
+            try:
+                found = table.lookup(np.concatenate(asked))
+            except RecpodError as error:
+                raise RefusedError(503, str(error)) from None
+            vectors.append(np.split(found, np.cumsum(list(map(len, asked)))[:-1]))
+        device = {"DeviceID": (*self._settings[0].devices, 0)[0]}
+        return [
+            Result({"OUTPUT0": np.concatenate(own, None)}, {"NumSample": work.content[1], **device})
+            for work, *own in zip(works, *vectors, strict=True)
+        ]
+
+    def warm(self) -> None:
+        for table in self._tables:
+            table.lookup(np.zeros(1, np.int64))
+
+    def counters(self) -> dict[tuple[str, ...], int]:
+        found = table_counters({table.name.partition("/")[2]: table for table in self._tables})
+        for feed in self._store.feeds:
+            found |= {("store_kafka", name): count for name, count in feed.counters().items()}
+            found["store_kafka", "stopped"] = int(feed.error is not None)
+        return found
+
+    def close(self, retired: bool) -> None:
+        self._store.close()
+
+
+def _shared(table: TableConfig) -> TableConfig:
+    """A whole private copy gives way to the mapped files, and a partial one to shared memory."""
+    tiers = table.tiers
+    if tiers.ram != "private":
+        return table
+    return replace(table, tiers=replace(tiers, ram="shared" if tiers.ram_size else None))

@@ -1,0 +1,89 @@
+"""An ONNX model on ONNX Runtime, which is how a dense network of another framework is served."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from recpod.errors import RecpodError, import_extra
+from recpod.inference.limits import check_rows
+from recpod.inference.tensors import (
+    DATATYPES,
+    DTYPES,
+    Preview,
+    Result,
+    Spec,
+    Tensors,
+    check_exactly,
+)
+from recpod.serving.backends.base import Backend, Work
+
+_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
+
+
+class OnnxBackend(Backend):
+    def __init__(self, file: Path, max_rows: int) -> None:
+        """With `max_rows`, every tensor's first axis is the batch."""
+        runtime = import_extra("onnxruntime", "onnx")
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # it also raises what it would log
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        providers = [each for each in _PROVIDERS if each in runtime.get_available_providers()]
+        try:
+            self._session = session = runtime.InferenceSession(str(file), options, providers)
+            self.inputs, self.outputs = (
+                [_spec(each.name, each.type, each.shape) for each in side]
+                for side in (session.get_inputs(), session.get_outputs())
+            )
+        except Exception as error:  # its errors share no class
+            raise RecpodError(f"Cannot load {file}: {error}") from None
+        self.max_rows = self.batch_cost = max_rows
+        for spec in [*self.inputs, *self.outputs] if max_rows else ():
+            if spec.shape[:1] != (-1,):
+                raise RecpodError(
+                    f"{file}: {spec.name!r} has no batch axis. Set max_batch_size: 0."
+                )
+
+    def check(self, preview: Preview) -> None:
+        check_exactly(preview.layout, self.inputs)
+        if self.max_rows:
+            rows, *others = {shape[0] for _, _, shape in preview.layout}
+            if others:
+                raise RecpodError(f"The inputs have different batch sizes: {rows} and {others[0]}.")
+            check_rows(rows, self.max_rows)
+
+    def admit(self, tensors: Tensors) -> Work:
+        self.check(Preview(tensors.layout))
+        rows = tensors.layout[0][2][0] if self.max_rows else 1
+        return Work(rows, rows, tensors.arrays())
+
+    def run(self, works: Sequence[Work]) -> list[Result]:
+        inputs, names = works[0].content, [spec.name for spec in self.outputs]
+        if len(works) > 1:
+            if len({tuple(work.content[n].shape[1:] for n in inputs) for work in works}) > 1:
+                return [self.run([work])[0] for work in works]
+            inputs = {name: np.concatenate([w.content[name] for w in works]) for name in inputs}
+        try:
+            outputs = self._session.run(names, inputs)
+        except Exception as error:
+            raise RecpodError(f"ONNX Runtime refused the inputs: {str(error)[:1000]}") from None
+        cuts = np.cumsum([work.rows for work in works])[:-1]
+        parts = [np.split(output, cuts) if len(cuts) else [output] for output in outputs]
+        return [Result(dict(zip(names, own, strict=True)), {}) for own in zip(*parts, strict=True)]
+
+    def warm(self) -> None:
+        """Zeros need not suit a model, so only a success means anything."""
+        zeros = {
+            spec.name: np.zeros(list(map(abs, spec.shape)), DTYPES[spec.datatype])
+            for spec in self.inputs
+        }
+        with contextlib.suppress(RecpodError):
+            self.run([Work(1, 1, zeros)])
+
+
+def _spec(name: str, kind: str, shape: list[int | str | None]) -> Spec:
+    element = kind.removeprefix("tensor(").removesuffix(")")
+    datatype = DATATYPES[np.dtype(_NAMES.get(element, element))]
+    return Spec(name, datatype, tuple(size if isinstance(size, int) else -1 for size in shape))

@@ -1,0 +1,1 @@
+"""Which versions are served, and how they are swapped, copied and pruned."""

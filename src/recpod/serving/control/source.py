@@ -1,0 +1,135 @@
+"""Where a server's models come from: a repository, one run or bundle, or an HPS config."""
+
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from recpod.bundle import repository
+from recpod.bundle.format import RUN, find_bundle, is_run_or_bundle
+from recpod.errors import RecpodError, quote, suggest
+from recpod.fs.mirror import mirror
+from recpod.fs.objects import Url
+from recpod.serving import model_config
+from recpod.serving.control.stamps import stamp_of
+from recpod.serving.model_config import ModelConfig
+from recpod.store.hps.config import read_config
+
+log = logging.getLogger(__name__)
+_MOST_CONFIG_BYTES = 16 << 20
+
+
+class Source:
+    """Every call reads the disk afresh. `names` first renews any copy of object storage."""
+
+    def __init__(self, path: Path, name: str | None, hps_config: Path | None) -> None:
+        self._url, self._failed_reads = Url.of(path), 0
+        self._origin = path if self._url else path.absolute()
+        path = mirror(self._url) if self._url else path
+        self.path, self._only, self._hps = path.absolute(), name, hps_config
+        self._single = is_run_or_bundle(path)
+        if self._single:
+            own = re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", path.resolve().name)[:128]
+            self._only = repository.check_name(name or own)
+            find_bundle(path)
+        elif not path.exists():
+            raise RecpodError(
+                f"{path} does not exist. Give the folder of `train --out` or `export --to`."
+            )
+        elif name is not None and name not in (names := self._all()):
+            raise RecpodError(f"{path} has no model {quote(name)}. {suggest(name, names)}")
+        self._device = path.stat().st_dev
+
+    def names(self) -> list[str]:
+        if self._url and not self._single:
+            try:
+                mirror(self._url)
+            except RecpodError as error:
+                log.warning(f"{error} The last copy stands in.")
+        names = [name for name in self._all() if self._only in (None, name)]
+        if not names and self.path.stat().st_dev != self._device:
+            raise RecpodError(f"{self.path} is no longer mounted.")
+        return names
+
+    def config(self, name: str) -> Any:
+        if self.path.is_file():
+            return ModelConfig(backend="hps")
+        file = self.path / name / repository.CONFIG
+        if self._single or not os.path.lexists(file):
+            return ModelConfig()
+        with file.open("rb") as opened:
+            raw = opened.read(_MOST_CONFIG_BYTES + 1)
+        if len(raw) > _MOST_CONFIG_BYTES:
+            raise RecpodError(f"{file} has more than {_MOST_CONFIG_BYTES >> 20} MiB.")
+        return model_config.parse_text(raw, str(file))
+
+    def folders(self, name: str) -> dict[int, Path | None]:
+        """By version, in rising order."""
+        if self._single or self.path.is_file():
+            return {1: find_bundle(self.path) if self._single else None}
+        return {n: self.path / name / str(n) for n in repository.versions(self.path / name)}
+
+    def state_file(self, name: str) -> Path | None:
+        """For what operators decide about the model. On object storage it is not the copy's.
+
+        A bundle never changes, so its file lies beside it. An HPS config has none.
+        """
+        if not self._single:
+            return None if self.path.is_file() else self._origin / name / repository.STATE
+        if (self.path / RUN).exists():
+            return self._origin / repository.STATE
+        if self._url and "/" not in self._url.path:  # nothing lies beside a bucket
+            return None
+        # A link is not followed, so that the decisions stay when it is switched to another bundle.
+        bundle = self._origin if self._url else Path(os.path.normpath(self._origin.absolute()))
+        return bundle.with_name(f"{bundle.name}.{repository.STATE}")
+
+    def state(self, name: str) -> repository.State:
+        file = self.state_file(name)
+        try:
+            return repository.State.read(file.parent, file.name) if file else repository.State()
+        except RecpodError:
+            self._failed_reads += bool(self._url)  # it changes `stamp`, so a poll tries again
+            raise
+
+    def stamp(self, name: str) -> str:
+        """It changes with anything that loading the model would read."""
+        files, remote = [self.path / name / repository.CONFIG], ""
+        if (state_file := self.state_file(name)) and (url := Url.of(state_file)):
+            remote = f"{url.stamp()} {self._failed_reads}"
+        elif state_file:
+            files.append(state_file)
+        folders = self.folders(name)
+        served = [folder for folder in folders.values() if folder]
+        hps = [self._hps] if self._hps and not any(map(is_run_or_bundle, served)) else []
+        return stamp_of(*files, *served, *hps) + remote
+
+    def _all(self) -> list[str]:
+        if self._single:
+            return [str(self._only)]
+        return (
+            list(read_config(self.path).models)
+            if self.path.is_file()
+            else repository.models(self.path)
+        )
+
+
+def write_upload(files: Mapping[str, bytes]) -> Path:
+    """The `file:` parameters of a load call, in a folder of this process's."""
+    for name in files:
+        parts = name.split("/")
+        if len(parts) < 2 or {"", ".", ".."} & set(parts) or "\0" in name:
+            raise RecpodError(f"A file's name is like 1/model.onnx, not {quote(name)}.")
+    folder = Path(tempfile.mkdtemp(prefix="recpod-"))
+    try:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+    except (OSError, RecursionError) as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise RecpodError(f"Cannot write {quote(name)}: {quote(error)}.") from None
+    return folder

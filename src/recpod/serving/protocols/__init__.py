@@ -1,0 +1,1 @@
+"""How requests arrive: HTTP and gRPC, with the rules that they share."""

@@ -1,0 +1,26 @@
+"""Who may ask what. The same rules hold on every protocol."""
+
+import hmac
+
+from recpod.serving.refusal import RefusedError
+from recpod.serving.settings import Settings
+
+OPEN, INFERENCE, ADMIN = range(3)
+
+
+def authorize(settings: Settings, level: int, authorization: bytes | None) -> None:
+    """The admin token opens every route. Without one, the admin routes take the other token."""
+    needed = settings.admin_token or settings.token if level == ADMIN else settings.token
+    if level == OPEN or needed is None:
+        return
+    scheme, _, given = (authorization or b"").strip().partition(b" ")
+
+    def holds(token: str | None) -> bool:
+        same = token is not None and hmac.compare_digest(given.strip(), token.encode())
+        return same and scheme.lower() == b"bearer"
+
+    if holds(needed) or holds(settings.admin_token):
+        return
+    if holds(settings.token):
+        raise RefusedError(403, "This route needs the admin token.")
+    raise RefusedError(401, "This route needs a valid token, as `Authorization: Bearer TOKEN`.")

@@ -1,0 +1,115 @@
+"""How much a large protobuf message holds, found before it is parsed.
+
+A field of two bytes can take a hundred when parsed, so a message within the limit on bytes could
+still fill the memory.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+
+from recpod.errors import RecpodError
+from recpod.keys.buckets import inlined, kernel
+from recpod.serving.refusal import RefusedError
+from recpod.serving.settings import MAX_VALUES
+
+MOST_MESSAGES = 1 << 17
+NOT_PROTOBUF = "The request is not a protobuf message of this method's type."
+_FIELDS, _DEEPEST = 16, 8
+_TEXT, _VARINTS, _FOUR_BYTES, _EIGHT_BYTES = -1, -2, -4, -8
+"""What a field with a length holds. A number from 0 is the row of another message's type."""
+_KINDS = {
+    FieldDescriptor.TYPE_STRING: _TEXT,
+    FieldDescriptor.TYPE_BYTES: _TEXT,
+    FieldDescriptor.TYPE_FLOAT: _FOUR_BYTES,
+    FieldDescriptor.TYPE_DOUBLE: _EIGHT_BYTES,
+}
+
+
+def check_sizes(raw: bytes, message_type: Any) -> None:
+    messages, values = count(raw, message_type)
+    if messages < 0:
+        raise RecpodError(NOT_PROTOBUF)
+    if messages > MOST_MESSAGES:
+        raise RefusedError(413, f"A request may have {MOST_MESSAGES:,} tensors and parameters.")
+    if values > MAX_VALUES:
+        raise RefusedError(
+            413,
+            f"A request may have {MAX_VALUES:,} typed values. Send fewer rows at once, or send "
+            "raw_input_contents.",
+        )
+
+
+def count(raw: bytes, message_type: Any) -> tuple[int, int]:
+    """The messages inside it, or -1 if it is malformed; and the other values, packed or not.
+
+    Counting stops once either is past its limit.
+    """
+    return _count(np.frombuffer(raw, np.uint8), _table(message_type), MOST_MESSAGES, MAX_VALUES)
+
+
+@functools.cache
+def _table(message_type: Any) -> np.ndarray:
+    """A row for this type and for each inside it, with a column for each field's number."""
+    types, rows = [message_type.DESCRIPTOR], []
+    for descriptor in types:  # the list grows meanwhile
+        rows.append(row := [_TEXT] * _FIELDS)
+        for field in descriptor.fields:
+            row[field.number] = (
+                len(types) if field.message_type else _KINDS.get(field.type, _VARINTS)
+            )
+            if field.message_type:
+                types.append(field.message_type)
+    return np.array(rows, np.int64)
+
+
+@kernel
+def _count(
+    data: np.ndarray, table: np.ndarray, most_messages: int, most_values: int
+) -> tuple[int, int]:
+    types, ends = np.zeros(_DEEPEST, np.int64), np.full(_DEEPEST, len(data), np.int64)
+    at, depth, messages, values = 0, 0, 0, 0
+    while at < len(data) and messages <= most_messages and values <= most_values:
+        while at == ends[depth]:
+            depth -= 1
+        tag, at = _varint(data, at)
+        number, wire_type, kind, size = (tag & 0xFFFFFFFF) >> 3, tag & 7, _TEXT, 0
+        if wire_type == 0:
+            at = _varint(data, at)[1]
+        elif wire_type == 2:
+            size, at = _varint(data, at)
+            kind = table[types[depth], number] if number < _FIELDS else _TEXT
+        elif wire_type in (1, 5):
+            size = 8 if wire_type == 1 else 4
+        else:
+            return -1, 0
+        if not 0 <= size <= ends[depth] - at:
+            return -1, 0
+        if kind >= 0:
+            depth, messages = depth + 1, messages + 1
+            types[depth], ends[depth] = kind, at + size
+            continue
+        if kind == _VARINTS:
+            for byte in data[at : at + size]:
+                values += byte < 0x80
+            values += size == 0
+        else:
+            values += 1 if kind == _TEXT else max(size // -kind, 1)
+        at += size
+    return messages, values
+
+
+@inlined
+def _varint(data: np.ndarray, at: int) -> tuple[int, int]:
+    """The number, and where the next field starts, which is past the end if it is cut short."""
+    value = 0
+    for shift in range(0, 70, 7):
+        if at >= len(data):
+            break
+        value |= (int(np.int64(data[at])) & 0x7F) << shift
+        at += 1
+        if data[at - 1] < 0x80:
+            return value, at
+    return 0, len(data) + 1

@@ -1,0 +1,1 @@
+"""Triton's HTTP protocol, and the plain JSON routes."""

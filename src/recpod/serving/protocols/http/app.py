@@ -1,0 +1,289 @@
+"""The HTTP routes, as an ASGI application."""
+
+import base64
+import functools
+import re
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from recpod.errors import RecpodError, quote
+from recpod.inference.tensors import Request, Result
+from recpod.serving.control.controller import Control
+from recpod.serving.protocols import metadata, proto
+from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, authorize
+from recpod.serving.protocols.http import bodies, openapi, plain
+from recpod.serving.protocols.http.infer import (
+    LENGTH_HEADER,
+    decode_json,
+    decode_request,
+    encode_reply,
+)
+from recpod.serving.refusal import RefusedError, explain
+from recpod.serving.runtime.brake import COST_PER_BYTE, HTTP_COST
+from recpod.serving.runtime.intake import Intake
+from recpod.serving.runtime.worker import Worker
+from recpod.serving.settings import LARGE_BODY
+from recpod.serving.telemetry import metrics
+
+T = TypeVar("T")
+_LENGTH = LENGTH_HEADER.encode()
+_JSON, _BINARY = ((b"content-type", b"application/" + kind) for kind in (b"json", b"octet-stream"))
+
+
+class Call(NamedTuple):
+    name: str
+    version: str
+    headers: dict[bytes, bytes]
+    body: bytes
+    arrived: float | None
+
+
+class Reply(NamedTuple):
+    body: bytes
+    headers: tuple[tuple[bytes, bytes], ...] = (_JSON,)
+
+
+class _Index(msgspec.Struct):
+    ready: bool = False
+
+
+class _Control(msgspec.Struct):
+    parameters: dict[str, str | bool | int] = {}
+
+
+_NAME = "(?P<name>[^/]+)"
+_MODEL = f"/models/{_NAME}(?:/versions/(?P<version>[^/]+))?"
+_ROUTES = [
+    (re.compile(f"{pattern}/?"), method, level, handler)
+    for pattern, method, level, handler in (
+        (f"/v2{_MODEL}/infer", "POST", INFERENCE, "infer"),
+        (f"/v1{_MODEL}/recommend", "POST", INFERENCE, "recommend"),
+        (f"/v1{_MODEL}/rank", "POST", INFERENCE, "rank"),
+        (f"/v1{_MODEL}/candidates", "POST", INFERENCE, "candidates"),
+        ("/v2/health/live", "GET", OPEN, "live"),
+        ("/v2/health/ready", "GET", OPEN, "ready"),
+        (f"/v2{_MODEL}/ready", "GET", OPEN, "model_ready"),
+        ("/v2", "GET", INFERENCE, "server_metadata"),
+        ("/v2/models/stats", "GET", INFERENCE, "statistics"),
+        (f"/v2{_MODEL}/stats", "GET", INFERENCE, "statistics"),
+        (f"/v2{_MODEL}/config", "GET", INFERENCE, "config"),
+        (f"/v2{_MODEL}", "GET", INFERENCE, "model_metadata"),
+        ("/v2/repository/index", "POST", INFERENCE, "index"),
+        (f"/v2/repository/models/{_NAME}/load", "POST", ADMIN, "load"),
+        (f"/v2/repository/models/{_NAME}/unload", "POST", ADMIN, "unload"),
+        (f"/v2/repository/models/{_NAME}/rollback", "POST", ADMIN, "rollback"),
+        (f"/v1/models/{_NAME}/withdraw", "POST", ADMIN, "withdraw"),
+        (f"/v1/models/{_NAME}/restore", "POST", ADMIN, "restore"),
+        (f"/v1/models/{_NAME}/withdrawn", "GET", INFERENCE, "withdrawn"),
+        ("/metrics", "GET", INFERENCE, "metrics"),
+        (r"/openapi\.json", "GET", OPEN, "openapi"),
+    )
+]
+_SCORING = {"_infer", "_recommend", "_rank", "_candidates"}
+_LACKING = re.compile(r"/v2/((system|cuda)sharedmemory/.*|logging|(models/[^/]+/)?trace/setting)")
+
+
+class Application:
+    """With `only`, it has just that handler's route, as the metrics port does."""
+
+    def __init__(self, worker: Worker, control: Control, only: str | None = None) -> None:
+        self._worker, self._control, self._only = worker, control, only
+        self._route = functools.lru_cache(256)(self._match)
+
+    def intake_for(self, scope: Any) -> Intake | None:
+        """None unless this is a rightful request to a model that is served."""
+        try:
+            handler, level, name, version = self._route(scope["method"], scope["path"])
+            if handler.__name__ not in _SCORING:
+                return None
+            if self._worker.settings.token:
+                self._authorize(level, dict(scope["headers"]))
+            return self._worker.find(name, version).intake
+        except RecpodError:
+            return None
+
+    async def __call__(
+        self, scope: Any, receive: Callable[[], Awaitable[Any]], send: Callable[[Any], Any]
+    ) -> None:
+        status, held, worker = 200, 0, self._worker
+        try:
+            handler, level, name, version = self._route(scope["method"], scope["path"])
+            headers = dict(scope["headers"])
+            self._authorize(level, headers)
+            bodies.check_size(int(headers.get(b"content-length", 0)))
+            parts, more = [], scope["method"] == "POST"
+            while more:
+                message = await receive()
+                if message["type"] != "http.request":
+                    return
+                parts.append(message["body"])
+                more, held = message["more_body"], held + len(parts[-1])
+                worker.hold(len(parts[-1]))
+                bodies.check_size(held)
+            body, parts = b"".join(parts), []
+            if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
+                deadline = time.monotonic() + worker.settings.deadline
+                body = await worker.readers.read(deadline, bodies.decompress, body, encoding)
+                held += len(body)
+                worker.hold(len(body))
+            reply = await handler(Call(name, version, headers, body, scope.get("arrived")))
+            reply = reply if isinstance(reply, Reply) else Reply(msgspec.json.encode(reply))
+        except Exception as error:
+            status, cause = explain(error)
+            text = msgspec.json.encode({"error": cause.encode(errors="replace").decode()})
+            reply = Reply(
+                text, (_JSON, (b"www-authenticate", b"Bearer")) if status == 401 else (_JSON,)
+            )
+        finally:
+            worker.hold(-held)
+        if status == 503:
+            body, parts = b"", []  # they no longer count as held
+            await worker.brake.wait(HTTP_COST + COST_PER_BYTE * min(held, LARGE_BODY))
+        own = (*reply.headers, (b"content-length", b"%d" % len(reply.body)))
+        await send({"type": "http.response.start", "status": status, "headers": own})
+        await send({"type": "http.response.body", "body": reply.body})
+
+    def _match(self, method: str, path: str) -> tuple[Any, int, str, str]:
+        for pattern, wanted, level, handler in _ROUTES:
+            if self._only in (None, handler) and (match := pattern.fullmatch(path)):
+                if method.replace("HEAD", "GET") != wanted:
+                    raise RefusedError(405, f"{quote(path)} takes {wanted}, not {method}.")
+                own = match.groupdict("")
+                return (
+                    getattr(self, f"_{handler}"),
+                    level,
+                    own.get("name", ""),
+                    own.get("version", ""),
+                )
+        if _LACKING.fullmatch(path):
+            raise RecpodError(f"This is not supported: {metadata.LACKING}")
+        raise RefusedError(404, f"There is no route {quote(path)}.")
+
+    def _authorize(self, level: int, headers: dict[bytes, bytes]) -> None:
+        settings = self._worker.settings
+        authorize(settings, level, headers.get(b"authorization"))
+        if level == ADMIN and b"origin" in headers and not (settings.admin_token or settings.token):
+            raise RefusedError(
+                403, "A web page may use the admin routes only where they have a token."
+            )
+
+    async def _read(self, decode: Callable[[bytes], T], body: bytes) -> T:
+        if len(body) <= LARGE_BODY:
+            return decode(body)
+        deadline = time.monotonic() + self._worker.settings.deadline
+        return await self._worker.readers.read(deadline, decode, body)
+
+    async def _decoded(self, call: Call, kind: type[T]) -> T:
+        return await self._read(lambda body: decode_json(body, kind), call.body or b"{}")
+
+    async def _infer(self, call: Call) -> Reply:
+        served = self._worker.find(call.name, call.version)
+
+        def encode(request: Request, result: Result) -> Reply:
+            body, length = encode_reply(request, served.head, result)
+            headers = (_BINARY, (_LENGTH, b"%d" % length)) if length else (_JSON,)
+            if accepted := call.headers.get(b"accept-encoding"):
+                body, encoding = bodies.compress(body, accepted)
+                if encoding:
+                    return Reply(body, (*headers, (b"content-encoding", encoding)))
+            return Reply(body, headers)
+
+        decode = functools.partial(
+            decode_request, call.body, call.headers.get(_LENGTH), served.check
+        )
+        return await served.answer(decode, encode, len(call.body), arrived=call.arrived)
+
+    async def _recommend(self, call: Call) -> Reply:
+        return await self._plain(call, "recommend", plain.decode_recommend, plain.encode_recommend)
+
+    async def _rank(self, call: Call) -> Reply:
+        return await self._plain(call, "rank", plain.decode_rank, plain.encode_rank)
+
+    async def _candidates(self, call: Call) -> Reply:
+        coders = plain.decode_candidates, plain.encode_candidates
+        return await self._plain(call, "candidates", *coders)
+
+    async def _plain(self, call: Call, route: str, decode: Any, encode: Any) -> Reply:
+        plain.check_route(served := self._worker.find(call.name, call.version), route)
+        steps = functools.partial(decode, served, call.body), functools.partial(encode, served)
+        if (size := len(call.body)) <= LARGE_BODY:  # padding and a context fill even an empty row
+            rows = call.body.count(b"{")
+            size += rows * (size if b'"context"' in call.body else 256)
+        return Reply(await served.answer(*steps, size, arrived=call.arrived))
+
+    async def _live(self, call: Call) -> Any:
+        return {"live": True}
+
+    async def _ready(self, call: Call) -> Any:
+        if self._worker.unready:
+            raise RecpodError(self._worker.unready)
+        return {"ready": True}
+
+    async def _model_ready(self, call: Call) -> Any:
+        try:
+            return {"name": self._worker.find(call.name, call.version).name, "ready": True}
+        except RefusedError as error:
+            cause = error.message
+        try:
+            self._authorize(INFERENCE, call.headers)
+        except RefusedError:
+            cause = "The model is not ready."  # the cause names models and paths
+        raise RecpodError(cause)
+
+    async def _server_metadata(self, call: Call) -> Any:
+        return metadata.of_server()
+
+    async def _model_metadata(self, call: Call) -> Any:
+        return metadata.of_model(self._worker, call.name, call.version)
+
+    async def _config(self, call: Call) -> Any:
+        return proto.to_json(self._worker.find(call.name, call.version).config)
+
+    async def _statistics(self, call: Call) -> Any:
+        return await self._control.statistics(call.name, call.version)
+
+    async def _metrics(self, call: Call) -> Reply:
+        text = await self._control.metrics()
+        return Reply(
+            text.encode(errors="replace"), ((b"content-type", metrics.CONTENT_TYPE.encode()),)
+        )
+
+    async def _openapi(self, call: Call) -> Any:
+        return openapi.document()
+
+    async def _index(self, call: Call) -> Any:
+        return await self._control.index((await self._decoded(call, _Index)).ready)
+
+    async def _load(self, call: Call) -> Any:
+        given = (await self._decoded(call, _Control)).parameters
+        for name, value in given.items():
+            if name.startswith("file:") and isinstance(value, str):
+                try:
+                    given[name] = base64.b64decode(value, validate=True)  # type: ignore[assignment]
+                except ValueError:
+                    raise RecpodError(f"The parameter {quote(name)} is not base64.") from None
+        await self._control.load(call.name, given)
+        return {}
+
+    async def _unload(self, call: Call) -> Any:
+        await self._control.unload(call.name, (await self._decoded(call, _Control)).parameters)
+        return {}
+
+    async def _rollback(self, call: Call) -> Any:
+        version = (await self._decoded(call, plain.Rollback)).version
+        return await self._control.rollback(call.name, None if version is None else int(version))
+
+    async def _withdraw(self, call: Call, restore: bool = False) -> Any:
+        plain.check_route(self._worker.find(call.name), "recommend")
+        items = await self._read(plain.decode_items, call.body)
+        unknown = await self._worker.count_unknown(call.name, items)
+        return await self._control.withdraw(call.name, items, restore) | {"unknown": unknown}
+
+    async def _restore(self, call: Call) -> Any:
+        return await self._withdraw(call, restore=True)
+
+    async def _withdrawn(self, call: Call) -> Any:
+        return {"items": await self._control.withdrawn(call.name)}

@@ -1,0 +1,184 @@
+"""uvicorn's HTTP connection, with the limits that it lacks, and a way into a model's intake."""
+
+import functools
+import socket
+import struct
+import sys
+import time
+from typing import Any
+
+import httptools
+import msgspec
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
+
+from recpod.serving.protocols.http.infer import LENGTH_HEADER
+from recpod.serving.runtime.intake import OVERLOADED
+
+MAX_HEAD = 64 << 10
+"""Bytes of a request's line and headers."""
+_LONG_HEAD = f"A request's headers may have {MAX_HEAD >> 10} KiB."
+MAX_CONNECTIONS = 16_384
+TRANSFER_SECONDS = 30
+"""For a request to arrive, and for its reply to be taken."""
+IDLE_SECONDS = 620
+"""Longer than the usual load balancers keep a connection, so that they are the ones to close it."""
+_LENGTH_HEADER = LENGTH_HEADER.encode()
+_SILENCE = struct.Struct("52xI")
+"""In Linux's `tcp_info`, the milliseconds since data last came."""
+
+
+class Connection(HttpToolsProtocol):
+    """One sweep over all connections keeps time, which is cheaper than a timer for each request."""
+
+    _head: int | None = 0
+    _reading = _writing = 0.0
+    _passed_over = False
+    _socket: socket.socket | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._reading = time.monotonic() + IDLE_SECONDS
+        if sys.platform == "linux" and (shown := transport.get_extra_info("socket")):
+            self._socket = socket.socket(shown.family, shown.type, shown.proto, shown.fileno())
+        if len(self.connections) > MAX_CONNECTIONS:
+            self._refuse(503, f"The worker has {MAX_CONNECTIONS:,} connections already.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._socket:
+            self._socket.detach()  # the transport closes the descriptor
+            self._socket = None
+        super().connection_lost(exc)
+
+    def silence(self) -> float:
+        """Seconds since data last came, even if it then waited to be accepted or read."""
+        if self._socket is None or self.transport.is_closing():
+            return 0.0
+        facts = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
+        return float(_SILENCE.unpack(facts)[0]) / 1000
+
+    def start(self, cycle: RequestResponseCycle) -> None:
+        super()._start_asgi_task(cycle, self.app)
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        if intake := app.intake_for(cycle.scope):
+            intake.add(_Unread(self, cycle))
+        else:
+            self.start(cycle)
+
+    def data_received(self, data: bytes) -> None:
+        before = self._head
+        if before == 0:
+            self._reading = time.monotonic() + TRANSFER_SECONDS
+        self._head = None if before is None else before + len(data)
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("")
+        except httptools.HttpParserUpgrade as upgrade:
+            self._read_without_upgrade(data[upgrade.args[0] :])
+        if (self._head or 0) > MAX_HEAD:
+            self._refuse(431, _LONG_HEAD)
+
+    def on_headers_complete(self) -> None:
+        self._passed_over = self.parser.should_upgrade()
+        if (self._head or 0) > MAX_HEAD < len(self.url) + sum(len(a + b) for a, b in self.headers):
+            self._passed_over = True
+            self._refuse(431, _LONG_HEAD)
+        if self._passed_over:
+            return
+        self._head, self._reading = None, self._reading or time.monotonic() + TRANSFER_SECONDS
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head, self._reading = 0, 0.0
+        if not self._passed_over:
+            super().on_message_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if not self._passed_over:
+            super().on_body(body)
+
+    def pause_writing(self) -> None:
+        self._writing = time.monotonic() + TRANSFER_SECONDS
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._writing = 0.0
+        super().resume_writing()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "This is not an HTTP/1.1 request. gRPC has a port of its own.")
+
+    def sweep(self, now: float) -> None:
+        if 0 < self._writing < now:
+            self.transport.abort()
+        elif 0 < self._reading < now:
+            self._refuse(408, f"The request did not arrive within {TRANSFER_SECONDS} seconds.")
+
+    def _read_without_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer HTTP/2, and the parser then skips the body."""
+        kept = [b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
+        if len(kept) == len(self.headers):
+            self.send_400_response("")
+            return
+        first = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(b"".join([first, *kept, b"\r\n", rest]))
+
+    def _refuse(self, status: int, message: str) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(_error_reply(status, message, keep_alive=False))
+            self.transport.close()
+
+
+class _Unread:
+    """A request in an intake."""
+
+    def __init__(self, connection: Connection, cycle: RequestResponseCycle) -> None:
+        self._connection, self._cycle, self._seen = connection, cycle, time.monotonic()
+
+    @property
+    def size(self) -> int:
+        return len(self._cycle.body)
+
+    def may_have_timeout(self) -> bool:
+        cycle, json_bytes = self._cycle, None
+        for name, value in cycle.scope["headers"]:
+            if name == b"content-encoding":
+                return True
+            if name == _LENGTH_HEADER and value.isdigit() and len(value) < 10:
+                json_bytes = int(value)
+        return cycle.more_body or cycle.body.find(b"timeout", 0, json_bytes) >= 0
+
+    def arrived(self) -> float:
+        return min(self._seen, time.monotonic() - self._connection.silence())
+
+    def start(self, arrived: float) -> None:
+        if not self._cycle.more_body:  # or its time counts from when the rest has come
+            self._cycle.scope["arrived"] = arrived  # type: ignore[typeddict-unknown-key]
+        self._connection.start(self._cycle)
+
+    def refuse(self) -> bool:
+        """In one write, and with no task: a fraction of what the application's refusal costs."""
+        cycle = self._cycle
+        cycle.response_started = cycle.response_complete = True
+        if cycle.transport.is_closing():
+            return False
+        cycle.transport.write(_error_reply(503, OVERLOADED, cycle.keep_alive))
+        if not cycle.keep_alive:
+            cycle.transport.close()
+        cycle.on_response()
+        return True
+
+
+@functools.cache
+def _error_reply(status: int, message: str, keep_alive: bool) -> bytes:
+    body = msgspec.json.encode({"error": message})
+    head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+    closing = b"" if keep_alive else b"connection: close\r\n"
+    return STATUS_LINE[status] + head + closing + b"\r\n" + body

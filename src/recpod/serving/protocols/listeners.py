@@ -1,0 +1,150 @@
+"""One worker's ports. Workers share each port, and the kernel deals connections out among them."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from dataclasses import replace
+from typing import Any
+
+import grpc
+import uvicorn
+
+from recpod.errors import RecpodError
+from recpod.inference.json_outline import outline_of
+from recpod.serving.control.controller import Control
+from recpod.serving.protocols.grpc.proto_sizes import check_sizes
+from recpod.serving.protocols.grpc.service import Service
+from recpod.serving.protocols.http import connections
+from recpod.serving.protocols.http.app import Application
+from recpod.serving.protocols.proto import MESSAGES
+from recpod.serving.runtime.worker import STOPPING, Worker
+from recpod.serving.settings import DRAIN_SECONDS, MAX_BODY, Settings
+
+_BACKLOG = 4096
+_SWEEP_SECONDS = 0.25
+_GRPC_CALL_SECONDS = 0.002
+"""Of its deadline, what is allowed for each call that waits to be read."""
+
+
+def with_free_ports(settings: Settings) -> Settings:
+    """With a port in place of each 0. It also shows that no other server has one, which sharing
+    the ports would hide."""
+    ports = {}
+    with contextlib.ExitStack() as held:
+        for kind in ("http", "grpc", "metrics"):
+            if (port := getattr(settings, f"{kind}_port")) is not None:
+                probe = held.enter_context(_listen(settings.host, port, kind, shared=False))
+                ports[f"{kind}_port"] = probe.getsockname()[1]
+    return replace(settings, **ports)
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        return contextlib.nullcontext()
+
+    async def main_loop(self) -> None:
+        while not self.should_exit:
+            for connection in list(self.server_state.connections):
+                connection.sweep(time.monotonic())  # type: ignore[union-attr]
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+
+class Listeners:
+    def __init__(self, worker: Worker, control: Control) -> None:
+        self._worker, self._control, self._service = worker, control, Service(worker, control)
+        self._http: dict[_Uvicorn, asyncio.Task[None]] = {}
+        self._grpc: Any = None
+
+    async def open(self, with_metrics: bool) -> None:
+        settings = self._worker.settings
+        self._open_http("http", settings.http_port, None)
+        if with_metrics and settings.metrics_port:
+            self._open_http("metrics", settings.metrics_port, "metrics")
+        # Calls wait inside gRPC until Python takes them. In a longer line they would all expire.
+        unread = int(
+            min(max(settings.deadline / _GRPC_CALL_SECONDS, 64), connections.MAX_CONNECTIONS)
+        )
+        options = {
+            "grpc.so_reuseport": int(settings.workers > 1),
+            "grpc.max_receive_message_length": MAX_BODY,
+            "grpc.max_send_message_length": 2**31 - 1,
+            "grpc.server.max_pending_requests": unread,
+            "grpc.server.max_pending_requests_hard_limit": unread,
+        }
+        server = grpc.aio.server(
+            handlers=[self._service.handler()],
+            options=list(options.items()),
+            maximum_concurrent_rpcs=connections.MAX_CONNECTIONS,
+        )
+        address = settings.address(settings.grpc_port)
+        try:
+            if settings.tls_cert and settings.tls_key:
+                pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
+                clients = settings.tls_client_ca and settings.tls_client_ca.read_bytes()
+                server.add_secure_port(
+                    address, grpc.ssl_server_credentials([pair], clients, bool(clients))
+                )
+            else:
+                server.add_insecure_port(address)
+        except RuntimeError:
+            raise RecpodError(
+                f"gRPC cannot listen on {address}. Check --grpc-port and the TLS files."
+            ) from None
+        await server.start()
+        self._grpc = server
+        await asyncio.to_thread(_compile_kernels)
+
+    async def close(self) -> None:
+        """Take no more requests, and answer those under way."""
+        self._worker.unready = STOPPING
+        for server in self._http:
+            server.should_exit = True
+        self._service.end_streams()
+        stopping = [self._grpc.stop(DRAIN_SECONDS)] if self._grpc else []
+        await asyncio.gather(*self._http.values(), *stopping)
+
+    def _open_http(self, kind: str, port: int, only: str | None) -> None:
+        settings = self._worker.settings
+        config = uvicorn.Config(
+            Application(self._worker, self._control, only),
+            http=connections.Connection,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=connections.IDLE_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        config.load()
+        config.ssl = settings.tls()
+        listener = _listen(settings.host, port, kind, shared=settings.workers > 1)
+        server = _Uvicorn(config)
+        self._http[server] = asyncio.create_task(server.serve([listener]))
+
+
+def _compile_kernels() -> None:
+    """So that the first large request does not wait for them."""
+    outline_of(b"{}")
+    check_sizes(b"", MESSAGES["InferRequest"])
+
+
+def _listen(host: str, port: int, kind: str, shared: bool) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, reuse_port=shared
+        )
+    except OSError as error:
+        raise RecpodError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. "
+            f"Choose another --host or --{kind}-port."
+        ) from None
+    # Accepted sockets inherit this. Without it, each reply's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,1 @@
+"""A worker process: its loaded models, their queues and their batches."""

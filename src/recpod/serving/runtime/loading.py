@@ -1,0 +1,129 @@
+"""From a version's folder to a back end that is checked and warm."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from recpod.bundle.format import Bundle, find_bundle, is_run_or_bundle
+from recpod.errors import RecpodError, quote
+from recpod.serving import model_config
+from recpod.serving.backends.base import Backend
+from recpod.serving.backends.ensemble import EnsembleBackend, Step
+from recpod.serving.runtime.batching import Pace
+from recpod.serving.settings import Settings
+
+
+class Version(NamedTuple):
+    """`stamp` changes with the files of the repository's `folder`, and workers read their `copy`.
+
+    A model of an HPS config alone has no folder. Only bundles and ONNX models have a copy.
+    """
+
+    kind: str
+    folder: Path | None
+    stamp: str
+    copy: Path | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a model should be. `config` is a serialized `ModelConfig`."""
+
+    name: str
+    config: bytes
+    versions: dict[int, Version]
+
+
+class Loaded(NamedTuple):
+    backend: Backend
+    pace: Pace
+    identity: Any
+
+
+def kind_of(config: Any, folder: Path | None) -> str:
+    """A bundle is served as one whatever the config's back end, as in an export for Triton."""
+    named = config.backend or config.platform
+    if named in ("hps", "ensemble"):
+        return named
+    if named == "recpod" or (folder and is_run_or_bundle(folder)):
+        return "recpod"
+    if named.startswith("onnxruntime") or (not named and folder and _onnx(config, folder).exists()):
+        return "onnxruntime"
+    if not named:
+        return "recpod"
+    raise RecpodError(
+        f"recpod has no back end {quote(named)}. It serves its own bundles, hps, onnxruntime and "
+        "ensembles. Convert a dense network to ONNX."
+    )
+
+
+def identity_of(config: Any, version: Version) -> Any:
+    """Equal where what is loaded can go on serving under this config."""
+    is_bundle = version.kind == "recpod"
+    return version, None if is_bundle else config.SerializeToString(deterministic=True)
+
+
+def load(name: str, config: Any, version: Version, settings: Settings) -> Loaded:
+    with contextlib.ExitStack() as on_failure:
+        try:
+            backend = _open(name, config, version.kind, version.copy, settings)
+        except RecpodError as error:  # the operator knows the version's folder, and not its copy
+            if version.copy is None:
+                raise
+            raise RecpodError(str(error).replace(str(version.copy), str(version.folder))) from None
+        on_failure.callback(backend.close, False)
+        loaded = Loaded(backend, Pace(backend, backend.warm()), identity_of(config, version))
+        on_failure.pop_all()
+    return loaded
+
+
+def check_files(config: Any, folder: Path) -> None:
+    """Raise if a version's files are damaged, or not all there."""
+    if (kind := kind_of(config, folder)) == "recpod":
+        Bundle(find_bundle(folder))
+    elif kind == "onnxruntime":
+        from recpod.serving.backends.onnx import OnnxBackend
+
+        OnnxBackend(_onnx(config, folder), config.max_batch_size)
+
+
+def _open(name: str, config: Any, kind: str, folder: Any, settings: Settings) -> Backend:
+    """Imports wait until here, so that a server of HPS tables never loads JAX."""
+    if kind == "recpod":
+        from recpod.serving.backends.bundle import open_bundle
+
+        return open_bundle(folder, settings.tiers)
+    if kind == "onnxruntime":
+        from recpod.serving.backends.onnx import OnnxBackend
+
+        return OnnxBackend(_onnx(config, folder), config.max_batch_size)
+    if kind == "ensemble":
+        tensors = (model_config.declared(config, side) for side in ("input", "output"))
+        return EnsembleBackend(*tensors, config.max_batch_size, steps_of(config))  # type: ignore[call-arg,arg-type]
+    from recpod.serving.backends.hps import HpsBackend
+
+    if settings.hps_config is None:
+        raise RecpodError("The hps back end needs its config: --backend-config hps,ps=FILE.")
+    freeze = config.parameters.get("freeze_sparse")
+    frozen = freeze is not None and freeze.string_value.lower() in ("true", "1")
+    return HpsBackend(settings.hps_config, name, settings.workers > 1, frozen)
+
+
+def steps_of(config: Any) -> list[Step]:
+    return [
+        Step(
+            step.model_name,
+            str(step.model_version) if step.model_version > 0 else "",
+            dict(step.input_map),
+            dict(step.output_map),
+        )
+        for step in config.ensemble_scheduling.step
+    ]
+
+
+def _onnx(config: Any, folder: Path) -> Path:
+    name = config.default_model_filename or "model.onnx"
+    if Path(name).name != name or name == "..":
+        raise RecpodError(f"default_model_filename must be a file's name, not {quote(name)}.")
+    return folder / name / "model.onnx" if (folder / name).is_dir() else folder / name

@@ -1,0 +1,126 @@
+"""A running server."""
+
+import asyncio
+import logging
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+from recpod.errors import RecpodError
+from recpod.serving.control.controller import Control
+from recpod.serving.control.source import Source
+from recpod.serving.protocols.listeners import Listeners, with_free_ports
+from recpod.serving.runtime import tuning
+from recpod.serving.runtime.processes import Child
+from recpod.serving.runtime.worker import Worker
+from recpod.serving.settings import LOAD_SECONDS, Settings
+
+log = logging.getLogger(__name__)
+_STOP_SECONDS = 120
+
+
+class Server:
+    """Serves from a thread of its own until `stop`. `recpod.serve` makes one.
+
+    The thread holds the first worker and the control. Other workers are processes.
+    """
+
+    def __init__(self, path: Path, name: str | None, settings: Settings) -> None:
+        source = Source(path, name, settings.hps_config)
+        self._settings = settings = with_free_ports(settings)
+        scheme = "https" if settings.tls_cert else "http"
+        self.url = f"{scheme}://{settings.address(settings.http_port)}"
+        self.grpc_url = settings.address(settings.grpc_port)
+        self.metrics_url = (
+            f"{scheme}://{settings.address(settings.metrics_port or settings.http_port)}/metrics"
+        )
+        self._ready: Future[dict[str, list[int]]] = Future()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(
+            target=tuning.run, args=(self._serve(source),), name="recpod server", daemon=True
+        )
+        self._thread.start()
+        try:
+            serving = self._ready.result()
+        except BaseException:
+            self.stop()
+            raise
+        for model, versions in serving.items():
+            numbers = ", ".join(map(str, versions))
+            log.info(f"Serving version {numbers} at {self.url}/v2/models/{model}")
+        log.info(
+            f"Ready: HTTP at {self.url}, gRPC at {self.grpc_url}, metrics at {self.metrics_url}"
+        )
+
+    def wait(self) -> None:
+        """Block until the server has stopped."""
+        while self._thread.is_alive():
+            time.sleep(0.05)  # not `join`: on Python 3.11, Ctrl-C there marks the thread as ended
+
+    def stop(self) -> None:
+        """Answer the requests under way, for up to 30 seconds, and stop, or after 120 give up."""
+        self._stopping.set()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self._thread.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if self._thread.is_alive():
+            log.warning(f"The server has not stopped in {_STOP_SECONDS} s, and is left behind.")
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    async def _serve(self, source: Source) -> None:
+        try:
+            worker, control = Worker(self._settings), Control(source, self._settings)
+        except Exception as error:
+            self._ready.set_exception(error)
+            return
+        control.workers.append(worker)
+        listeners = Listeners(worker, control)
+        children = [Child(control, self._settings) for _ in range(self._settings.workers - 1)]
+        running = asyncio.create_task(self._run(control, listeners, children))
+        while not self._stopping.is_set() and not running.done():
+            await asyncio.wait([running], timeout=0.05)
+        running.cancel()
+        await asyncio.gather(listeners.close(), *(child.stop() for child in children))
+        await worker.close()
+        control.close()
+
+    async def _run(self, control: Control, listeners: Listeners, children: list[Child]) -> None:
+        try:
+            await listeners.open(with_metrics=True)
+            async with asyncio.timeout(LOAD_SECONDS):
+                for child in children:
+                    await child.start()
+                await control.start()
+                await control.announce()
+                await asyncio.gather(*(child.listen() for child in children))
+        except ConnectionError:
+            self._ready.set_exception(RecpodError("A worker ended while the server started."))
+            return
+        except TimeoutError:
+            self._ready.set_exception(RecpodError(f"Loading took over {LOAD_SECONDS} s."))
+            return
+        except Exception as error:
+            self._ready.set_exception(error)
+            return
+        self._ready.set_result(control.serving)
+        await asyncio.gather(self._poll(control), *(child.keep() for child in children))
+
+    async def _poll(self, control: Control) -> None:
+        if self._settings.model_control_mode != "poll":
+            await asyncio.Event().wait()
+        said = ""
+        while True:
+            await asyncio.sleep(self._settings.poll_seconds)
+            try:
+                await control.poll()
+                said = ""
+            except Exception as error:  # such as a mount that is away: what is loaded goes on
+                if str(error) != said:
+                    log.warning(f"The repository was not polled: {error}")
+                said = str(error)

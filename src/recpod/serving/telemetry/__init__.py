@@ -1,0 +1,1 @@
+"""What the server reports: statistics, metrics and the request log."""

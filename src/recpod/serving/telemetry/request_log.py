@@ -1,0 +1,110 @@
+"""Requests and their replies as Parquet files, written off the event loop."""
+
+import logging
+import queue
+import random
+import secrets
+import threading
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from recpod.errors import RecpodError
+from recpod.fs.atomic import publishing
+from recpod.inference.tensors import Request, Result
+from recpod.serving.backends.base import Backend, Work
+
+log = logging.getLogger(__name__)
+
+FORMAT = {b"recpod_request_log": b"1"}
+ID, VERSION, TIME = "recpod_id", "recpod_version", "recpod_time"
+SECONDS, _FILE_BYTES = 10.0, 8 << 20
+"""A file is written after so long, or sooner after so many bytes of requests."""
+MOST_BYTES = 128 << 20
+_OVERHEAD = 8192
+"""About what Python holds of a request beside its bytes."""
+
+
+class _Entry(NamedTuple):
+    request: Request
+    work: Work
+    result: Result
+    time: float
+
+
+class RequestLog:
+    """Each worker writes files of its own in `folder/MODEL`. Only the event loop calls `add`."""
+
+    def __init__(self, folder: Path, share: float) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise RecpodError(f"Cannot write the request log {folder}: {error.strerror}.") from None
+        self._folder, self._share = folder, share
+        self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._added = self._written = 0
+        self._refused: Counter[tuple[str, str]] = Counter()
+        self._lost: Counter[tuple[str, str]] = Counter()
+        self._thread = threading.Thread(target=self._write_all, name="recpod log", daemon=True)
+        self._thread.start()
+
+    def add(self, name: str, version: str, backend: Backend, *exchange: Any) -> None:
+        """`exchange` is the request, its work and its result."""
+        if backend.log_schema is None or random.random() >= self._share:
+            return
+        entry = _Entry(*exchange, time.time())  # type: ignore[call-arg]
+        reply = sum(array.nbytes for array in entry.result.outputs.values())
+        size = len(entry.request.inputs.data) + reply + _OVERHEAD
+        if self._added + size - self._written > MOST_BYTES:
+            self._refused[name, version] += 1
+        else:
+            self._added += size
+            self._queue.put(((name, version, backend), entry, size))
+
+    def dropped(self, name: str, version: str) -> int:
+        return self._refused[name, version] + self._lost[name, version]
+
+    def close(self, seconds: float) -> None:
+        self._queue.put(None)
+        self._thread.join(seconds)
+
+    def _write_all(self) -> None:
+        going = True
+        while going:
+            entries, size, until = defaultdict(list), 0, time.monotonic() + SECONDS
+            while going and size < _FILE_BYTES:
+                try:
+                    item = self._queue.get(timeout=max(until - time.monotonic(), 0))
+                except queue.Empty:
+                    break
+                if going := item is not None:
+                    entries[item[0]].append(item[1])
+                    size += item[2]
+            while entries:
+                self._write(*entries.popitem())
+            self._written, item = self._written + size, None
+
+    def _write(self, model: tuple[str, str, Backend], entries: list[_Entry]) -> None:
+        (name, version, backend), columns = model, defaultdict[str, list[Any]](list)
+        try:
+            for request, work, result, moment in entries:
+                facts = {ID: request.id or None, VERSION: int(version), TIME: int(moment * 1e6)}
+                for column, values in backend.logged(request.inputs, work, result).items():
+                    columns[column] += values
+                for column, value in facts.items():
+                    columns[column] += [value] * work.rows
+            own = {ID: pa.string(), VERSION: pa.int64(), TIME: pa.timestamp("us", "UTC")}
+            table = pa.table(
+                columns, pa.schema([*(backend.log_schema or ()), *own.items()], FORMAT)
+            )
+            stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(entries[0].time))
+            unique = f"{entries[0].time % 1:.6f}"[2:] + "-" + secrets.token_hex(4)
+            with publishing(self._folder / name / f"{stamp}-{unique}.parquet") as draft:
+                pyarrow.parquet.write_table(table, draft, compression="zstd")
+        except Exception as error:
+            self._lost[name, version] += len(entries)
+            log.warning(f"{len(entries):,} requests of {name} were not logged: {error}")

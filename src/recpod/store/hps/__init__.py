@@ -1,0 +1,1 @@
+"""HPS's configs and its Kafka updates."""

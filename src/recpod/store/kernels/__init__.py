@@ -1,0 +1,1 @@
+"""Compiled lookups, and the lock-free cache."""

@@ -1,0 +1,1 @@
+"""The last tier, which holds all of a table's rows and orders its updates."""

@@ -1,0 +1,109 @@
+"""Rows behind a key index, in files or in memory."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from recpod.keys import buckets
+from recpod.keys.buckets import ABSENT, DELETED, frozen
+from recpod.store.changes import Chunk, Update, chunk_rows
+from recpod.store.tiers import memory
+
+NO_INDEX, NO_ROWS = frozen(np.zeros((0, 8), np.int64)), frozen(np.zeros((0, 0), np.uint8))
+
+
+class Rows:
+    """Rows that never change. With `keys`, in the order of `rows`, a scan keeps that order."""
+
+    def __init__(self, index: np.ndarray, rows: np.ndarray, keys: np.ndarray | None = None) -> None:
+        self.index, self.rows, self.keys = frozen(index), frozen(rows), keys
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's row, or `ABSENT` or `DELETED`."""
+        return buckets.find(self.index, frozen(keys))
+
+    def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Copy the rows that are here into `out`, and say which those are."""
+        at = self.find(keys)
+        found = at >= 0
+        out[found] = self.rows[at[found]]
+        return found
+
+    def scan(self) -> Iterator[Chunk]:
+        size = chunk_rows(self.rows.shape[1])
+        if self.keys is None:
+            for keys, at in self.entries():
+                yield keys[at >= 0], self.rows[at[at >= 0]]
+            return
+        for first in range(0, len(self.keys), size):
+            yield self.keys[first : first + size], self.rows[first : first + size]
+
+    def entries(self) -> Iterator[Chunk]:
+        """Every key of the index, with its row's number or `DELETED`."""
+        size = chunk_rows(self.rows.shape[1]) // 3 + 1
+        for first in range(0, len(self.index), size):
+            yield buckets.entries(self.index[first : first + size])
+
+
+class MutableRows(Rows):
+    """Rows in private memory. Nothing may read them while they change.
+
+    With `tombstones` it remembers deleted keys, and so can lie over older rows.
+    """
+
+    def __init__(self, row_bytes: int, room: int = 0, tombstones: bool = False) -> None:
+        self._tombstones = tombstones
+        self._index = memory.zeros((buckets.buckets_for(room), 8), np.int64)
+        self._rows = memory.zeros((room, row_bytes), np.uint8)
+        self.used = 0
+        """At least the rows taken, and at least the keys in the index."""
+        super().__init__(self._index, self._rows)
+
+    @classmethod
+    def of(cls, chunks: Iterable[Chunk], row_bytes: int, count: int) -> "MutableRows":
+        rows = cls(row_bytes, cls.room_for(count))
+        for chunk in chunks:
+            rows.put(*chunk)
+        return rows
+
+    @staticmethod
+    def room_for(count: int) -> int:
+        return count + count // 25
+
+    def apply(self, update: Update) -> None:
+        self._make_room(len(update.keys) + len(update.deleted))
+        self.put(update.keys, update.rows)
+        self._delete(update.deleted)
+
+    def put(self, keys: np.ndarray, rows: np.ndarray) -> int:
+        """Write the rows of distinct keys. Returns how many of them are new."""
+        self._make_room(len(keys))
+        at = self.find(keys)
+        new = np.flatnonzero(at < 0)
+        at[new] = np.arange(self.used, self.used + len(new))
+        self._rows[at] = rows
+        self.used += len(new)
+        buckets.assign(self._index, frozen(keys[new]), at[new])
+        return len(new)
+
+    def copy(self) -> Rows:
+        return Rows(self._index.copy(), self._rows[: self.used].copy())
+
+    def _delete(self, keys: np.ndarray) -> None:
+        known = self.find(keys) != ABSENT
+        if self._tombstones:
+            self.used += int(np.count_nonzero(~known))
+        gone = keys if self._tombstones else keys[known]
+        buckets.assign(self._index, frozen(gone), np.full(len(gone), DELETED))
+
+    def _make_room(self, more: int) -> None:
+        """Move to larger arrays if need be, and leave behind the rows that no key points at."""
+        if self.used + more <= len(self._rows):
+            return
+        kept = sum(int(np.sum((at >= 0) | self._tombstones)) for _, at in self.entries())
+        room = kept + more + max(kept // 4, 1024)
+        larger = MutableRows(self._rows.shape[1], room, self._tombstones)
+        for keys, at in self.entries():
+            larger.put(keys[at >= 0], self._rows[at[at >= 0]])
+            larger._delete(keys[at < 0])
+        vars(self).update(vars(larger))

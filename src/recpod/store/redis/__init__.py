@@ -1,0 +1,1 @@
+"""Redis as a tier and as a ledger."""

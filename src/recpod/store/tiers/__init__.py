@@ -1,0 +1,1 @@
+"""The tiers in memory that stand in front of a ledger."""

@@ -1,0 +1,1 @@
+"""Importing tables, deltas, dry runs and benchmarks."""

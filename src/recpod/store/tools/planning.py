@@ -1,0 +1,95 @@
+"""What a store or an HPS config holds and would need, and whether it is whole. No tier opens."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from recpod.errors import RecpodError
+from recpod.store.hps import opening as hps
+from recpod.store.hps.config import Config, TableConfig, read_config
+from recpod.store.ledgers.catalogue import Catalogue
+from recpod.store.ledgers.disk import DiskLedger
+from recpod.store.ledgers.folder import Folder
+from recpod.store.settings import Tiers, rows_within
+from recpod.store.spec import Spec
+from recpod.store.tiers.arrangement import memory_needed
+
+DEFAULT_KEYS = 1024 * 26
+
+
+def is_config(path: str | os.PathLike[str]) -> bool:
+    return Path(path).expanduser().is_file() or str(path).lower().endswith(".json")
+
+
+def plan(
+    path: str | os.PathLike[str] | Mapping[str, Any],
+    tiers: Tiers | None = None,
+    *,
+    keys: int | None = None,
+) -> dict[str, Any]:
+    """A dry run of opening a store with `tiers`, or an HPS config. It writes nothing.
+
+    The result has `tables`, each with its `memory` in bytes by place and part, and the `total` of
+    each place: `process`, `shared`, `redis`, `device` and `disk`. A call has `keys` keys.
+    """
+    if isinstance(path, Mapping) or is_config(path):
+        if tiers not in (None, Tiers()):
+            raise RecpodError("An HPS config sets its own tiers.")
+        config = read_config(path)
+        tables = [_of_config(config, table, keys) for table in config.tables]
+    else:
+        catalogue = Catalogue(Path(path).expanduser())
+        if not catalogue.root.exists():
+            raise RecpodError(f"The store {path} does not exist.")
+        stored = [_stored(catalogue, name) for name in catalogue.names()]
+        tables = [_entry(*each, tiers or Tiers(), keys or DEFAULT_KEYS) for each in stored]
+    total: dict[str, int] = {}
+    for table in tables:
+        for place, parts in table["memory"].items():
+            total[place] = total.get(place, 0) + sum(parts.values())
+    return {"tables": tables, "total": total}
+
+
+def _entry(
+    spec: Spec, count: int, version: int | None, disk: str, tiers: Tiers, keys: int
+) -> dict[str, Any]:
+    """`version` is None for a table that is not yet imported."""
+    memory = memory_needed(spec, count, disk, tiers, keys)
+    facts = {"name": spec.name, "rows": count, "version": version, "disk": disk}
+    return {**facts, **spec.to_json(), "memory": memory}
+
+
+def verify(path: str) -> list[str]:
+    """Read all of each stored table, and compare it with its checksums. Returns their names."""
+    root = hps.folder_of(read_config(path)) if is_config(path) else Path(path).expanduser()
+    catalogue = Catalogue(root)
+    for name in (names := catalogue.names()):
+        folder = Folder(catalogue.path(name))
+        with contextlib.closing(DiskLedger(folder, folder.spec)) as ledger:
+            ledger.verify()
+    return names
+
+
+def _stored(catalogue: Catalogue, name: str) -> tuple[Spec, int, int, str]:
+    folder = Folder(catalogue.path(name))
+    log = folder.log()
+    return folder.spec, log.count, log.mark.version, "rocksdb" if folder.rocksdb else "files"
+
+
+def _of_config(config: Config, table: TableConfig, keys: int | None) -> dict[str, Any]:
+    catalogue = Catalogue(hps.folder_of(config))
+    source, version = hps.source_of(config, table, catalogue), None
+    if source is None or catalogue.has(table.name):
+        spec, count, version, _ = _stored(catalogue, table.name)
+        width = spec.width
+    else:
+        width = source.width
+        count = source.count or sum(len(own) for own, _ in source.chunks())
+    spec, disk = hps.spec_of(config, table, width), "rocksdb" if config.rocksdb else "files"
+    planned = _entry(spec, count, version, disk, table.tiers, keys or table.batch_keys)
+    if table.device_cache:  # only `recpod.layers.jax` on an accelerator makes one
+        rows = rows_within("gpucacheper", table.device_cache, count, 4 * spec.width)
+        planned["memory"]["device"] = {"cache": rows * 4 * spec.width}
+    return planned

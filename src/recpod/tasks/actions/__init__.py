@@ -1,0 +1,1 @@
+"""Predicting what a user does with an item, from their history."""

@@ -1,0 +1,1 @@
+"""What the tasks that read a user's history share."""

@@ -1,0 +1,1 @@
+"""Scoring the catalogue after a history, and choosing its best items."""

@@ -1,0 +1,1 @@
+"""Predicting the label of a row of features."""

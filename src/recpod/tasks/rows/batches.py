@@ -1,0 +1,136 @@
+"""Training batches for ranking models. Each is a function of the data, the seed and the step."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from recpod.data.rows.labelled import BLOCK, Cells, Features, LabelledRows
+from recpod.data.rows.transforms import Transforms
+from recpod.data.shuffling import shuffle
+from recpod.io.spool import Spool, parts, slices
+from recpod.keys.index import KeyIndex
+from recpod.keys.mapped import fetch_ahead
+from recpod.schema import MISSING, PADDING, RESERVED_ROWS, UNKNOWN, AnyArray
+
+ONE_HOT = ""
+"""The feature that holds all columns with one id in a cell. No column can have this name."""
+
+
+class RowInputs(NamedTuple):
+    weights: AnyArray
+    numbers: AnyArray
+    labels: AnyArray
+    penalties: AnyArray | None  # for each id of `ONE_HOT`: its share of its row's, in this epoch
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The keys that have a row of their own in one table, most frequent first."""
+
+    index: KeyIndex
+
+    def rows(self, keys: np.ndarray) -> np.ndarray:
+        found = self.index.find(keys)
+        return np.where(found < 0, UNKNOWN, found + RESERVED_ROWS).astype(np.int32)
+
+
+def pad_bags(bags: Cells, width: int) -> np.ndarray:
+    """`[cells, width]`, from cells that hold table rows. An empty cell gets `MISSING`."""
+    rows = np.full((len(bags.counts), width), PADDING, np.int32)
+    rows[:, 0] = MISSING
+    rows[np.arange(width) < bags.counts[:, None]] = bags.keys
+    return rows
+
+
+def table_rows(features: Features, vocabularies: Mapping[str, Vocabulary]) -> dict[str, Cells]:
+    return {
+        table: Cells(vocabulary.rows(features.cells[table].keys), features.cells[table].counts)
+        for table, vocabulary in vocabularies.items()
+    }
+
+
+def encode(
+    rows: LabelledRows,
+    positions: np.ndarray,
+    transforms: Transforms,
+    vocabularies: Mapping[str, Vocabulary],
+) -> tuple[np.ndarray, np.ndarray, dict[str, Cells], np.ndarray]:
+    """These rows as `RowBatches` takes them. All but a row's bags is one record: one read."""
+    single = [table for table, pooling in transforms.tables.items() if not pooling]
+    bags = {t: Spool(rows.scratch, np.int32) for t, pooling in transforms.tables.items() if pooling}
+    fields = {"numbers": ("f4", len(transforms.numeric)), "one_hot": ("i4", len(single))}
+    fields |= {"firsts": ("i8", len(bags)), "counts": ("i4", len(bags))}
+    kind = np.dtype(
+        [("label", "f4"), *((n, own, (size,)) for n, (own, size) in fields.items())], align=True
+    )
+    records, filled = Spool(rows.scratch, kind), np.zeros(len(bags), np.int64)
+    for part in parts(positions, BLOCK):
+        features, block = transforms.apply(rows.features.take(part)), np.zeros(len(part), kind)
+        cells = table_rows(features, vocabularies)
+        block["label"], block["numbers"] = rows.labels[part], features.numbers
+        for at, table in enumerate(single):
+            block["one_hot"][:, at] = pad_bags(cells[table], 1)[:, 0]
+        for at, (table, keys) in enumerate(bags.items()):
+            own = cells[table]
+            block["firsts"][:, at], block["counts"][:, at] = filled[at] + own.firsts, own.counts
+            keys.append(own.keys)
+            filled[at] += len(own.keys)
+        records.append(block)
+    whole = records.finish()
+    pooled = {
+        table: Cells(keys.finish(), whole["counts"][:, at], whole["firsts"][:, at])
+        for at, (table, keys) in enumerate(bags.items())
+    }
+    return whole["numbers"], whole["one_hot"], pooled, whole["label"]
+
+
+class RowBatches:
+    """Every row once an epoch, in a new order. The last batch is filled up with weight 0."""
+
+    def __init__(
+        self,
+        numbers: np.ndarray,
+        one_hot: np.ndarray,
+        bags: dict[str, Cells],
+        labels: np.ndarray,
+        *,
+        batch_size: int,
+        seed: int,
+        penalty: float | None = None,
+    ) -> None:
+        self._numbers, self._one_hot, self._bags, self._labels = numbers, one_hot, bags, labels
+        self._widths = {name: max(int(cells.counts.max()), 1) for name, cells in bags.items()}
+        self._order = functools.lru_cache(1)(lambda epoch: shuffle(len(labels), [seed, epoch]))
+        self._penalties = [penalty / _counts(own) for own in one_hot.T] if penalty else []
+        self.rows = min(batch_size, len(labels))
+        self.steps_per_epoch = -(-len(labels) // self.rows)
+
+    def batch(
+        self, step: int, share: range | None = None
+    ) -> tuple[dict[str, np.ndarray], RowInputs]:
+        """Table rows by feature, and the rest of what the loss needs, for a share of its rows."""
+        places = np.arange(share.start, share.stop) if share else np.arange(self.rows)
+        epoch, at = divmod(step, self.steps_per_epoch)
+        real = min(self.rows, len(self._labels) - at * self.rows)
+        chosen = self._order(epoch)(at * self.rows + places % real)
+        fetch_ahead(self._labels, chosen)  # and with a label, the rest of its record
+        for bags in self._bags.values():
+            bags.fetch_ahead(chosen)
+        rows = {n: pad_bags(self._bags[n].take(chosen), width) for n, width in self._widths.items()}
+        if self._one_hot.shape[1]:
+            rows[ONE_HOT] = self._one_hot[chosen]
+        weights = (places < real).astype(np.float32)
+        shares = [own[rows[ONE_HOT][:, at]] for at, own in enumerate(self._penalties)]
+        penalties = np.stack(shares, 1) if shares else None
+        return rows, RowInputs(weights, self._numbers[chosen], self._labels[chosen], penalties)
+
+
+def _counts(rows: np.ndarray) -> np.ndarray:
+    """How often each row comes, and at least 1."""
+    counts = np.zeros(rows.max() + 1, np.int64)
+    for at in slices(len(rows)):
+        np.add.at(counts, rows[at], 1)
+    return np.maximum(counts, 1).astype(np.float32)

@@ -1,0 +1,93 @@
+"""What a model's callers depend on, so that a new version does not break them by accident."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from recpod.errors import RecpodError, quote
+from recpod.fs.folder import MANIFEST
+
+FORCED = "forced.txt"
+"""In a version that may replace one with another signature. It is no part of the bundle."""
+_TASKS = {
+    "events": "recommends items",
+    "actions": "ranks candidates by actions",
+    "rows": "scores labelled rows",
+}
+_COLUMN_KINDS = {"numeric": "a number", "categorical": "an id", "multi_hot": "a list of ids"}
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Signature:
+    """It determines the input and output tensors. Sizes and the architecture are no part of it."""
+
+    task: Literal["events", "actions", "rows"]
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """For labelled rows: the role of each input."""
+    actions: tuple[str, ...] = ()
+    """In the order that requests and replies have them."""
+
+
+def signature_of(folder: Path) -> Signature:
+    """Of a bundle or a delta. Only its manifest is read, and no checksum is verified."""
+    file = folder / MANIFEST
+    try:
+        signature = parse_signature(file.read_bytes())
+    except OSError as error:
+        raise RecpodError(f"Cannot read {file}: {error.strerror}.") from None
+    if signature is None:
+        raise RecpodError(f"{file} is not a bundle's manifest.")
+    return signature
+
+
+def parse_signature(content: bytes) -> Signature | None:
+    """None if this is not a bundle's manifest."""
+    try:
+        manifest = json.loads(content)
+        if "transforms" in manifest:
+            roles = manifest["columns"]
+            columns = {name: role for role in _COLUMN_KINDS for name in roles.get(role, ())}
+            return Signature("rows", columns)
+        actions = tuple(manifest["data"].get("actions") or ())
+        return Signature("actions" if actions else "events", actions=actions)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def incompatibility(old: Signature, new: Signature) -> str | None:
+    """Why callers of `old` cannot use `new`, as a sentence. None if they can."""
+    if old.task != new.task:
+        return f"The new model {_TASKS[new.task]}, but the old one {_TASKS[old.task]}."
+    if old.actions != new.actions:
+        return (
+            f"The new model has the actions {list(new.actions)}, but the old one has "
+            f"{list(old.actions)}."
+        )
+    changes = []
+    for name in sorted({*old.columns, *new.columns}):
+        before, after = old.columns.get(name), new.columns.get(name)
+        if before is None:
+            changes.append(f"needs the input {quote(name)}")
+        elif after is None:
+            changes.append(f"lacks the input {quote(name)}")
+        elif before != after:
+            changes.append(
+                f"takes {quote(name)} as {_COLUMN_KINDS[after]} instead of {_COLUMN_KINDS[before]}"
+            )
+    if not changes:
+        return None
+    if len(changes) > _MOST_NAMED:
+        changes[_MOST_NAMED:] = [f"differs in {len(changes) - _MOST_NAMED:,} more inputs"]
+    return f"Unlike the old model, the new one {', and '.join(changes)}."
+
+
+def mark_forced(folder: Path) -> None:
+    (folder / FORCED).write_text("`recpod export --force` accepted this model's signature.\n")
+
+
+def was_forced(folder: Path) -> bool:
+    """Whether this version, or an earlier one with its signature, was exported with `--force`."""
+    return (folder / FORCED).is_file()

@@ -1,0 +1,1 @@
+"""Saving the training state in parts, and restoring it on any devices."""

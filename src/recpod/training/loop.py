@@ -1,0 +1,139 @@
+"""The training loop: steps, validation, early stopping and checkpoints."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+
+from recpod.errors import TrainingStoppedError
+from recpod.training.checkpoint.restoring import find_checkpoints, restore
+from recpod.training.checkpoint.saving import Saver
+from recpod.training.progress import Progress, showing
+from recpod.training.run_folder import RunFolder
+from recpod.training.runner import run_steps
+from recpod.training.settings import TrainConfig
+from recpod.training.step import State, Stepper, Trained
+from recpod.training.stopping import Stop
+
+log = logging.getLogger(__name__)
+
+_LOSS_POINTS = 100
+
+Validate = Callable[[Trained], dict[str, float]]
+"""Validation metrics. The first one is watched, and higher is better."""
+
+
+@dataclass
+class Record:
+    """What the loop knows beyond the state. It is saved with each checkpoint."""
+
+    step: int = 0
+    best_step: int = 0
+    best_score: float = -1.0
+    stale: int = 0  # validations since the best one
+    seconds: float = 0.0
+    step_seconds: float = 0.0  # without compiling, validating and saving
+    examples: int = 0  # in those seconds
+    losses: list[list[float]] = field(default_factory=list)  # as `Curves` has them, like the next
+    scores: list[list[float]] = field(default_factory=list)
+
+
+def fit(
+    stepper: Stepper, validate: Validate | int, config: TrainConfig, run: RunFolder, stop: Stop
+) -> tuple[State, Record, int]:
+    """The state that validated best, the record, and the step that this job began from.
+
+    With a number in place of `validate`, it takes so many steps and keeps the last state.
+    The hosts' clocks and signals differ, so each choice that rests on one is first shared.
+    """
+    assert config.validate_every and config.patience
+    hosts, last = run.hosts, stepper.total_steps if callable(validate) else validate
+    with contextlib.ExitStack() as held:
+        saver = held.enter_context(contextlib.closing(Saver(run, stepper)))
+        state, record = _begin(stepper, run, saver)
+        first, began = record.step, time.monotonic() - record.seconds
+        held.enter_context(stop.deferred())
+        events = run.files if hosts.rank == 0 else None
+        progress = held.enter_context(showing(events, range(first, last), stepper.steps_per_epoch))
+        save_at = time.monotonic() + config.checkpoint_seconds
+
+        def pause() -> bool:
+            return stop.asked or saver.failed or time.monotonic() >= save_at
+
+        while record.step < last and record.stale < config.patience:
+            until = min((record.step // config.validate_every + 1) * config.validate_every, last)
+            state = run_steps(stepper, state, until, _recorder(record, progress, last), pause)
+            if record.step == until and callable(validate):
+                metrics = hosts.gather("validation", validate(stepper.trained(state)))[0]
+                _judge(metrics, record, progress)
+            elif record.step == last:
+                record.best_step = last
+            record.seconds = time.monotonic() - began
+            due, stopped = zip(*hosts.gather("a pause", (pause(), stop.asked)), strict=True)
+            ended = record.step == last or record.stale >= config.patience
+            if ended or record.step == record.best_step or any(due) or any(stopped):
+                saver.save(state, asdict(record), record.best_step.__eq__)
+                progress.publish()
+                save_at = time.monotonic() + config.checkpoint_seconds
+            if any(stopped):
+                saver.wait()
+                where = f" to {hosts.name(stopped.index(True))}" * (hosts.count > 1)
+                raise TrainingStoppedError(
+                    f"Saved step {record.step} and stopped, on SIGTERM{where}. Repeat the command "
+                    "to resume."
+                )
+        saver.wait()
+    if record.step < last:
+        log.info(f"Stopped early: {config.patience} validations in a row brought no gain.")
+    if record.best_step != record.step:
+        state = restore(run, stepper, find_checkpoints(run)[record.best_step], state)
+    return state, record, first
+
+
+def _begin(stepper: Stepper, run: RunFolder, saver: Saver) -> tuple[State, Record]:
+    """From the newest checkpoint. One that lost a copy with a host is first written again."""
+    found = find_checkpoints(run)
+    record = Record(**found[max(found)].record) if found else Record()
+    needed = sorted(found.keys() & {record.best_step, record.step})
+    if not found:
+        return stepper.init(), record
+    log.info(f"Resuming from step {record.step}.")
+    state = None
+    for step in needed:
+        thin = found[step].copies() < min(len(set(run.keepers)), 2)
+        if thin or step == record.step:
+            state = restore(run, stepper, found[step], state)
+            if thin:
+                saver.save(state, found[step].record, needed.__contains__)
+    assert state
+    return state, record
+
+
+def _recorder(record: Record, progress: Progress, last: int) -> Callable[[int, float, int], None]:
+    """A step is timed from one loss's arrival to the next, so the time is the device's."""
+    previous = None
+
+    def on_step(step: int, loss: float, targets: int) -> None:
+        nonlocal previous
+        now = time.monotonic()
+        if previous is not None:
+            record.step_seconds += now - previous
+            record.examples += targets
+        previous, record.step = now, step
+        if not record.losses or record.losses[-1][2] * _LOSS_POINTS >= last:
+            record.losses.append([0, 0.0, 0])
+        _, total, count = record.losses[-1]
+        record.losses[-1] = [step, total + float(loss), count + 1]
+        progress.step(step, loss, targets)
+
+    return on_step
+
+
+def _judge(metrics: dict[str, float], record: Record, progress: Progress) -> None:
+    score = next(iter(metrics.values()))
+    record.stale += 1
+    record.scores.append([record.step, score])
+    if score > record.best_score:
+        record.best_step, record.best_score, record.stale = record.step, score, 0
+    progress.validation(record.step, metrics, best=not record.stale)

@@ -1,0 +1,79 @@
+"""`train --profile`: a trace of some steps, and which part of a step sets its pace."""
+
+import functools
+import itertools
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from recpod.training.run_folder import RunFolder, write_json
+from recpod.training.runner import run_steps
+from recpod.training.step import Batch, Report, State, Stepper
+
+log = logging.getLogger(__name__)
+
+FOLDER = "profile"
+_STEPS = 10
+_ADVICE = {
+    "input": "the host prepares batches more slowly than the devices take them",
+    "lookup": "fetching and updating table rows takes longer than the model",
+    "compute": "the model takes longer than its tables and its input",
+}
+
+
+def profile(stepper: Stepper, run: RunFolder) -> dict[str, Any]:
+    """It works on a state of its own, so the run's result is the same without it."""
+    hosts, steps = run.hosts, itertools.count()
+    state, batch = stepper.init(), stepper.batch(0)
+    tables_only = functools.partial(_tables_only, stepper)
+
+    def advance(step: Callable[[State], tuple[State, Report]]) -> Any:
+        nonlocal state
+        state, _ = step(state)
+        return state
+
+    own = [
+        _seconds(lambda: stepper.batch(next(steps))),
+        _seconds(lambda: advance(lambda state: stepper.step(state, batch))),
+        _seconds(lambda: advance(lambda state: stepper.step(state, batch, False, tables_only))),
+    ]
+    del state
+    state = stepper.init()
+    with jax.profiler.trace(run.files.local / FOLDER):
+        run_steps(stepper, state, _STEPS, lambda *_: None)
+    feeding, step, lookup = map(max, zip(*hosts.gather("profiling", own), strict=True))
+    seconds = {"input": feeding, "lookup": lookup, "compute": max(step - lookup, 0), "step": step}
+    # Input is prepared while the devices work, so it is the limit only if it outlasts a step.
+    limit = "input" if feeding > step else "lookup" if 2 * lookup > step else "compute"
+    summary = {"limit": limit, "seconds": seconds}
+    if hosts.rank == 0:
+        run.files.publish(FOLDER)
+        write_json(run.files, f"{FOLDER}/summary.json", summary)
+    times = ", ".join(f"{name} {1000 * value:,.1f} ms" for name, value in seconds.items())
+    log.info(f"Profile: {times}. The limit is {limit}: {_ADVICE[limit]}.")
+    log.info(f"The trace of {_STEPS} steps is in {run.files}/{FOLDER}, for XProf or Perfetto.")
+    return summary
+
+
+def _tables_only(stepper: Stepper, state: State, batch: Batch, pause: Any) -> tuple[State, Report]:
+    """The step without its model. `pause` is 0 here, and serves as the learning rate."""
+    vectors = stepper.backend.lookup(state["tables"], batch.prepared)
+    vectors = jax.lax.optimization_barrier(vectors)  # as the model would, it needs them written
+    tables = stepper.backend.update(
+        state["tables"], batch.prepared, vectors, state["step"], pause[0]
+    )
+    return state | {"tables": tables}, Report(0, 0, 0)
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    """The median, which leaves out the call that compiles."""
+    times = []
+    for _ in range(_STEPS + 1):
+        began = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)

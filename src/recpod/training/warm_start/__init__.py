@@ -1,0 +1,1 @@
+"""Starting from an earlier run, or from pretrained tables."""
