@@ -12,8 +12,8 @@ import recpod
 from harness import print_table
 from recpod.hardware.allocator import keep_heap
 from recpod.schema import RESERVED_ROWS
-from recpod.tasks.actions.batches import Acted
-from recpod.tasks.actions.scorer import ActionScorer, Request
+from recpod.tasks.actions.batches import ActionLog
+from recpod.tasks.actions.scorer import ActionScorer, CandidateQuery
 
 ITEMS, ROUNDS = 2000, 9
 
@@ -40,10 +40,10 @@ def main() -> None:
         rows = RESERVED_ROWS + random.integers(0, ITEMS, events + count)
         actions = random.integers(0, 4, events + 1)
         seconds = 1_700_000_000 + random.integers(1, 1000, events + 1).cumsum()
-        history = Acted(rows[:events], actions[:-1], seconds[:-1])
-        request = Request(history, True, seconds[-1], rows[events:])
+        history = ActionLog(rows[:events], actions[:-1], seconds[:-1])
+        request = CandidateQuery(history, True, seconds[-1], rows[events:])
         each = np.column_stack([np.tile(history.rows, (count, 1)), request.candidates])
-        log = Acted(each.ravel(), np.tile(actions, count), np.tile(seconds, count))
+        log = ActionLog(each.ravel(), np.tile(actions, count), np.tile(seconds, count))
         firsts = np.arange(count) * (events + 1)
         sides = {
             "a cached history": lambda: scorer.of_candidates(request),

@@ -143,10 +143,10 @@ def on_paper(devices: int, batch: int) -> dict[str, int]:
     from recpod.embedding.banks.stack import Stack
     from recpod.embedding.optimizers import ROW_OPTIMIZERS
     from recpod.embedding.sharded import bytes_a_step, capacity_for
-    from recpod.schema import Table
+    from recpod.schema import TableShape
 
     random, width = np.random.default_rng(0), dlrm.SHAPE["width"]
-    tables = [Table(str(at), rows, width) for at, rows in enumerate(dlrm.TABLES)]
+    tables = [TableShape(str(at), rows, width) for at, rows in enumerate(dlrm.TABLES)]
     stack = Stack(0, width, 0.02, ROW_OPTIMIZERS["rowwise_adagrad"], 0)
     samples = [{t: np.unique(zipf(random, batch, t.rows)) for t in tables} for _ in range(8)]
     loads = {t.name: Load(t.rows, stack.row_bytes, len(samples[0][t])) for t in tables}

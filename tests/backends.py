@@ -6,15 +6,15 @@ import jax
 import numpy as np
 
 from recpod.distributed.devices import COPIED, SPLIT
-from recpod.embedding.backend import Start
+from recpod.embedding.backend import InitialRows
 from recpod.embedding.banks.stack import CHUNK, NO_ROW
 from recpod.embedding.optimizers import ROW_OPTIMIZERS
 from recpod.embedding.sharded import ShardedBackend
 from recpod.hardware.settings import HardwareConfig
-from recpod.schema import PADDING, Feature, Table
+from recpod.schema import PADDING, Feature, TableShape
 from samples import devices_of
 
-TABLES = [Table("a", 7, 4), Table("b", 6000, 4), Table("c", 9, 3)]
+TABLES = [TableShape("a", 7, 4), TableShape("b", 6000, 4), TableShape("c", 9, 3)]
 FEATURES = [
     Feature("pair", ("a", "b")),
     Feature("many", ("b",)),
@@ -123,7 +123,7 @@ def check_updates(kind, optimizer, decay, count, **hardware):
 def check_moves(kind, count, **hardware):
     """Rows start as given, frozen ones stay, and all of it goes to one plain device and back."""
     given = np.random.default_rng(0).normal(size=(3000, 3)).astype(np.float32)
-    starts = {"b": Start(np.arange(0, 6000, 2), 3, True, given.__getitem__)}
+    starts = {"b": InitialRows(np.arange(0, 6000, 2), 3, True, given.__getitem__)}
     backend = backend_on(count, "adam", 0.5, starts, kind, **hardware)
     plain, rows = backend_on(1, "adam", 0.5, starts), random_rows(np.random.default_rng(0))
 

@@ -17,7 +17,7 @@ from recpod.hardware.settings import HardwareConfig
 from recpod.hardware.virtual_devices import compiling_environment, imagined_devices, missing_extra
 from recpod.ops.target import Target, targeting
 from recpod.planning import hlo
-from recpod.schema import Feature, Table
+from recpod.schema import Feature, TableShape
 from recpod.training.compiling import compile_step
 
 
@@ -36,7 +36,7 @@ def table_copies(on, embedding, width, starts=None):
     devices, hardware = imagined(on), HardwareConfig(embedding=embedding)
     rows = {"f": np.arange(512) * 7919}
     backend = find_backend(hardware, devices.accelerator, "adam")(
-        *([Table("t", 8_000_000, width)], [Feature("f", ("t",))], "adam", 0.9),
+        *([TableShape("t", 8_000_000, width)], [Feature("f", ("t",))], "adam", 0.9),
         starts=starts,
         devices=devices,
         sample=lambda: [rows],

@@ -18,7 +18,7 @@ SOURCES = {
 from recpod.keys import (
     middle,
 )
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 
 @kernel
 def outer(x):
@@ -26,7 +26,7 @@ def outer(x):
 """,
     "keys/middle.py": """
 from recpod.factor import FACTOR
-from recpod.keys.buckets import inlined
+from recpod.kernel_cache import inlined
 
 @inlined
 def scaled(x):
@@ -66,7 +66,7 @@ def edit(file, old, new):
 
 def test_a_kernel_is_compiled_again_when_a_file_that_it_reaches_changes(package):
     assert call(package) == (20, False)
-    edit(package / "train/run.py", "import", "import ")
+    edit(package / "workflows/train.py", "import", "import ")
     assert call(package) == (20, True)
     edit(package / "keys/middle.py", "*", "+")
     assert call(package) == (12, False)

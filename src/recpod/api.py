@@ -190,11 +190,11 @@ def plan(
         recpod.plan(preset="dlrm-mlperf", accelerator="v6e-16")["fits"]
     """
     from recpod.config import gather
-    from recpod.planning.launch import Request, make_report
+    from recpod.planning.launch import PlanRequest, make_report
 
     sections = gather(config, settings or {}, _column_settings(columns))
     with speaking():
-        return make_report(Request(data, model, preset, sections), accelerator, slices)
+        return make_report(PlanRequest(data, model, preset, sections), accelerator, slices)
 
 
 def doctor() -> dict[str, Any]:

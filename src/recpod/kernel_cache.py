@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 import xxhash
 from numba.core import caching
 
@@ -31,6 +32,19 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         return dispatcher
 
     return decorate
+
+
+kernel = cached_njit(nogil=True, error_model="numpy")
+uncounted = cached_njit(nogil=True, error_model="numpy", _nrt=False)
+"""A kernel that makes no array, and so passes arrays on without counting references."""
+inlined = numba.njit(inline="always", error_model="numpy")
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A read-only view, so that files and arrays share one compiled version of each kernel."""
+    view = array.view(np.ndarray)
+    view.flags.writeable = False
+    return view
 
 
 def imported_files(file: Path) -> set[Path]:

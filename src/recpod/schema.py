@@ -16,7 +16,20 @@ AnyArray = Any
 
 
 @dataclass(frozen=True)
-class Table:
+class Field:
+    """One column of the data, whatever the task. Fields that name one `table` share it."""
+
+    name: str
+    kind: Literal["id", "bag", "number", "time", "outcome"]
+    of: Literal["user", "item", "event"] = "event"
+    table: str | None = None
+
+
+Schema = tuple[Field, ...]
+
+
+@dataclass(frozen=True)
+class TableShape:
     """An embedding table. `rows` counts the reserved ones."""
 
     name: str

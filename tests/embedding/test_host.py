@@ -11,7 +11,7 @@ from recpod.embedding.host import HostBackend
 from recpod.embedding.sharded import ShardedBackend
 from recpod.errors import TooLargeError
 from recpod.hardware.settings import HardwareConfig
-from recpod.schema import Feature, Table
+from recpod.schema import Feature, TableShape
 from samples import devices_of, many, shop_rows, vector_of
 
 
@@ -49,7 +49,7 @@ def test_steps_that_are_never_read_between_give_the_devices_bits():
 @pytest.mark.parametrize(("where", "remedy"), [("host", "=disk"), ("disk", "table_folder")])
 def test_tables_that_fit_nowhere_are_refused_with_a_remedy(where, remedy):
     backend = HostBackend(
-        [Table("t", 2_000_000_000, 50_000)],
+        [TableShape("t", 2_000_000_000, 50_000)],
         [Feature("f", ("t",))],
         "sgd",
         devices=devices_of(1),

@@ -8,7 +8,7 @@ from recpod.embedding.banks.bank import EVERY_DEVICE, Bank
 from recpod.embedding.banks.stack import Stack
 from recpod.embedding.optimizers import ROW_OPTIMIZERS
 from recpod.embedding.plan import Load, make_plan
-from recpod.schema import Table
+from recpod.schema import TableShape
 
 LOADS = {
     "user": Load(10_000_000, 128, 2000),
@@ -67,7 +67,7 @@ def test_a_wrong_wish_is_named(wish, message):
     st.integers(1, 7),
 )
 def test_every_row_has_a_place_of_its_own(given, devices):
-    tables = [Table(str(at), rows, 2) for at, (rows, _) in enumerate(given)]
+    tables = [TableShape(str(at), rows, 2) for at, (rows, _) in enumerate(given)]
     wishes = [f"{at}={kind}" for at, (_, kind) in enumerate(given)]
     plan = make_plan({table.name: Load(table.rows, 8, 1) for table in tables}, devices, wishes)
     bank = Bank(tables, Stack(0, 2, 1, ROW_OPTIMIZERS["sgd"], 0), plan)

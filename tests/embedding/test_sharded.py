@@ -8,7 +8,7 @@ from recpod.embedding.banks.tiled import TiledStack
 from recpod.embedding.optimizers import ROW_OPTIMIZERS
 from recpod.embedding.sharded import ShardedBackend
 from recpod.ops.target import Target, targeting
-from recpod.schema import Feature, Table
+from recpod.schema import Feature, TableShape
 from samples import devices_of, many
 
 
@@ -35,7 +35,7 @@ def test_rows_start_as_given_and_move_between_any_layouts(count, placement):
 
 @pytest.mark.parametrize("count", [1, many(4)])
 def test_one_of_many_tables_reads_alone_as_it_does_among_all(count):
-    tables = [Table(f"t{at}", 20, 4) for at in range(100)]
+    tables = [TableShape(f"t{at}", 20, 4) for at in range(100)]
     backend = ShardedBackend(tables, [], "sgd", devices=devices_of(count))
     state = backend.init(0)
     together = backend.read(state, 0, {table.name: np.arange(20) for table in tables})
@@ -64,7 +64,10 @@ def test_a_tpus_way_to_hold_and_sum_rows_gives_the_same(count, placement):
 )
 def test_neither_a_step_nor_the_start_copies_a_table(optimizer, decay, count):
     rows, devices = {"f": np.arange(20_000).reshape(-1, 2) % [20_000, 9]}, devices_of(count)
-    tables, features = [Table("t", 50_000_000, 16), Table("u", 9, 16)], [Feature("f", ("t", "u"))]
+    tables, features = (
+        [TableShape("t", 50_000_000, 16), TableShape("u", 9, 16)],
+        [Feature("f", ("t", "u"))],
+    )
     backend = ShardedBackend(
         tables, features, optimizer, decay, devices=devices, sample=lambda: [rows]
     )

@@ -10,7 +10,7 @@ from clients import connect, infer
 from recpod import RecpodError
 from recpod.bundle import heldout
 from recpod.exports.measuring import histories_of as held_out_histories
-from recpod.tasks.next_item.scoring.selection import Choice
+from recpod.tasks.next_item.scoring.selection import ItemFilter
 from samples import SMALL_HSTU, cycle_log, histories_of, shop_log, shop_rows
 
 
@@ -90,7 +90,7 @@ def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen):
         len(exact.catalogue.ids),
     )
     most = np.random.default_rng(0).random(count) < 0.97
-    blocked = [Choice(None, row) for row in exact.scorer.top(histories, 300)[0]]
+    blocked = [ItemFilter(None, row) for row in exact.scorer.top(histories, 300)[0]]
     for limits in ((), (None, most), (blocked,)):
         (wanted, scores), (found, own) = (
             m.scorer.top(histories, n, *limits) for m, n in ((exact, count), (indexed, 10))

@@ -8,7 +8,7 @@ from recpod.data.events.packing import make_layout
 from recpod.models.sequence.hstu import HSTU, HSTUConfig
 from recpod.models.tabular.dcnv2 import DCNv2, DCNv2Config
 from recpod.models.tabular.dlrm import DLRM, DLRMConfig
-from recpod.models.weights import Blueprint, named_weights
+from recpod.models.weights import AbstractModel, named_weights
 from recpod.ops.scores import softmax_loss
 
 
@@ -18,7 +18,7 @@ def randomised(create):
     weights = {
         name: random.normal(0, 0.4, w.shape).astype(np.float32) for name, w in shapes.items()
     }
-    return jax.device_put(Blueprint(create).fill(weights)), weights, random
+    return jax.device_put(AbstractModel(create).fill(weights)), weights, random
 
 
 def test_packed_hstu_equals_the_published_formulas_for_each_user():

@@ -16,7 +16,7 @@ from recpod.ops.dropout import Dropout
 from recpod.ops.interaction import interaction, plain_interaction
 from recpod.ops.norms import layer_norm, unit
 from recpod.ops.scan import causal_convolution, selective_scan
-from recpod.ops.scores import Contest, total_softmax_loss
+from recpod.ops.scores import SoftmaxInputs, total_softmax_loss
 from recpod.ops.sums import NOTHING, sum_by_row
 from recpod.ops.target import PORTABLE, Target, targeting
 from recpod.schema import REPEAT_SIGNALS, Repeats
@@ -83,7 +83,7 @@ def test_the_softmax_kernel_equals_the_reference(shape, shared, excludes, recenc
     by_signal = normal(*slots, REPEAT_SIGNALS) / 4 if recency else None
     floats = normal(*slots, width), normal(*slots), by_signal, normal(sets, count, width)
     assert_as_without_kernels(
-        lambda *own: total_softmax_loss(Contest(*own, *rest), excludes),
+        lambda *own: total_softmax_loss(SoftmaxInputs(*own, *rest), excludes),
         (*floats, normal(sets, count)),
     )
 

@@ -10,7 +10,7 @@ import pytest
 from compilers import imagined, table_copies
 from recpod import RecpodError
 from recpod.distributed.devices import AXES, COPIED, SPLIT
-from recpod.embedding.backend import Start
+from recpod.embedding.backend import InitialRows
 from recpod.errors import TooLargeError
 from recpod.hardware import compiler
 from recpod.hardware.accelerators import CHIPS, find_accelerator
@@ -66,7 +66,7 @@ def test_no_table_is_copied_or_rounded_whole(on, width):
 
 def test_sparse_core_compiles_and_copies_no_table():
     pytest.importorskip("jax_tpu_embedding")
-    frozen = {"t": Start(np.arange(0), 20, True, np.zeros((0, 20)).__getitem__)}
+    frozen = {"t": InitialRows(np.arange(0), 20, True, np.zeros((0, 20)).__getitem__)}
     assert table_copies("v6e-4", "sparsecore", 20, frozen) == []
 
 

@@ -12,7 +12,7 @@ from recpod.hardware import virtual_devices as imagined
 from recpod.hardware.accelerators import find_accelerator
 from recpod.hardware.child_process import run_apart
 from recpod.planning import hlo
-from recpod.planning.launch import Request
+from recpod.planning.launch import PlanRequest
 from recpod.planning.report import reports
 from samples import cli
 
@@ -20,7 +20,7 @@ MLPERF_ROWS = 204_184_588
 
 
 def test_mlperfs_tables_do_not_fit_on_one_chip_and_the_plan_says_by_how_much():
-    request = Request(None, None, "dlrm-mlperf", gather(None))
+    request = PlanRequest(None, None, "dlrm-mlperf", gather(None))
     report = next(reports(request, find_accelerator("v6e-1")))
     assert not report["fits"] and not report["compiled"]
     assert report["batch"]["rows"] == 65_536

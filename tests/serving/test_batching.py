@@ -7,9 +7,10 @@ import time
 import pytest
 
 from recpod import RecpodError
-from recpod.serving.backends.base import Backend, Work
+from recpod.inference.refusal import RefusedError
+from recpod.inference.tensors import Query
+from recpod.serving.backends.base import Backend
 from recpod.serving.model_config import Policy
-from recpod.serving.refusal import RefusedError
 from recpod.serving.runtime.batching import Batcher, Pace
 from recpod.serving.runtime.readers import Readers
 from recpod.serving.telemetry.statistics import Statistics
@@ -39,7 +40,9 @@ def check(steps, seconds_a_row=0.0, **policy):
         batcher.policy = Policy(**policy)
 
         def submit(content, seconds=600):
-            return batcher.submit(Work(1, 1, content), time.monotonic(), time.monotonic() + seconds)
+            return batcher.submit(
+                Query(1, 1, content), time.monotonic(), time.monotonic() + seconds
+            )
 
         async def started(count):
             async with asyncio.timeout(30):

@@ -15,12 +15,13 @@ from clients import connect, infer, row_tensors, send
 from recpod import RecpodError
 from recpod.inference import cells
 from recpod.inference.json_outline import outline_of, stub_of
+from recpod.inference.limits import MAX_VALUES
 from recpod.inference.tensors import join_texts
 from recpod.serving.protocols.grpc import proto_sizes
 from recpod.serving.protocols.grpc import service as rpc
 from recpod.serving.protocols.http import infer as protocol
 from recpod.serving.protocols.proto import MESSAGES
-from recpod.serving.settings import LARGE_BODY, MAX_VALUES
+from recpod.serving.settings import LARGE_BODY
 from samples import shop_rows
 
 awkward = st.text('a,:[]{}"\\ né', max_size=4)

@@ -12,7 +12,7 @@ from recpod.store import Store, Tiers, plan
 from recpod.store.hps import fields as hps_fields
 from recpod.store.hps import opening as hps
 from recpod.store.hps.config import read_config
-from recpod.store.ledgers.folder import Folder
+from recpod.store.ledgers.folder import TableFolder
 from tables import holds, hps_config, hps_folder, hps_rocksdb, made_up, rocksdb_rows
 
 KEYS, VECTORS = made_up()
@@ -125,7 +125,7 @@ def test_rows_that_came_from_no_file_are_not_dropped_for_another_width(tmp_path)
 def test_a_removal_that_was_killed_half_way_is_finished(tmp_path):
     config = hps_config(tmp_path, [(KEYS, VECTORS)])
     Store.from_hps(config).close()
-    Folder(tmp_path / "dlrm.store" / NAME).mark_removed()
+    TableFolder(tmp_path / "dlrm.store" / NAME).mark_removed()
     with Store.from_hps(config) as store:
         assert holds(store.table(NAME), KEYS, VECTORS)
 

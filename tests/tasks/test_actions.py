@@ -17,8 +17,8 @@ from recpod.data.dataset import load_dataset
 from recpod.data.events.packing import shorten
 from recpod.data.events.windows import Windows
 from recpod.io.settings import DataConfig
-from recpod.tasks.actions.batches import Acted, ActionBatches
-from recpod.tasks.actions.scorer import Request
+from recpod.tasks.actions.batches import ActionBatches, ActionLog
+from recpod.tasks.actions.scorer import CandidateQuery
 from samples import LIKES, cli, rated_log, weights_of
 
 
@@ -47,7 +47,7 @@ def test_actions_stay_with_their_events_through_sorting_and_dropping():
 def test_a_batch_shows_no_event_its_own_actions_or_another_users():
     starts, numbers = np.array([0, 3, 4, 15]), np.arange(15)
     windows = Windows(starts[:-1], np.diff(starts), 4, 1000, 0, None)
-    acted = Acted(numbers + 100, numbers.astype(np.uint8), numbers)
+    acted = ActionLog(numbers + 100, numbers.astype(np.uint8), numbers)
     rows, inputs = ActionBatches(acted, starts, 4, True, windows).batch(0)
     real = inputs.weights > 0
     events = rows["events"][real] - 100
@@ -72,10 +72,10 @@ def test_a_cached_history_gives_each_candidate_the_score_it_has_alone(model, len
     random = np.random.default_rng([length, count])
     rows, actions = random.integers(2, 23, length + count), random.integers(0, 4, length + 1)
     seconds = random.integers(0, 10**5, length + 1).cumsum()
-    past = Acted(rows[:length], actions[:length], seconds[:length])
-    found = model.scorer.of_candidates(Request(past, timed, seconds[-1], rows[length:]))
+    past = ActionLog(rows[:length], actions[:length], seconds[:length])
+    found = model.scorer.of_candidates(CandidateQuery(past, timed, seconds[-1], rows[length:]))
     for at in {0, count // 2, count - 1}:
-        log = Acted(np.append(past.rows, rows[length + at]), actions, seconds)
+        log = ActionLog(np.append(past.rows, rows[length + at]), actions, seconds)
         alone = model.scorer.of_events(log, np.array([0]), np.array([length]), timed)
         np.testing.assert_allclose(found[at], alone[0], atol=2e-4)
 

@@ -11,7 +11,7 @@ from recpod.evaluation.metrics.ranks import MISS
 from recpod.models.counting.popularity import Popularity
 from recpod.tasks.next_item.baselines import counting_ranks
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
-from recpod.tasks.next_item.scoring.selection import Choice
+from recpod.tasks.next_item.scoring.selection import ItemFilter
 from samples import SMALL_HSTU, histories_of, shop_log
 
 
@@ -90,7 +90,7 @@ def test_a_long_history_scores_alike_with_its_index_and_in_a_shortlist(tmp_path)
     items, scores = scorer.top(past, 20)
     assert len(past.indexed().long.entries) == 2 * LONG
     np.testing.assert_array_equal(scorer.top(past.indexed(), 20), (items, scores))
-    listed = scorer.top(past, 20, [Choice(np.sort(row)) for row in items])
+    listed = scorer.top(past, 20, [ItemFilter(np.sort(row)) for row in items])
     np.testing.assert_allclose(listed[1], scores, atol=1e-4)
 
 

@@ -127,7 +127,7 @@ def test_ranks_from_blocks_of_the_catalogue_equal_the_scorers(seen, monkeypatch)
     monkeypatch.setattr(task, "seen", seen)
     cases = task._watched
     targets = np.where(np.arange(len(cases.targets)) % 9, cases.targets, -1)
-    spread = spread_ranks.SpreadRanks(trained, task._catalogue.counts, seen)
+    spread = spread_ranks.ShardedScorer(trained, task._catalogue.counts, seen)
     wanted = task._scorer(trained).ranks(cases.histories, targets)
     assert spread.ranks(cases.histories, targets).tolist() == wanted.tolist()
     assert len(set(wanted)) > 10

@@ -25,7 +25,7 @@ from recpod.store.ledgers.files import VECTORS, open_files, write_files
 from recpod.store.ledgers.memory import FixedLedger
 from recpod.store.ledgers.rows import Rows
 from recpod.store.settings import Tiers
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 from recpod.store.table import Table
 
 FORMAT = 1
@@ -86,7 +86,7 @@ def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
 class Vectors:
     """A table's rows as float32, by position."""
 
-    def __init__(self, spec: Spec, rows: np.ndarray) -> None:
+    def __init__(self, spec: TableSpec, rows: np.ndarray) -> None:
         self._spec, self._rows = spec, rows
 
     def __getitem__(self, at: slice | np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ class Bundle:
         for at, entry in enumerate(self.manifest["tables"]):
             reserved = self.reserved(entry)
             name = f"bundle-{seal[:32]}/{at}"
-            spec = Spec.of(name, entry["width"], reserved["unknown"], entry["dtype"])
+            spec = TableSpec.of(name, entry["width"], reserved["unknown"], entry["dtype"])
             ledger = FixedLedger(spec, self.rows(entry["name"]), int(seal[:16], 16))
             # Each partition costs commands in every request, and a small table needs only one.
             own = replace(tiers, partitions=min(tiers.partitions, 1 + entry["rows"] // _CHUNK_ROWS))
@@ -153,9 +153,9 @@ class Bundle:
     def vectors(self, table: str) -> Vectors:
         return Vectors(self._entry(table)[1], self.rows(table).rows)
 
-    def _entry(self, table: str) -> tuple[dict[str, Any], Spec]:
+    def _entry(self, table: str) -> tuple[dict[str, Any], TableSpec]:
         entry = self._tables[table]
-        return entry, Spec.of("bundle/table", entry["width"], dtype=entry["dtype"])
+        return entry, TableSpec.of("bundle/table", entry["width"], dtype=entry["dtype"])
 
     def _verify_files(self) -> None:
         for name, checksum in self.manifest["files"].items():

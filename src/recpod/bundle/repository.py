@@ -106,7 +106,7 @@ def remove_version(version: Path) -> None:
 
 
 @dataclass(frozen=True)
-class State:
+class RepositoryState:
     """What operators decided about a model through a server."""
 
     withdrawn: frozenset[str] = frozenset()
@@ -114,11 +114,11 @@ class State:
     """Versions not to serve, with their checksums: another bundle under that number is served."""
 
     @staticmethod
-    def read(home: Path, name: str = STATE) -> "State":
+    def read(home: Path, name: str = STATE) -> "RepositoryState":
         """`home` may be on object storage."""
         folder = open_folder(home)
         if not folder.has(name):
-            return State()
+            return RepositoryState()
         try:
             stored = json.loads(folder.read(name))
             if stored["format"] != STATE_FORMAT:
@@ -128,7 +128,9 @@ class State:
             if not isinstance(stored["withdrawn"], list):
                 raise TypeError("withdrawn is not a list")
             seals = {int(version): seal for version, seal in stored["rolled_back"].items()}
-            return State(frozenset(str(id_).strip() for id_ in stored["withdrawn"]), seals)
+            return RepositoryState(
+                frozenset(str(id_).strip() for id_ in stored["withdrawn"]), seals
+            )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise RecpodError(
                 f"{folder}/{name} is damaged ({error!r}). Mend or delete it."

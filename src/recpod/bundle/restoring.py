@@ -9,7 +9,7 @@ from recpod.errors import RecpodError
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
 from recpod.models.registry import find_model
-from recpod.models.weights import Blueprint
+from recpod.models.weights import AbstractModel
 
 UNDATED = {"since": None, "until": None}
 
@@ -19,7 +19,7 @@ def restore(bundle: Bundle, *sizes: int) -> Any:
     entry = find_model(bundle.manifest["model"])
     config: Any = build(entry.config, bundle.manifest["config"], "model")
     try:
-        return Blueprint(lambda rngs: entry.create(config, *sizes, rngs)).fill(bundle.dense())
+        return AbstractModel(lambda rngs: entry.create(config, *sizes, rngs)).fill(bundle.dense())
     except ValueError as error:
         raise bundle.damaged(str(error)) from None
 

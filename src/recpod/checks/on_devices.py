@@ -19,9 +19,9 @@ from recpod.hardware.settings import HardwareConfig
 from recpod.ops.attention_check import verify_kernel
 from recpod.ops.interaction import interaction, plain_interaction
 from recpod.ops.target import Target
-from recpod.schema import Feature, Table
+from recpod.schema import Feature, TableShape
 
-_TABLES = (Table("few", 40, 24), Table("many", 50_000, 24))
+_TABLES = (TableShape("few", 40, 24), TableShape("many", 50_000, 24))
 _FEATURES = (Feature("pair", ("few", "many")), Feature("bag", ("many",), "mean"))
 _TOLERANCE = 1e-3
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 
 _LISTED = 1 << 22
 """An order up to this long is kept as a list."""

@@ -9,7 +9,7 @@ import numpy as np
 Rows = Mapping[str, np.ndarray]
 
 
-class Start(NamedTuple):
+class InitialRows(NamedTuple):
     """First values for the first `columns` of some rows of a table. `frozen` ones never move."""
 
     rows: np.ndarray
@@ -49,7 +49,7 @@ class EmbeddingBackend(Protocol):
         """Its plan, for the user."""
 
     def init(self, seed: int, starts: bool = True) -> Any:
-        """The first state: random, but for the tables that have a `Start`."""
+        """The first state: random, but for the tables that have a `InitialRows`."""
 
     def shapes(self) -> Any:
         """The state's, with nothing allocated."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from recpod.distributed.devices import AXES, Devices
-from recpod.embedding.backend import Rows, Start
+from recpod.embedding.backend import InitialRows, Rows
 from recpod.embedding.banks.bank import Bank
 from recpod.embedding.banks.base import Banks, stack_tables
 from recpod.embedding.banks.stack import NO_ROW, Stack, State, in_chunks
@@ -24,7 +24,7 @@ from recpod.messages import size_text
 from recpod.ops import dropout as noise
 from recpod.ops.pooling import pool, pooling_weights
 from recpod.ops.sums import Terms, sum_at
-from recpod.schema import PADDING, Feature, Table
+from recpod.schema import PADDING, Feature, TableShape
 
 
 class Prepared(NamedTuple):
@@ -44,12 +44,12 @@ class HostBackend(Banks):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[TableShape],
         features: Sequence[Feature],
         optimizer: OptimizerName,
         average: float = 0.0,
         *,
-        starts: Mapping[str, Start] | None = None,
+        starts: Mapping[str, InitialRows] | None = None,
         devices: Devices,
         hardware: HardwareConfig,
         sample: Callable[[], Sequence[Rows]],

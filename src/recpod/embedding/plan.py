@@ -33,7 +33,7 @@ class Placement(NamedTuple):
     """The one that has a whole table, or row 0 of a split one. Later rows go round in turn."""
 
 
-class Plan(NamedTuple):
+class ShardingPlan(NamedTuple):
     devices: int
     loads: Mapping[str, Load]
     placements: Mapping[str, Placement]
@@ -74,14 +74,14 @@ def make_plan(
     wishes: Iterable[str] = (),
     memory: int | None = None,
     split: bool = False,
-) -> Plan:
+) -> ShardingPlan:
     """`wishes` are `hardware.placement`. `memory` is the most bytes that a device may hold.
 
     With `split`, or to fit, a table that has no wish is split by rows.
     """
     wanted = _parse(wishes, loads, devices)
     if devices == 1:
-        plan = Plan(1, loads, dict.fromkeys(loads, Placement("whole")))
+        plan = ShardingPlan(1, loads, dict.fromkeys(loads, Placement("whole")))
     else:
         plan = _place(loads, devices, wanted)
         if split or (memory and plan.device_bytes > memory):
@@ -105,7 +105,7 @@ def make_plan(
 _Wanted = dict[str, tuple[Kind, int | None]]
 
 
-def _place(loads: Mapping[str, Load], devices: int, wanted: _Wanted) -> Plan:
+def _place(loads: Mapping[str, Load], devices: int, wanted: _Wanted) -> ShardingPlan:
     """Whole tables go, the heaviest first, to the device that has the least so far."""
     copied = {name for name, load in loads.items() if load.rows <= _REPLICATED_ROWS * load.asked}
     others = [load for name, load in loads.items() if name not in copied]
@@ -125,7 +125,7 @@ def _place(loads: Mapping[str, Load], devices: int, wanted: _Wanted) -> Plan:
             filled[device] += weights[name]
         # Each table's reserved rows are hot, so split tables begin on different devices.
         placements[name] = Placement(kind, at % devices if device is None else device)
-    return Plan(devices, loads, placements)
+    return ShardingPlan(devices, loads, placements)
 
 
 def _parse(wishes: Iterable[str], tables: Mapping[str, Load], devices: int) -> _Wanted:

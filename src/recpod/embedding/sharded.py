@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from recpod.distributed.devices import AXES, Devices
-from recpod.embedding.backend import Rows, Start
+from recpod.embedding.backend import InitialRows, Rows
 from recpod.embedding.banks.bank import EVERY_DEVICE, Bank
 from recpod.embedding.banks.base import Banks, stack_tables
 from recpod.embedding.banks.exchange import Route, deliver, fetch
@@ -23,7 +23,7 @@ from recpod.keys.index import distinct
 from recpod.messages import size_text
 from recpod.ops.pooling import pool, pooling_weights
 from recpod.ops.sums import Terms, sum_at, sum_by_row
-from recpod.schema import PADDING, Feature, Table
+from recpod.schema import PADDING, Feature, TableShape
 
 
 class Prepared(NamedTuple):
@@ -43,12 +43,12 @@ class ShardedBackend(Banks):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[TableShape],
         features: Sequence[Feature],
         optimizer: OptimizerName,
         average: float = 0.0,
         *,
-        starts: Mapping[str, Start] | None = None,
+        starts: Mapping[str, InitialRows] | None = None,
         devices: Devices | None = None,
         hardware: HardwareConfig | None = None,
         sample: Callable[[], Sequence[Rows]] = tuple,

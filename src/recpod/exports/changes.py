@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 def write_delta(bundle: Bundle, model: Path, draft: Path) -> bool:
     """False, with a note and nothing written, where the version has to be whole."""
     folders = {number: model / str(number) for number in repository.versions(model)}
-    if not (usable := repository.State.read(model).usable(folders)):
+    if not (usable := repository.RepositoryState.read(model).usable(folders)):
         log.info("There is no earlier version, so this one is written whole.")
         return False
     if len(deltas.chain(latest := folders[usable[-1]])) == deltas.MOST_IN_A_ROW:

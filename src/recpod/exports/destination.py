@@ -7,7 +7,7 @@ from recpod.bundle import repository
 from recpod.errors import RecpodError, import_extra, quote
 from recpod.fs.folder import DENSE, MANIFEST, Folder
 from recpod.fs.versions import NUMBER
-from recpod.inference.tensors import Spec
+from recpod.inference.tensors import TensorSpec
 from recpod.serving import model_config
 from recpod.tasks.signature import Signature, incompatibility, parse_signature
 
@@ -34,7 +34,7 @@ def newest_version(model: Folder) -> tuple[str, Signature | None] | None:
 
     Versions that are unfinished, damaged or rolled back have no callers.
     """
-    state = repository.State.read(Path(str(model)))
+    state = repository.RepositoryState.read(Path(str(model)))
     for number in _numbers(model):
         manifest = model.read(file) if model.has(file := f"{number}/{MANIFEST}") else b""
         if state.is_rolled_back(int(number), manifest):
@@ -104,7 +104,7 @@ def _config(model: Folder) -> Any:
     return model_config.parse_text(model.read(repository.CONFIG), f"{model}/{repository.CONFIG}")
 
 
-def _conflict(listed: Spec, needed: Spec) -> bool:
+def _conflict(listed: TensorSpec, needed: TensorSpec) -> bool:
     """An operator may fix a size that the model leaves open."""
     sizes = zip(listed.shape[::-1], needed.shape[::-1], strict=False)
     return any(-1 not in pair and pair[0] != pair[1] for pair in sizes)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from recpod.bundle.format import ROW_FILES, Bundle, write_manifest
 from recpod.exports import measuring
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 from recpod.tasks.registry import load
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ def quantize_tables(original: Path, draft: Path, cases: pa.Table) -> None:
     """`draft` is a copy of `original`."""
     bundle, tables = Bundle(original), []
     for entry in bundle.manifest["tables"]:
-        spec = Spec.of("bundle/table", entry["width"], dtype="int8")
+        spec = TableSpec.of("bundle/table", entry["width"], dtype="int8")
         folder = draft / entry["folder"]
         if spec.row_bytes >= 4 * spec.width:  # as with the counts of `popularity`
             tables.append(entry)

@@ -40,7 +40,7 @@ RULES = (
 few micro-batches as fit, unless it says otherwise."""
 
 
-class Choice(NamedTuple):
+class HardwareChoice(NamedTuple):
     accelerator: Accelerator
     rule: Rule
     settings: HardwareConfig
@@ -65,13 +65,15 @@ class Choice(NamedTuple):
         ]
 
 
-def choose(accelerator: Accelerator, asked: HardwareConfig) -> Choice:
+def choose(accelerator: Accelerator, asked: HardwareConfig) -> HardwareChoice:
     rule = next(rule for rule in RULES if re.fullmatch(rule.pattern, accelerator.selector))
     settings = with_defaults(asked, **asdict(rule.settings))
     patterns = settings.remat_save, settings.remat_offload, settings.remat_recompute
     remat = Remat(*(pattern or None for pattern in patterns)) if any(patterns) else None
     options = compiler.program_options(rule.options, settings.compiler_options)
-    return Choice(accelerator, rule, settings, _mesh(accelerator, settings.mesh), remat, options)
+    return HardwareChoice(
+        accelerator, rule, settings, _mesh(accelerator, settings.mesh), remat, options
+    )
 
 
 def _mesh(accelerator: Accelerator, asked: tuple[int, ...] | None) -> tuple[int, int]:

@@ -7,7 +7,7 @@ their reference, gives the value or the error.
 import numpy as np
 
 from recpod.data.rows.labelled import MAX_BAG
-from recpod.keys.buckets import inlined, kernel
+from recpod.kernel_cache import inlined, kernel
 from recpod.keys.machine import (
     address_of,
     load_float32,

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from recpod.errors import RecpodError, quote
-from recpod.keys.buckets import uncounted
-from recpod.serving.refusal import RefusedError
-from recpod.serving.settings import MAX_VALUES
+from recpod.inference.limits import MAX_VALUES
+from recpod.inference.refusal import RefusedError
+from recpod.kernel_cache import uncounted
 
 _MOST_MEMBERS = 1 << 15
 _SHORT_BYTES = 1 << 14

@@ -3,6 +3,10 @@
 from recpod.data.rows.labelled import MAX_BAG
 from recpod.errors import RecpodError, quote
 
+MAX_BODY = 64 << 20
+"""Bytes, both as sent and after decompression."""
+MAX_VALUES = 1 << 22
+"""In a request's JSON, or its typed gRPC contents. Each becomes a Python object."""
 MAX_HISTORIES, MAX_LENGTH = 1024, 65_536
 MAX_LISTED = 1 << 20
 """Ids in each of `allow`, `block` and `candidates`, over all rows."""

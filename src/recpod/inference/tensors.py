@@ -35,7 +35,7 @@ Header = tuple[str, str, tuple[int, ...]]
 """A tensor's name, datatype and shape."""
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a model takes or gives. -1 is any size."""
 
     name: str
@@ -84,7 +84,7 @@ class Preview(NamedTuple):
 Check = Callable[[Preview], None]
 
 
-def check_layout(layout: Iterable[Header], specs: Sequence[Spec]) -> None:
+def check_layout(layout: Iterable[Header], specs: Sequence[TensorSpec]) -> None:
     """The names are the model's, and each tensor could exist."""
     wanted, seen = {spec.name for spec in specs}, set()
     for header in layout:
@@ -99,7 +99,7 @@ def check_layout(layout: Iterable[Header], specs: Sequence[Spec]) -> None:
         raise RecpodError(f"The request lacks the input {', '.join(map(repr, missing))}.")
 
 
-def check_exactly(layout: Sequence[Header], specs: Sequence[Spec]) -> None:
+def check_exactly(layout: Sequence[Header], specs: Sequence[TensorSpec]) -> None:
     """The same, and each datatype and shape is the one declared."""
     check_layout(layout, specs)
     wanted = {spec.name: spec for spec in specs}
@@ -198,7 +198,7 @@ def _wrong(name: str, problem: str) -> RecpodError:
     return RecpodError(f"Input {quote(name)}: {problem}")
 
 
-class Request(NamedTuple):
+class InferRequest(NamedTuple):
     inputs: Tensors
     id: str = ""
     outputs: Mapping[str, bool] = {}
@@ -206,6 +206,14 @@ class Request(NamedTuple):
     binary: bool = False
     timeout: float | None = None
     """Seconds."""
+
+
+class Query(NamedTuple):
+    """A request that has been read and checked. Its time should follow its `cost`."""
+
+    rows: int
+    cost: float
+    content: Any
 
 
 class Result(NamedTuple):

@@ -6,10 +6,9 @@ the lowest three, and five more bits of each value. A value is a row plus one, o
 key. A key whose bucket is full goes to the next. This layout and `hashed` are stored formats.
 """
 
-import numba
 import numpy as np
 
-from recpod.kernel_cache import cached_njit
+from recpod.kernel_cache import inlined, kernel
 from recpod.keys.machine import address_of, first_equal, load_uint32, prefetch, scale
 
 ABSENT, DELETED = -2, -1
@@ -17,11 +16,6 @@ LINE, SLOTS = 64, 5
 KEYS_PER_BUCKET = 2.8
 AHEAD, _FAR = 16, 64
 """Keys between asking for a cache line and reading it."""
-
-kernel = cached_njit(nogil=True, error_model="numpy")
-uncounted = cached_njit(nogil=True, error_model="numpy", _nrt=False)
-"""A kernel that makes no array, and so passes arrays on without counting references."""
-inlined = numba.njit(inline="always", error_model="numpy")
 
 
 def buckets_for(keys: int) -> int:
@@ -105,13 +99,6 @@ def assign(index: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> int:
         index[bucket, slot], halves[bucket, 10 + slot] = keys[at], value & 0xFFFFFFFF
         halves[bucket, 15] = (last & ~(31 << shift)) | (value >> 32) << shift
     return repeated
-
-
-def frozen(array: np.ndarray) -> np.ndarray:
-    """A read-only view, so that files and arrays share one compiled version of each kernel."""
-    view = array.view(np.ndarray)
-    view.flags.writeable = False
-    return view
 
 
 def entries(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

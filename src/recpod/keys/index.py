@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from recpod.kernel_cache import frozen, kernel
 from recpod.keys import buckets
-from recpod.keys.buckets import frozen, hashed, kernel
+from recpod.keys.buckets import hashed
 from recpod.keys.machine import scale
 
 

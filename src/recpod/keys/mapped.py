@@ -5,7 +5,7 @@ import mmap
 import numpy as np
 from numba import types
 
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 
 _PAGE = mmap.PAGESIZE
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from recpod.keys.buckets import AHEAD, frozen, hashed, kernel, uncounted
+from recpod.kernel_cache import frozen, kernel, uncounted
+from recpod.keys.buckets import AHEAD, hashed
 from recpod.keys.machine import address_of, load_int64, prefetch, scale
 from recpod.keys.text import key_of_bytes
 

@@ -5,7 +5,7 @@ An id is `data[start:end]`, of a uint8 array.
 
 import numpy as np
 
-from recpod.keys.buckets import inlined, kernel
+from recpod.kernel_cache import inlined, kernel
 from recpod.keys.machine import address_of, load_int64, load_uint8, load_uint32
 
 _U = np.uint64

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from recpod.keys.buckets import frozen
+from recpod.kernel_cache import frozen
 from recpod.keys.index import distinct
 from recpod.store import Table
 from recpod.store.changes import Mark

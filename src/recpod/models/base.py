@@ -14,7 +14,7 @@ from recpod.ops.scores import logits_of
 from recpod.schema import AnyArray, Layout, Repeats
 
 
-class Items(NamedTuple):
+class ItemVectors(NamedTuple):
     """Items as a sequence model sees them. All three share their leading axes."""
 
     as_event: AnyArray
@@ -36,11 +36,13 @@ class SequenceModel(nnx.Module, abc.ABC):
     vector of zeros, and a history to recommend for gets one more at its end."""
 
     @abc.abstractmethod
-    def encode_items(self, vectors: jax.Array) -> Items:
+    def encode_items(self, vectors: jax.Array) -> ItemVectors:
         """From rows of the item table, `[..., table width]`."""
 
     @abc.abstractmethod
-    def encode(self, events: Items, layout: Layout, seeds: jax.Array | None = None) -> jax.Array:
+    def encode(
+        self, events: ItemVectors, layout: Layout, seeds: jax.Array | None = None
+    ) -> jax.Array:
         """The user's state after each event, `[rows, length, width]`.
 
         `seeds`, one uint32 for each row, turns dropout on.
@@ -51,7 +53,7 @@ class SequenceModel(nnx.Module, abc.ABC):
         return None
 
     @final
-    def score(self, states: jax.Array, candidates: Items, repeats: Repeats) -> jax.Array:
+    def score(self, states: jax.Array, candidates: ItemVectors, repeats: Repeats) -> jax.Array:
         """States `[..., t, width]` against candidates `[..., n]`: logits `[..., t, n]`."""
         by_signal = self.repeat_weights(states)
         return logits_of(states, candidates.as_candidate, candidates.bias, by_signal, repeats)

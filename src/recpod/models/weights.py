@@ -15,7 +15,7 @@ def named_weights(model: nnx.Module) -> dict[str, AnyArray]:
     return {".".join(map(str, path)): jax.tree.leaves(weight)[0] for path, weight in flat}
 
 
-class Blueprint:
+class AbstractModel:
     """A model's structure without its weights."""
 
     def __init__(self, create: Callable[[nnx.Rngs], Any]) -> None:

@@ -38,7 +38,7 @@ def logits_of(
     return logits
 
 
-class Contest(NamedTuple):
+class SoftmaxInputs(NamedTuple):
     """Targets `[rows, length]`, and their rivals: `[rows, n]`, or `[1, n]` for all rows."""
 
     states: jax.Array
@@ -67,7 +67,7 @@ def softmax_loss(target: jax.Array, rivals: jax.Array) -> jax.Array:
     return jnp.log(total) + peak - target
 
 
-def total_softmax_loss(contest: Contest, excludes: bool) -> jax.Array:
+def total_softmax_loss(contest: SoftmaxInputs, excludes: bool) -> jax.Array:
     """The weighted sum over the targets, by the fused kernel on a CPU."""
     if not target.current().on_cpu:
         losses = softmax_loss(contest.target_logits, contest.rival_logits(excludes))

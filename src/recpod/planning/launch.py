@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _SECONDS = 3600
 
 
-class Request(NamedTuple):
+class PlanRequest(NamedTuple):
     """What `train` would be given."""
 
     data: Any
@@ -24,7 +24,7 @@ class Request(NamedTuple):
     sections: Sections
 
 
-def make_report(request: Request, name: str, slices: int) -> dict[str, Any]:
+def make_report(request: PlanRequest, name: str, slices: int) -> dict[str, Any]:
     accelerator = find_accelerator(name, slices)
     if request.data is None and request.preset is None:
         raise RecpodError("Give DATA, or --preset, to plan for.")

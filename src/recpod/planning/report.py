@@ -17,7 +17,7 @@ from recpod.hardware.rules import choose
 from recpod.hardware.virtual_devices import check_compiler, imagined_devices
 from recpod.messages import size_text
 from recpod.planning import hlo
-from recpod.planning.launch import Request
+from recpod.planning.launch import PlanRequest
 from recpod.planning.workload import Workload, make_workload
 from recpod.training.compiling import check_batch, device_bytes
 from recpod.training.step import Stepper
@@ -29,7 +29,7 @@ _SMALL_TABLE = 1 << 26
 """Bytes on a device, below which the compiler may well move a table to faster memory."""
 
 
-def reports(request: Request, accelerator: Accelerator) -> Iterator[dict[str, Any]]:
+def reports(request: PlanRequest, accelerator: Accelerator) -> Iterator[dict[str, Any]]:
     """The plan. If it does not fit, then again with what would."""
     compiler.set_start_flags()
     workload = make_workload(request)

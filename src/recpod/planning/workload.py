@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from recpod.config import Sections, gather
 from recpod.errors import RecpodError
-from recpod.planning.launch import Request
+from recpod.planning.launch import PlanRequest
 from recpod.schema import RESERVED_ROWS
 from recpod.training.feed import Batches
 from recpod.training.settings import TrainConfig
@@ -28,7 +28,7 @@ class Workload(NamedTuple):
     sections: Sections
 
 
-def make_workload(request: Request) -> Workload:
+def make_workload(request: PlanRequest) -> Workload:
     preset, model, sections = presets.under_preset(request.preset, request.model, request.sections)
     if preset and preset.made_up and request.data is None:
         return _at_full_size(preset, sections)

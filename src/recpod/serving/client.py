@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from recpod.errors import RecpodError, quote
+from recpod.inference.refusal import RefusedError
 from recpod.inference.tensors import Tensors
 from recpod.serving.protocols.http.infer import LENGTH_HEADER
-from recpod.serving.refusal import RefusedError
 
 SECONDS, _TRIES = 60, 6
 

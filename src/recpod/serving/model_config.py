@@ -9,7 +9,7 @@ from google.protobuf import json_format, text_format
 
 from recpod.config import saved_text
 from recpod.errors import RecpodError, quote, suggest
-from recpod.inference.tensors import Spec
+from recpod.inference.tensors import TensorSpec
 from recpod.serving.backends.base import Backend
 from recpod.serving.protocols.proto import MESSAGES
 
@@ -122,13 +122,13 @@ def policy(config: Any) -> Policy:
     )
 
 
-def declared(config: Any, side: str) -> list[Spec]:
+def declared(config: Any, side: str) -> list[TensorSpec]:
     """`side` is `input` or `output`."""
     batch, specs = (-1,) if config.max_batch_size else (), []
     for tensor in getattr(config, side):
         datatype = _DATA_TYPES.values[tensor.data_type].name[5:].replace("STRING", "BYTES")
         optional = side == "input" and tensor.optional
-        specs.append(Spec(tensor.name, datatype, (*batch, *tensor.dims), optional))
+        specs.append(TensorSpec(tensor.name, datatype, (*batch, *tensor.dims), optional))
     return specs
 
 

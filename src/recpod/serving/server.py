@@ -9,7 +9,7 @@ from pathlib import Path
 
 from recpod.errors import RecpodError
 from recpod.serving.control.controller import Control
-from recpod.serving.control.source import Source
+from recpod.serving.control.source import ModelSource
 from recpod.serving.protocols.listeners import Listeners, with_free_ports
 from recpod.serving.runtime import tuning
 from recpod.serving.runtime.processes import Child
@@ -27,7 +27,7 @@ class Server:
     """
 
     def __init__(self, path: Path, name: str | None, settings: Settings) -> None:
-        source = Source(path, name, settings.hps_config)
+        source = ModelSource(path, name, settings.hps_config)
         self._settings = settings = with_free_ports(settings)
         scheme = "https" if settings.tls_cert else "http"
         self.url = f"{scheme}://{settings.address(settings.http_port)}"
@@ -73,7 +73,7 @@ class Server:
     def __exit__(self, *error: object) -> None:
         self.stop()
 
-    async def _serve(self, source: Source) -> None:
+    async def _serve(self, source: ModelSource) -> None:
         try:
             worker, control = Worker(self._settings), Control(source, self._settings)
         except Exception as error:

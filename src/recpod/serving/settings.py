@@ -12,10 +12,6 @@ from typing import Literal
 from recpod.errors import RecpodError, quote, suggest
 from recpod.store.settings import Tiers
 
-MAX_BODY = 64 << 20
-"""Bytes, both as sent and after decompression."""
-MAX_VALUES = 1 << 22
-"""In a request's JSON, or its typed gRPC contents. Each becomes a Python object."""
 MAX_HELD = 1 << 30
 """Bytes of all the requests in one worker."""
 LARGE_BODY = 1 << 18

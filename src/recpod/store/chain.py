@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from recpod.errors import RecpodError
-from recpod.keys.buckets import frozen
+from recpod.kernel_cache import frozen
 from recpod.keys.index import distinct
 from recpod.store.changes import NO_KEYS
 from recpod.store.counters import TierCounts

@@ -42,7 +42,7 @@ def name_of_tag(tag: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Spec:
+class TableSpec:
     """`default` is the vector for an absent key, and so gives the width.
 
     An int8 row is a float32 scale and then a byte for each number. `key_bytes` is 4 where Redis,
@@ -58,7 +58,7 @@ class Spec:
     @classmethod
     def of(
         cls, name: str, width: int, default: Any = 0.0, dtype: Any = "float32", key_bytes: int = 8
-    ) -> "Spec":
+    ) -> "TableSpec":
         """A checked spec. `default` is a number or a vector."""
         if not 0 < width <= MOST_WIDTH:
             raise RecpodError(f"{name}: a width is from 1 to {MOST_WIDTH:,}, not {width:,}.")
@@ -78,7 +78,7 @@ class Spec:
         return cls(*split_name(name), tuple(vector.tolist()), dtype, key_bytes)
 
     @classmethod
-    def sampled(cls, name: str, pair: tuple[bytes, bytes] | None, where: str) -> "Spec":
+    def sampled(cls, name: str, pair: tuple[bytes, bytes] | None, where: str) -> "TableSpec":
         """Of a table that HPS wrote, from one of its keys and that key's row."""
         if pair is None:
             raise RecpodError(f"{where} holds no rows of {name}.")

@@ -13,18 +13,18 @@ from recpod.store.arguments import as_keys
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS
 from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger, RemovedError
-from recpod.store.ledgers.catalogue import Catalogue
+from recpod.store.ledgers.catalogue import TableDirectory
 from recpod.store.ledgers.disk import DiskLedger
-from recpod.store.ledgers.folder import Folder, Generation
+from recpod.store.ledgers.folder import Generation, TableFolder
 from recpod.store.ledgers.memory import MemoryLedger
 from recpod.store.locks import Mutex
 from recpod.store.settings import Tiers, is_redis, lasting
-from recpod.store.spec import Dtype, Spec, split_name
+from recpod.store.spec import Dtype, TableSpec, split_name
 from recpod.store.table import Table
 from recpod.store.tiers.arrangement import check_without_disk
 from recpod.store.tools.delta import Delta, check_deltas, deltas_in
 from recpod.store.tools.importing import open_source
-from recpod.store.tools.sources import Source
+from recpod.store.tools.sources import RowSource
 
 if TYPE_CHECKING:
     from recpod.store.hps.kafka import Feed
@@ -45,7 +45,7 @@ class Store:
     def __init__(self, path: PathLike | None = None, tiers: Tiers | None = None) -> None:
         self.path = None if path is None else Path(path).expanduser().resolve()
         self.tiers = _checked(tiers or Tiers())
-        self.catalogue = None if self.path is None else Catalogue(self.path)
+        self.catalogue = None if self.path is None else TableDirectory(self.path)
         if self.path is None:
             check_without_disk(self.tiers)
         self.settings: dict[str, tuple[Tiers, Any]] = {}
@@ -119,7 +119,7 @@ class Store:
         rows = open_source(source, name, from_table, width, key_bytes)
         given = {"dtype": dtype, "default": default, "key_bytes": key_bytes or rows.key_bytes}
         given = {field: value for field, value in given.items() if value is not None}
-        spec = Spec.of(name, rows.width if width is None else width, **given)
+        spec = TableSpec.of(name, rows.width if width is None else width, **given)
         if self._create(spec, rows, disk, tiers):
             return self.table(name, tiers=tiers)
         if not replace:
@@ -217,9 +217,11 @@ class Store:
             return RedisLedger(name, self.tiers)
         if self.catalogue is None or not self.catalogue.has(name):
             raise self._unknown(name, self.names())
-        folder, default = Folder(self.catalogue.path(name)), self._settings(name)[1]
+        folder, default = TableFolder(self.catalogue.path(name)), self._settings(name)[1]
         stored = folder.spec.to_json()
-        spec = folder.spec if default is None else Spec.of(name, **stored | {"default": default})
+        spec = (
+            folder.spec if default is None else TableSpec.of(name, **stored | {"default": default})
+        )
         return DiskLedger(folder, spec)
 
     def _start(self, ledger: Ledger, tiers: Tiers | None, hot_keys: Any = None) -> Table:
@@ -234,7 +236,9 @@ class Store:
         self._open[spec.name] = table = Table(Chain(ledger, config, hot))
         return table
 
-    def _create(self, spec: Spec, rows: Source, disk: str | None, tiers: Tiers | None) -> bool:
+    def _create(
+        self, spec: TableSpec, rows: RowSource, disk: str | None, tiers: Tiers | None
+    ) -> bool:
         if self.catalogue is None:
             with self._opening.held(WRITER_PATIENCE):
                 if new := self._live(spec.name) is None:
@@ -277,7 +281,7 @@ def _checked(tiers: Any) -> Tiers:
     return tiers
 
 
-def _check_same(chain: Chain, wanted: Spec, fields: list[str], disk: str | None) -> None:
+def _check_same(chain: Chain, wanted: TableSpec, fields: list[str], disk: str | None) -> None:
     on_rocksdb = isinstance(chain.ledger, DiskLedger) and chain.ledger.folder.rocksdb is not None
     held = chain.spec.to_json() | {"disk": DISKS[on_rocksdb]}
     new = wanted.to_json() | {"disk": disk or held["disk"]}

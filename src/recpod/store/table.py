@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
-from recpod.keys.buckets import frozen
+from recpod.kernel_cache import frozen
 from recpod.store import arguments, updates
 from recpod.store.arguments import INT64
 from recpod.store.chain import Chain

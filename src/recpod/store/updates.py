@@ -11,14 +11,14 @@ from recpod.store.arguments import as_keys, as_vectors, as_version
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS, Update
 from recpod.store.ledgers.base import Ledger
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 from recpod.store.tools.dumps import from_dump
-from recpod.store.tools.sources import Source
+from recpod.store.tools.sources import RowSource
 
 MOST_BYTES = 1 << 30
 
 
-def checked(spec: Spec, keys: Any, vectors: Any, deleted: Any = NO_KEYS) -> Update:
+def checked(spec: TableSpec, keys: Any, vectors: Any, deleted: Any = NO_KEYS) -> Update:
     keys, deleted = (spec.canonical(as_keys(each).ravel()) for each in (keys, deleted))
     vectors = as_vectors(vectors, len(keys), spec.width)
     _check_size(len(keys) * (8 + spec.row_bytes) + deleted.nbytes)
@@ -28,7 +28,7 @@ def checked(spec: Spec, keys: Any, vectors: Any, deleted: Any = NO_KEYS) -> Upda
     return Update(keys, spec.encode(keys, vectors), deleted)
 
 
-def from_files(spec: Spec, path: Path | None, deleted: Any) -> Update:
+def from_files(spec: TableSpec, path: Path | None, deleted: Any) -> Update:
     """The rows of an HPS or SOK dump, if any, with these deletions."""
     if path is None:
         return checked(spec, NO_KEYS, (), deleted)
@@ -56,7 +56,7 @@ def commit(chain: Chain, update: Update, version: int | None = None) -> int:
     return current + 1
 
 
-def replace_rows(chain: Chain, source: Source) -> None:
+def replace_rows(chain: Chain, source: RowSource) -> None:
     with chain.writing() as ledger:
         ledger.replace(source)
     chain.keep()

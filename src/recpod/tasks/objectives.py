@@ -11,8 +11,8 @@ from flax import nnx
 from recpod.models.base import RankingModel, SequenceModel
 from recpod.models.registry import Loss
 from recpod.models.sequence.hstu_rank import HSTURank, HSTURankConfig, Tokens
-from recpod.ops.scores import Contest, total_softmax_loss
-from recpod.schema import RESERVED_ROWS, Feature, Pooling, Seen, Table
+from recpod.ops.scores import SoftmaxInputs, total_softmax_loss
+from recpod.schema import RESERVED_ROWS, Feature, Pooling, Seen, TableShape
 from recpod.tasks.actions.batches import ActionBatches, ActionInputs
 from recpod.tasks.next_item.batches import SequenceBatches, SequenceInputs
 from recpod.tasks.next_item.recommender import ITEMS
@@ -32,7 +32,7 @@ class NextItem:
         loss: Loss | None = None,
     ) -> None:
         self.create_model, self.batches, self._seen, self._loss = create_model, batches, seen, loss
-        self.tables: tuple[Table, ...] = (Table(ITEMS, RESERVED_ROWS + items, width),)
+        self.tables: tuple[TableShape, ...] = (TableShape(ITEMS, RESERVED_ROWS + items, width),)
         self.features: tuple[Feature, ...] = (
             Feature("events", (ITEMS,)),
             Feature("targets", (ITEMS,)),
@@ -51,7 +51,7 @@ class NextItem:
         own = model.encode_items(vectors["targets"][:, :, None])
         target_repeats = jax.tree.map(lambda codes: codes[..., None], inputs.target_repeats)
         rivals, sets = model.encode_items(vectors["candidates"]), len(vectors["candidates"])
-        contest = Contest(
+        contest = SoftmaxInputs(
             states,
             model.score(states[:, :, None], own, target_repeats)[..., 0, 0],
             model.repeat_weights(states),
@@ -87,7 +87,7 @@ class Actions:
         self.create_model, self.batches = create_model, batches
         self._loss = loss or optax.sigmoid_binary_cross_entropy
         width = config.width + batches.count
-        self.tables: tuple[Table, ...] = (Table(ITEMS, RESERVED_ROWS + items, width),)
+        self.tables: tuple[TableShape, ...] = (TableShape(ITEMS, RESERVED_ROWS + items, width),)
         self.targets_per_row = config.max_length or 1
         self.logits_per_row = self.targets_per_row * 4 * config.width  # a block's activations
 
@@ -116,7 +116,7 @@ class Label:
         self.create_model, self.batches, self._width = create_model, batches, width
         self._loss = loss or optax.sigmoid_binary_cross_entropy
         self.tables = tuple(
-            Table(name, RESERVED_ROWS + size, width) for name, size in sizes.items()
+            TableShape(name, RESERVED_ROWS + size, width) for name, size in sizes.items()
         )
         one_hot = tuple(name for name in sizes if not pooling[name])
         self.features = (

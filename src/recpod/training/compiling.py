@@ -6,10 +6,10 @@ from typing import Any
 import jax
 
 from recpod.errors import RecpodError, TooLargeError, quote
-from recpod.hardware.rules import Choice
+from recpod.hardware.rules import HardwareChoice
 
 
-def check_batch(rows: int, targets_per_row: int, choice: Choice) -> None:
+def check_batch(rows: int, targets_per_row: int, choice: HardwareChoice) -> None:
     """Padding keeps the result, but costs time on hardware that is paid for by the hour."""
     parts, devices = choice.settings.micro_batches or 1, choice.accelerator.total
     if parts > rows:

@@ -25,7 +25,7 @@ Validate = Callable[[Trained], dict[str, float]]
 
 
 @dataclass
-class Record:
+class LoopRecord:
     """What the loop knows beyond the state. It is saved with each checkpoint."""
 
     step: int = 0
@@ -41,7 +41,7 @@ class Record:
 
 def fit(
     stepper: Stepper, validate: Validate | int, config: TrainConfig, run: RunFolder, stop: Stop
-) -> tuple[State, Record, int]:
+) -> tuple[State, LoopRecord, int]:
     """The state that validated best, the record, and the step that this job began from.
 
     With a number in place of `validate`, it takes so many steps and keeps the last state.
@@ -91,10 +91,10 @@ def fit(
     return state, record, first
 
 
-def _begin(stepper: Stepper, run: RunFolder, saver: Saver) -> tuple[State, Record]:
+def _begin(stepper: Stepper, run: RunFolder, saver: Saver) -> tuple[State, LoopRecord]:
     """From the newest checkpoint. One that lost a copy with a host is first written again."""
     found = find_checkpoints(run)
-    record = Record(**found[max(found)].record) if found else Record()
+    record = LoopRecord(**found[max(found)].record) if found else LoopRecord()
     needed = sorted(found.keys() & {record.best_step, record.step})
     if not found:
         return stepper.init(), record
@@ -110,7 +110,9 @@ def _begin(stepper: Stepper, run: RunFolder, saver: Saver) -> tuple[State, Recor
     return state, record
 
 
-def _recorder(record: Record, progress: Progress, last: int) -> Callable[[int, float, int], None]:
+def _recorder(
+    record: LoopRecord, progress: Progress, last: int
+) -> Callable[[int, float, int], None]:
     """A step is timed from one loss's arrival to the next, so the time is the device's."""
     previous = None
 
@@ -130,7 +132,7 @@ def _recorder(record: Record, progress: Progress, last: int) -> Callable[[int, f
     return on_step
 
 
-def _judge(metrics: dict[str, float], record: Record, progress: Progress) -> None:
+def _judge(metrics: dict[str, float], record: LoopRecord, progress: Progress) -> None:
     score = next(iter(metrics.values()))
     record.stale += 1
     record.scores.append([record.step, score])

@@ -12,15 +12,15 @@ import optax
 from flax import nnx
 
 from recpod.distributed.devices import AXES, COPIED, SPLIT, Devices
-from recpod.embedding.backend import EmbeddingBackend, Rows, Start
+from recpod.embedding.backend import EmbeddingBackend, InitialRows, Rows
 from recpod.embedding.choice import find_backend
 from recpod.errors import TooLargeError
 from recpod.hardware.rules import choose
 from recpod.hardware.settings import HardwareConfig
 from recpod.messages import size_text
-from recpod.models.weights import Blueprint, named_weights
+from recpod.models.weights import AbstractModel, named_weights
 from recpod.ops.target import Target, targeting
-from recpod.schema import Feature, Table
+from recpod.schema import Feature, TableShape
 from recpod.training.compiling import check_batch, compile_step, device_bytes
 from recpod.training.dense import DenseLayout, named
 from recpod.training.feed import Batches, deal
@@ -41,7 +41,7 @@ _SAMPLE_STEPS = 8
 class Objective(Protocol):
     """What a step needs of a model and its data."""
 
-    tables: tuple[Table, ...]
+    tables: tuple[TableShape, ...]
     features: tuple[Feature, ...]
     targets_per_row: int
     logits_per_row: int
@@ -89,7 +89,7 @@ class Stepper:
         objective: Objective,
         config: TrainConfig,
         hardware: HardwareConfig,
-        starts: Mapping[str, Start] | None = None,
+        starts: Mapping[str, InitialRows] | None = None,
         devices: Devices | None = None,
         dense: Mapping[str, np.ndarray] | None = None,
     ) -> None:
@@ -113,7 +113,7 @@ class Stepper:
         fitting = max(logits // objective.logits_per_row, 1)
         self.micro_batches = min(hardware.micro_batches or -(-self._share // fitting), self._share)
 
-        self._blueprint = Blueprint(objective.create_model)
+        self._blueprint = AbstractModel(objective.create_model)
         matrices = {name: len(shape) > 1 for name, shape in self._blueprint.shapes.items()}
         self._optimizer = dense_optimizer(config, matrices)
         self._schedule = schedule(config, self.total_steps)

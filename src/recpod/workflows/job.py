@@ -24,8 +24,8 @@ from recpod.tasks.next_item.recommender import ITEMS
 from recpod.tasks.rows.plan import RowTask
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Objective, Trained
-from recpod.training.warm_start.pretrained import Pretrained, model_width
-from recpod.training.warm_start.source import Previous
+from recpod.training.warm_start.pretrained import InitialWeights, model_width
+from recpod.training.warm_start.source import SourceRun
 
 
 class Task(Protocol):
@@ -34,7 +34,7 @@ class Task(Protocol):
     data: DataConfig
     model: Any
     train: TrainConfig
-    pretrained: Pretrained
+    pretrained: InitialWeights
     notes: list[str]
     """What was chosen, for the user."""
     heldout: pa.Table
@@ -57,14 +57,14 @@ class Task(Protocol):
         by all devices together from what is `Trained`. Only the first host's result is whole."""
 
 
-class Job(NamedTuple):
+class TrainingJob(NamedTuple):
     task: Task
     dataset: Dataset
     record: dict[str, Any]
     """What `run.json` holds."""
-    previous: Previous | None
+    previous: SourceRun | None
 
-    def on_everything(self) -> "Job":
+    def on_everything(self) -> "TrainingJob":
         """With the same settings, and nothing held out."""
         task, dataset = self.task, replace(self.dataset, config=self.task.data)
         arguments = self.record["model"], task.model, task.train, self.previous, True
@@ -72,7 +72,7 @@ class Job(NamedTuple):
 
 
 def make_task(
-    dataset: Dataset, name: str, sections: Sections, previous: Previous | None = None
+    dataset: Dataset, name: str, sections: Sections, previous: SourceRun | None = None
 ) -> Task:
     config = build(TrainConfig, sections["train"], "train")
     model: Any = build(find_model(name).config, sections["model"], "model")
@@ -92,11 +92,11 @@ def prepare(
     sections: Sections,
     earlier: dict[str, Any] | None = None,
     items: Any = None,
-) -> Job:
+) -> TrainingJob:
     """`earlier` is the record of an attempt at this very run."""
     previous, given = None, build(TrainConfig, sections["train"], "train").warm_start
     if given:
-        previous = Previous(given)
+        previous = SourceRun(given)
         name, sections = previous.model, previous.under(name, sections)
     dataset = _read(data, items, name, sections, previous)
     name = name or {ActionTask: "hstu-rank", EventTask: "hstu"}.get(_kind_of(dataset), "dlrm")
@@ -118,11 +118,11 @@ def prepare(
     settings["item_file"] = {"fingerprint": dataset.items and dataset.items.fingerprint()}
     record = {"model": name, "fingerprint": dataset.summary["fingerprint"], "asked": asked}
     dataset = dataset if task.train.refit else replace(dataset, frame=None)
-    return Job(task, dataset, {**record, "settings": settings}, previous)
+    return TrainingJob(task, dataset, {**record, "settings": settings}, previous)
 
 
 def _read(
-    data: Any, items: Any, name: str | None, sections: Sections, previous: Previous | None
+    data: Any, items: Any, name: str | None, sections: Sections, previous: SourceRun | None
 ) -> Dataset:
     config, reads = build(DataConfig, sections["data"], "data"), name and find_model(name).reads
     if reads and (reads == "actions") != bool(config.actions):

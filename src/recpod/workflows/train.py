@@ -32,13 +32,13 @@ from recpod.ops.attention_check import verify_kernel
 from recpod.ops.target import targeting
 from recpod.tasks.histories import users
 from recpod.tasks.registry import load
-from recpod.training.loop import Record, fit
+from recpod.training.loop import LoopRecord, fit
 from recpod.training.profiling import profile
 from recpod.training.run_folder import FORMAT, RunFolder, flat, write_json
 from recpod.training.step import Stepper, Trained
 from recpod.training.stopping import Stop
 from recpod.training.warm_start.source import CARRIED
-from recpod.workflows.job import Job, Task, prepare
+from recpod.workflows.job import Task, TrainingJob, prepare
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,9 @@ def _finish(run: RunFolder, metrics: dict[str, Any]) -> dict[str, Any]:
     return dict(run.hosts.gather("the end of the run", None if run.hosts.rank else metrics)[0])
 
 
-def _scored(job: Job, stepper: Stepper | None, run: RunFolder, stop: Stop) -> dict[str, Any]:
+def _scored(
+    job: TrainingJob, stepper: Stepper | None, run: RunFolder, stop: Stop
+) -> dict[str, Any]:
     """Train, export and evaluate. Only the first host's metrics are whole."""
     hosts, task = run.hosts, job.task
     trained, record, progress = _learn(job, stepper, run, stop)
@@ -136,7 +138,7 @@ def _scored(job: Job, stepper: Stepper | None, run: RunFolder, stop: Stop) -> di
 
 
 def _refit(
-    job: Job, hardware: HardwareConfig, epochs: float, run: RunFolder, stop: Stop
+    job: TrainingJob, hardware: HardwareConfig, epochs: float, run: RunFolder, stop: Stop
 ) -> dict[str, Any]:
     log.info("Refitting on all rows, for as many epochs as validated best.")
     for line in job.task.pretrained.notes:
@@ -174,10 +176,10 @@ def _stepper(
 
 
 def _learn(
-    job: Job, stepper: Stepper | None, run: RunFolder, stop: Stop, steps: int | None = None
-) -> tuple[Trained | None, Record, dict[str, Any]]:
+    job: TrainingJob, stepper: Stepper | None, run: RunFolder, stop: Stop, steps: int | None = None
+) -> tuple[Trained | None, LoopRecord, dict[str, Any]]:
     """With `steps`, just so many, and no validation."""
-    task, trained, record, resumed = job.task, None, Record(), 0
+    task, trained, record, resumed = job.task, None, LoopRecord(), 0
     if stepper:
         for line in () if steps else stepper.describe():
             log.info(line)
@@ -196,7 +198,7 @@ def _learn(
     return trained, record, progress
 
 
-def _export(job: Job, trained: Trained | None, run: RunFolder, refitted: bool) -> None:
+def _export(job: TrainingJob, trained: Trained | None, run: RunFolder, refitted: bool) -> None:
     """The first host writes, a part of a table at a time, and the others give it their rows."""
     task, dataset, record, previous = job
     hosts, files, contents = run.hosts, run.files, task.contents(trained)

@@ -16,14 +16,14 @@ from recpod.bundle import heldout
 from recpod.bundle.format import is_run_or_bundle
 from recpod.bundle.repository import check_name
 from recpod.errors import RecpodError, quote
+from recpod.inference.refusal import RefusedError
 from recpod.serving.client import Client
-from recpod.serving.refusal import RefusedError
 from recpod.serving.telemetry import request_log
 from recpod.tasks.actions.ranker import ActionRanker
 from recpod.tasks.histories.arguments import oldest_first
 from recpod.tasks.next_item.predictor import ITEMS, SCORES
 from recpod.tasks.next_item.recommender import Recommender
-from recpod.tasks.next_item.scoring.selection import Choice
+from recpod.tasks.next_item.scoring.selection import ItemFilter
 from recpod.tasks.registry import load
 from recpod.tasks.rows.predictor import PROBABILITY
 from recpod.tasks.rows.ranker import Ranker
@@ -222,11 +222,11 @@ def _check_histories(
             None if asked is None else np.array([asked]),
         )
         choice, given = (
-            Choice.of(positions(case.get("allow")), positions(case.get("block"))),
+            ItemFilter.of(positions(case.get("allow")), positions(case.get("block"))),
             positions(ids),
         )
         theirs = given if choice.allowed is None else np.intersect1d(given, choice.allowed)
-        choices = [choice, Choice.of(theirs, choice.blocked)]
+        choices = [choice, ItemFilter.of(theirs, choice.blocked)]
         items, offline = model.scorer.top(
             history[np.zeros(2, int)], max(k, len(ids)), choices, withdrawn[:-1]
         )

@@ -9,7 +9,7 @@ import pyarrow as pa
 from recpod.data.events.log import EventLog
 from recpod.data.events.repeats import NO_LONG_HISTORIES, LongHistories
 from recpod.io import spool
-from recpod.keys.buckets import frozen, kernel
+from recpod.kernel_cache import frozen, kernel
 from recpod.keys.ids import check_no_collision, keys_of
 from recpod.keys.index import KeyIndex
 from recpod.schema import SECOND

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 from recpod.schema import LOW_SECONDS, Layout
 
 

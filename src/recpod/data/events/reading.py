@@ -17,7 +17,8 @@ from recpod.io.filters import Dropped, actions_of
 from recpod.io.frame import Frame
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
-from recpod.keys.buckets import AHEAD, frozen, kernel
+from recpod.kernel_cache import frozen, kernel
+from recpod.keys.buckets import AHEAD
 from recpod.keys.ids import keys_of, mix
 from recpod.keys.machine import address_of, prefetch
 from recpod.schema import SECOND

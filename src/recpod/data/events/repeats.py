@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from recpod.io.spool import Scratch, spooled, zeros
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 from recpod.schema import Repeats
 
 LONG = 2048

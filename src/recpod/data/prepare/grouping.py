@@ -18,7 +18,8 @@ from recpod.data.events.reading import in_order, tie_order
 from recpod.data.prepare.budget import Budget
 from recpod.io import spool
 from recpod.io.settings import DataConfig
-from recpod.keys.buckets import AHEAD, kernel
+from recpod.kernel_cache import kernel
+from recpod.keys.buckets import AHEAD
 from recpod.keys.ids import keys_of
 from recpod.keys.machine import address_of, prefetch
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from recpod.embedding.banks.exchange import Route
 from recpod.embedding.banks.stack import NO_ROW, Stack
-from recpod.embedding.plan import Plan
+from recpod.embedding.plan import ShardingPlan
 from recpod.errors import RecpodError
-from recpod.keys.buckets import kernel
-from recpod.schema import Table
+from recpod.kernel_cache import kernel
+from recpod.schema import TableShape
 
 EVERY_DEVICE = -1
 
@@ -24,7 +24,7 @@ class Bank:
     tables, then the tables that it has whole.
     """
 
-    def __init__(self, tables: Sequence[Table], stack: Stack, plan: Plan) -> None:
+    def __init__(self, tables: Sequence[TableShape], stack: Stack, plan: ShardingPlan) -> None:
         self.devices, sizes = plan.devices, np.array([table.rows for table in tables], np.int64)
         self._firsts, self.rows = sizes.cumsum() - sizes, int(sizes.sum())
         self.sizes = {table.name: table.rows for table in tables}

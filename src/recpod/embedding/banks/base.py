@@ -8,27 +8,27 @@ import jax
 import numpy as np
 
 from recpod.distributed.devices import AXES, COPIED, SPLIT, Devices
-from recpod.embedding.backend import Rows, Start, Stored
+from recpod.embedding.backend import InitialRows, Rows, Stored
 from recpod.embedding.banks.bank import Bank
 from recpod.embedding.banks.stack import Stack, State
 from recpod.embedding.banks.transfer import Transfer
 from recpod.embedding.optimizers import ROW_OPTIMIZERS, OptimizerName
 from recpod.keys.index import distinct
 from recpod.ops import dropout as noise
-from recpod.schema import Feature, Table
+from recpod.schema import Feature, TableShape
 
 _START_ROWS = 1 << 16
 
 
 def stack_tables(
-    tables: Sequence[Table],
+    tables: Sequence[TableShape],
     optimizer: OptimizerName,
     average: float,
-    starts: Mapping[str, Start],
+    starts: Mapping[str, InitialRows],
     kind: type[Stack] = Stack,
-) -> dict[str, tuple[list[Table], Stack]]:
+) -> dict[str, tuple[list[TableShape], Stack]]:
     """Each bank's tables, and its stack with no rows yet. Checkpoints depend on this grouping."""
-    groups: dict[tuple[int, float], list[Table]] = {}
+    groups: dict[tuple[int, float], list[TableShape]] = {}
     for table in tables:
         groups.setdefault((table.width, table.init_std), []).append(table)
     stacked = {}
@@ -55,7 +55,7 @@ class Banks:
         self,
         banks: Mapping[str, Bank],
         features: Sequence[Feature],
-        starts: Mapping[str, Start],
+        starts: Mapping[str, InitialRows],
         devices: Devices,
         held: Any = None,
     ) -> None:

@@ -12,7 +12,7 @@ from jax_tpu_embedding.sparsecore.lib.nn import embedding
 from jax_tpu_embedding.sparsecore.utils.utils import embedding_table_format
 
 from recpod.distributed.devices import SPLIT, Devices
-from recpod.embedding.backend import Rows, Start
+from recpod.embedding.backend import InitialRows, Rows
 from recpod.embedding.banks.base import Banks, stack_tables
 from recpod.embedding.banks.stack import State
 from recpod.embedding.optimizers import OptimizerName
@@ -28,7 +28,7 @@ from recpod.embedding.sparsecore.inputs import (
 )
 from recpod.embedding.sparsecore.layout import CoreBank, CoreStack, aligned
 from recpod.hardware.settings import HardwareConfig
-from recpod.schema import PADDING, Feature, Table
+from recpod.schema import PADDING, Feature, TableShape
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +53,12 @@ class SparseCoreBackend(Banks):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[TableShape],
         features: Sequence[Feature],
         optimizer: OptimizerName,
         average: float = 0.0,
         *,
-        starts: Mapping[str, Start] | None = None,
+        starts: Mapping[str, InitialRows] | None = None,
         devices: Devices,
         hardware: HardwareConfig | None = None,
         sample: Callable[[], Sequence[Rows]] = tuple,

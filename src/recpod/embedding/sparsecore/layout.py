@@ -10,9 +10,9 @@ import numpy as np
 
 from recpod.embedding.banks.bank import Bank
 from recpod.embedding.banks.stack import NO_ROW, Stack, State
-from recpod.embedding.plan import Plan
+from recpod.embedding.plan import ShardingPlan
 from recpod.errors import RecpodError
-from recpod.schema import Table
+from recpod.schema import TableShape
 
 ALIGNMENT = 8
 _LANES = 128
@@ -87,7 +87,9 @@ class CoreBank(Bank):
     """Bank row `r` is on core `r % cores`, counted through the devices. A device has the rows of
     its first core, and then those of its next."""
 
-    def __init__(self, tables: Sequence[Table], stack: Stack, plan: Plan, each: int) -> None:
+    def __init__(
+        self, tables: Sequence[TableShape], stack: Stack, plan: ShardingPlan, each: int
+    ) -> None:
         super().__init__(tables, stack, plan)
         self.each, self.cores = each, each * self.devices
         self._depth = aligned(self.rows / self.cores, _LANES)

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from recpod.errors import RecpodError
 from recpod.io.frame import Column, UndecidedError
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 from recpod.keys.numbering import bytes_and_bounds
 
 NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-")

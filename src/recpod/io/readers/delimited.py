@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 from recpod.keys.machine import address_of, copy_bytes, equal_bytes, lowest_bit
 
 _NEWLINE, _BLOCK, _COPY = 10, 64, 32

@@ -7,7 +7,7 @@ import numpy as np
 
 from recpod.errors import RecpodError
 from recpod.io.readers.decoding import NotTextError
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 
 _LONGEST_LINE = 1 << 24
 _LONGEST_QUOTED = 1 << 17

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from recpod.models.base import Items, SequenceModel
+from recpod.models.base import ItemVectors, SequenceModel
 from recpod.schema import Layout
 
 
@@ -19,8 +19,10 @@ class Popularity(SequenceModel):
 
     max_length = 1
 
-    def encode_items(self, vectors: jax.Array) -> Items:
-        return Items(vectors, vectors, jnp.zeros(vectors.shape[:-1]))
+    def encode_items(self, vectors: jax.Array) -> ItemVectors:
+        return ItemVectors(vectors, vectors, jnp.zeros(vectors.shape[:-1]))
 
-    def encode(self, events: Items, layout: Layout, seeds: jax.Array | None = None) -> jax.Array:
+    def encode(
+        self, events: ItemVectors, layout: Layout, seeds: jax.Array | None = None
+    ) -> jax.Array:
         return jnp.ones_like(events.as_event)

@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from recpod.config import bounded
 from recpod.errors import RecpodError
-from recpod.models.base import Items, SequenceModel
+from recpod.models.base import ItemVectors, SequenceModel
 from recpod.ops.dropout import Dropout
 from recpod.ops.norms import unit
 from recpod.ops.scan import causal_convolution
@@ -85,12 +85,14 @@ class Encoder(SequenceModel):
         from 1 to 63 that has no other use.
         """
 
-    def encode_items(self, vectors: jax.Array) -> Items:
+    def encode_items(self, vectors: jax.Array) -> ItemVectors:
         vector, bias = vectors[..., : self.width], vectors[..., -1]
         candidate = vector if self.tied else vector + vectors[..., self.width : -1]
-        return Items(vector * self.width**0.5, unit(candidate, self.temperature), bias)
+        return ItemVectors(vector * self.width**0.5, unit(candidate, self.temperature), bias)
 
-    def encode(self, events: Items, layout: Layout, seeds: jax.Array | None = None) -> jax.Array:
+    def encode(
+        self, events: ItemVectors, layout: Layout, seeds: jax.Array | None = None
+    ) -> jax.Array:
         states = self.mix(events.as_event, layout, Dropout(self.rate, seeds))
         return unit(checkpoint_name(states, "states"))
 

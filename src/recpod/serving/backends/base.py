@@ -1,27 +1,19 @@
 """What the server asks of a loaded model. A back end knows no protocol, queue or repository."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from recpod.inference.tensors import Preview, Result, Spec, Tensors
-
-
-class Work(NamedTuple):
-    """A request that has been read and checked. Its time should follow its `cost`."""
-
-    rows: int
-    cost: float
-    content: Any
+from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec
 
 
 class Backend:
     """An interface. Any thread may call it."""
 
-    inputs: Sequence[Spec]
-    outputs: Sequence[Spec]
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
     max_rows: int
     """In a request. 0 if the tensors have no batch axis."""
     batch_cost: float = 0
@@ -35,18 +27,18 @@ class Backend:
         """Raise `RecpodError` for a request that is past a limit, as far as the preview shows."""
         raise NotImplementedError
 
-    def admit(self, tensors: Tensors) -> Work:
+    def admit(self, tensors: Tensors) -> Query:
         """Read a request. A mistake in it raises `RecpodError` here, and not in `run`."""
         raise NotImplementedError
 
-    def admit_quickly(self, tensors: Tensors) -> Work | None:
+    def admit_quickly(self, tensors: Tensors) -> Query | None:
         """The same, or None if this request would hold the event loop up."""
         return self.admit(tensors)
 
-    def run(self, works: Sequence[Work]) -> list[Result]:
+    def run(self, works: Sequence[Query]) -> list[Result]:
         raise NotImplementedError
 
-    def warm(self) -> Work | None:
+    def warm(self) -> Query | None:
         """Compile all that a request can need. Returns a request of one row, to time it with."""
         return None
 
@@ -57,7 +49,7 @@ class Backend:
         """Which of these are items that it could recommend."""
         return np.zeros(len(keys), bool)
 
-    def logged(self, tensors: Tensors, work: Work, result: Result) -> dict[str, list[Any]]:
+    def logged(self, tensors: Tensors, work: Query, result: Result) -> dict[str, list[Any]]:
         """The columns of `log_schema`, with a value for each row."""
         raise NotImplementedError
 

@@ -5,8 +5,17 @@ from typing import Any, NamedTuple
 
 from recpod.errors import RecpodError
 from recpod.inference.limits import check_rows
-from recpod.inference.tensors import Header, Preview, Request, Result, Spec, Tensors, check_exactly
-from recpod.serving.backends.base import Backend, Work
+from recpod.inference.tensors import (
+    Header,
+    InferRequest,
+    Preview,
+    Query,
+    Result,
+    Tensors,
+    TensorSpec,
+    check_exactly,
+)
+from recpod.serving.backends.base import Backend
 
 
 class Step(NamedTuple):
@@ -22,7 +31,11 @@ class EnsembleBackend(Backend):
     """It has no queue and no `run`: each step waits in its own model's."""
 
     def __init__(
-        self, inputs: Sequence[Spec], outputs: Sequence[Spec], max_rows: int, steps: Sequence[Step]
+        self,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        max_rows: int,
+        steps: Sequence[Step],
     ) -> None:
         self.inputs, self.outputs, self.max_rows = inputs, outputs, max_rows
         self.steps: list[Step] = []
@@ -38,15 +51,15 @@ class EnsembleBackend(Backend):
         check_exactly(preview.layout, self.inputs)
         check_rows(self._rows(preview.layout), self.max_rows or 1)
 
-    def admit(self, tensors: Tensors) -> Work:
+    def admit(self, tensors: Tensors) -> Query:
         self.check(Preview(tensors.layout))
         rows = self._rows(tensors.layout)
-        return Work(rows, rows, tensors.arrays())
+        return Query(rows, rows, tensors.arrays())
 
     def _rows(self, layout: tuple[Header, ...]) -> int:
         return layout[0][2][0] if self.max_rows and layout else 1
 
-    async def chain(self, work: Work, find: Callable[[str, str], Any], deadline: float) -> Result:
+    async def chain(self, work: Query, find: Callable[[str, str], Any], deadline: float) -> Result:
         """It takes each model's version at the start, and keeps that through any swap."""
         models, arrays = [find(step.model, step.version) for step in self.steps], dict(work.content)
         facts: dict[str, int | str] = {}
@@ -57,7 +70,7 @@ class EnsembleBackend(Backend):
                 own = {
                     name: arrays[outer] for name, outer in step.inputs.items() if outer in arrays
                 }
-                request = Request(Tensors.of(own), outputs=dict.fromkeys(step.outputs, True))
+                request = InferRequest(Tensors.of(own), outputs=dict.fromkeys(step.outputs, True))
                 result = await model.answer(lambda r=request: r, lambda _, r: r, 0, deadline)
                 arrays |= {outer: result.outputs[name] for name, outer in step.outputs.items()}
                 facts |= result.parameters

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
-from recpod.inference.tensors import Preview, Result, Spec, Tensors, check_layout
-from recpod.serving.backends.base import Backend, Work, table_counters
-from recpod.serving.refusal import RefusedError
+from recpod.inference.refusal import RefusedError
+from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec, check_layout
+from recpod.serving.backends.base import Backend, table_counters
 from recpod.store.hps import opening as hps
 from recpod.store.hps.config import TableConfig, read_config
 
@@ -19,8 +19,8 @@ MAX_REPLY_BYTES = 1 << 30
 
 class HpsBackend(Backend):
     max_rows, batch_cost = 0, 1 << 16
-    inputs = (Spec("KEYS", "INT64", (-1, -1)), Spec("NUMKEYS", "INT32", (-1, -1)))
-    outputs = (Spec("OUTPUT0", "FP32", (-1,)),)
+    inputs = (TensorSpec("KEYS", "INT64", (-1, -1)), TensorSpec("NUMKEYS", "INT32", (-1, -1)))
+    outputs = (TensorSpec("OUTPUT0", "FP32", (-1,)),)
 
     def __init__(self, file: Path, name: str, shared: bool, frozen: bool) -> None:
         """With `shared`, no process takes a copy of its own. With `frozen`, files that have changed
@@ -48,7 +48,7 @@ class HpsBackend(Backend):
                     f"The request has {samples:,} samples, and max_batch_size is {most:,}."
                 )
 
-    def admit(self, tensors: Tensors) -> Work:
+    def admit(self, tensors: Tensors) -> Query:
         self.check(Preview(tensors.layout))
         arrays = tensors.arrays()
         keys, counts = arrays["KEYS"].ravel(), arrays["NUMKEYS"].ravel().tolist()
@@ -61,12 +61,12 @@ class HpsBackend(Backend):
         if 4 * size > MAX_REPLY_BYTES:
             raise RecpodError(f"A reply may have {MAX_REPLY_BYTES >> 20} MiB. Send fewer keys.")
         by_table = np.split(keys, np.cumsum(counts)[:-1])
-        return Work(1, len(keys) + 1, (by_table, self._samples(len(keys))))
+        return Query(1, len(keys) + 1, (by_table, self._samples(len(keys))))
 
     def _samples(self, keys: int) -> int:
         return keys // max(sum(each.keys_per_sample for each in self._settings), 1)
 
-    def run(self, works: Sequence[Work]) -> list[Result]:
+    def run(self, works: Sequence[Query]) -> list[Result]:
         vectors = []
         for at, table in enumerate(self._tables):
             asked = [work.content[0][at] for work in works]

@@ -12,12 +12,13 @@ from recpod.inference.tensors import (
     DATATYPES,
     DTYPES,
     Preview,
+    Query,
     Result,
-    Spec,
     Tensors,
+    TensorSpec,
     check_exactly,
 )
-from recpod.serving.backends.base import Backend, Work
+from recpod.serving.backends.base import Backend
 
 _NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
@@ -54,12 +55,12 @@ class OnnxBackend(Backend):
                 raise RecpodError(f"The inputs have different batch sizes: {rows} and {others[0]}.")
             check_rows(rows, self.max_rows)
 
-    def admit(self, tensors: Tensors) -> Work:
+    def admit(self, tensors: Tensors) -> Query:
         self.check(Preview(tensors.layout))
         rows = tensors.layout[0][2][0] if self.max_rows else 1
-        return Work(rows, rows, tensors.arrays())
+        return Query(rows, rows, tensors.arrays())
 
-    def run(self, works: Sequence[Work]) -> list[Result]:
+    def run(self, works: Sequence[Query]) -> list[Result]:
         inputs, names = works[0].content, [spec.name for spec in self.outputs]
         if len(works) > 1:
             if len({tuple(work.content[n].shape[1:] for n in inputs) for work in works}) > 1:
@@ -80,10 +81,12 @@ class OnnxBackend(Backend):
             for spec in self.inputs
         }
         with contextlib.suppress(RecpodError):
-            self.run([Work(1, 1, zeros)])
+            self.run([Query(1, 1, zeros)])
 
 
-def _spec(name: str, kind: str, shape: list[int | str | None]) -> Spec:
+def _spec(name: str, kind: str, shape: list[int | str | None]) -> TensorSpec:
     element = kind.removeprefix("tensor(").removesuffix(")")
     datatype = DATATYPES[np.dtype(_NAMES.get(element, element))]
-    return Spec(name, datatype, tuple(size if isinstance(size, int) else -1 for size in shape))
+    return TensorSpec(
+        name, datatype, tuple(size if isinstance(size, int) else -1 for size in shape)
+    )

@@ -14,14 +14,14 @@ from typing import Any
 
 from recpod.bundle import repository
 from recpod.errors import RecpodError, WriteError, quote, suggest
+from recpod.inference.refusal import RefusedError
 from recpod.serving import model_config
 from recpod.serving.control.decisions import Decisions, keys_of
 from recpod.serving.control.pins import Pins, check_swap
-from recpod.serving.control.record import RETIRED, Record
-from recpod.serving.control.source import Source, write_upload
+from recpod.serving.control.record import RETIRED, ModelRecord
+from recpod.serving.control.source import ModelSource, write_upload
 from recpod.serving.model_config import ModelConfig
-from recpod.serving.refusal import RefusedError
-from recpod.serving.runtime.loading import Plan, Version, steps_of
+from recpod.serving.runtime.loading import LoadPlan, Version, steps_of
 from recpod.serving.runtime.worker import STARTING
 from recpod.serving.settings import LOAD_SECONDS, Settings
 from recpod.serving.telemetry import metrics, statistics
@@ -35,10 +35,10 @@ RETRY_SECONDS = 30
 class Control:
     """One load runs at a time, which bounds the memory of a swap. Workers call the coroutines."""
 
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
         self._source, self._settings = source, settings
         self.workers: list[Any] = []
-        self._models: dict[str, Record] = {}
+        self._models: dict[str, ModelRecord] = {}
         self._loading, self._decisions = asyncio.Lock(), Decisions(source, self._all)
         self._pins = Pins()
         self._failures: Counter[str] = Counter()
@@ -99,7 +99,7 @@ class Control:
                 await self._unload(name, forget=True)
             before = self.serving
             for name in names:
-                model = self._models.get(name) or Record()
+                model = self._models.get(name) or ModelRecord()
                 changed = model.stamp != await asyncio.to_thread(self._source.stamp, name)
                 lacked_a_step = model.plan is None and self.serving != before
                 if changed or lacked_a_step or model.retry_at <= time.monotonic():
@@ -138,10 +138,10 @@ class Control:
         repository.check_name(name)
         dependents = parameters.get("unload_dependents") is True
         async with self._turn():
-            members = self._models.get(name, Record()).members if dependents else set()
+            members = self._models.get(name, ModelRecord()).members if dependents else set()
             await self._unload(name)
             for member in members.difference(*(own.members for own in self._models.values())):
-                if self._models.get(member, Record()).pulled_in:
+                if self._models.get(member, ModelRecord()).pulled_in:
                     await self._unload(member)
 
     async def rollback(self, name: str, version: int | None) -> dict[str, Any]:
@@ -187,7 +187,7 @@ class Control:
     async def index(self, ready_only: bool) -> list[dict[str, str]]:
         entries = []
         for name in sorted({*await asyncio.to_thread(self._source.names), *self._models}):
-            model = self._models.get(name) or Record()
+            model = self._models.get(name) or ModelRecord()
             states = {
                 v: {"state": "UNAVAILABLE", "reason": r} for v, r in model.unavailable.items()
             }
@@ -217,7 +217,7 @@ class Control:
             model.remove_upload()
 
     async def _load(self, name: str, config: Any = None, uploaded: Path | None = None) -> None:
-        model = self._models.setdefault(name, Record())
+        model = self._models.setdefault(name, ModelRecord())
         model.retry_at = math.inf
         try:
             model.stamp = "" if uploaded else await asyncio.to_thread(self._source.stamp, name)
@@ -309,7 +309,7 @@ class Control:
         config: Any,
         chosen: Mapping[int, Version | Path | None],
         replaced: Mapping[int, Version],
-    ) -> tuple[Plan, dict[int, str]]:
+    ) -> tuple[LoadPlan, dict[int, str]]:
         """Pin each folder, and have every worker load it. Also returns why any version failed.
 
         The newest must suit the callers of the newest of `replaced`, unless it is an earlier one.
@@ -326,7 +326,7 @@ class Control:
                 problems[number] = str(error)
                 if isinstance(error, WriteError):
                     self._models[name].retry_at = time.monotonic() + RETRY_SECONDS
-        plan = Plan(name, config.SerializeToString(), versions)
+        plan = LoadPlan(name, config.SerializeToString(), versions)
         for failed in () if problems else await self._all("prepare", plan):
             problems |= failed
         return plan, problems
@@ -399,7 +399,7 @@ class Control:
             finally:
                 self._loading.release()
 
-    def _served(self, name: str) -> tuple[Record, Plan]:
+    def _served(self, name: str) -> tuple[ModelRecord, LoadPlan]:
         if (model := self._models.get(name)) is None or model.plan is None:
             raise RefusedError(404, f"Request for unknown model: {quote(name)} is not served.")
         return model, model.plan

@@ -9,26 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from recpod.bundle.repository import State
+from recpod.bundle.repository import RepositoryState
 from recpod.errors import RecpodError
 from recpod.fs.atomic import draft_in
 from recpod.fs.folder import open_folder
+from recpod.inference.refusal import RefusedError
 from recpod.keys.scheme import key_of
-from recpod.serving.control.record import Record
-from recpod.serving.control.source import Source
-from recpod.serving.refusal import RefusedError
+from recpod.serving.control.record import ModelRecord
+from recpod.serving.control.source import ModelSource
 
 MOST_WITHDRAWN = 1 << 20
-Change = Callable[[State], State]
+Change = Callable[[RepositoryState], RepositoryState]
 
 
 class Decisions:
     """`tell(method, *arguments)` calls a method of every worker."""
 
-    def __init__(self, source: Source, tell: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(self, source: ModelSource, tell: Callable[..., Awaitable[Any]]) -> None:
         self._source, self._tell, self.lock = source, tell, asyncio.Lock()
 
-    async def read(self, name: str) -> State:
+    async def read(self, name: str) -> RepositoryState:
         return await asyncio.to_thread(self._source.state, name)
 
     async def check_writable(self, name: str) -> None:
@@ -36,7 +36,7 @@ class Decisions:
         if file := self._source.state_file(name):
             await asyncio.to_thread(_try_writing, file)
 
-    async def change(self, name: str, model: Record, change: Change) -> None:
+    async def change(self, name: str, model: ModelRecord, change: Change) -> None:
         """It is saved first. If it cannot be, that is an error, and no worker hears of it."""
         async with self.lock:
             state = await self.read(name)
@@ -44,8 +44,10 @@ class Decisions:
                 state = await asyncio.to_thread(_save, self._source.state_file(name), change)
             await self._share(name, model, state)
 
-    async def withdraw(self, name: str, model: Record, items: list[str], restore: bool) -> None:
-        def change(state: State) -> State:
+    async def withdraw(
+        self, name: str, model: ModelRecord, items: list[str], restore: bool
+    ) -> None:
+        def change(state: RepositoryState) -> RepositoryState:
             ids = state.withdrawn.difference(items) if restore else state.withdrawn.union(items)
             if len(ids) > MOST_WITHDRAWN:
                 raise RecpodError(f"At most {MOST_WITHDRAWN:,} items can be withdrawn.")
@@ -53,23 +55,23 @@ class Decisions:
 
         await self.change(name, model, change)
 
-    async def share(self, name: str, model: Record) -> State:
+    async def share(self, name: str, model: ModelRecord) -> RepositoryState:
         async with self.lock:
             await self._share(name, model, state := await self.read(name))
         return state
 
-    async def _share(self, name: str, model: Record, state: State) -> None:
+    async def _share(self, name: str, model: ModelRecord, state: RepositoryState) -> None:
         await self._tell("withdraw", name, await asyncio.to_thread(keys_of, state.withdrawn))
         model.withdrawn = state.withdrawn
 
 
-def _save(file: Path | None, change: Change) -> State:
+def _save(file: Path | None, change: Change) -> RepositoryState:
     """It is read again under a lock, so that what other servers have saved stays."""
     if file is None:
         raise RecpodError("This model has no folder to save that in. Export it to a repository.")
     folder = open_folder(file.parent)
     with _saving(), folder.locked():
-        state = change(State.read(file.parent, file.name))
+        state = change(RepositoryState.read(file.parent, file.name))
         folder.rewrite(file.name, state.to_bytes())
     return state
 

@@ -13,7 +13,7 @@ from recpod.fs.folder import files_in
 from recpod.fs.objects import Url
 from recpod.fs.versions import CLAIM, delete_version, sweep_versions
 from recpod.serving import model_config
-from recpod.serving.control.source import Source
+from recpod.serving.control.source import ModelSource
 from recpod.serving.runtime import loading
 from recpod.tasks.signature import FORCED
 
@@ -28,7 +28,7 @@ def prune_repository(path: Path, keep: int, name: str | None) -> list[Path | str
     """Every model is judged before anything is deleted. Object storage is judged by its copy."""
     if keep < 1:
         raise RecpodError(f"--keep must be at least 1, not {keep}.")
-    if path.is_file() or is_run_or_bundle((source := Source(path, name, None)).path):
+    if path.is_file() or is_run_or_bundle((source := ModelSource(path, name, None)).path):
         raise RecpodError(
             f"{Url.of(path) or path} is not a repository. Give that of `export --to`."
         )
@@ -42,7 +42,7 @@ def prune_repository(path: Path, keep: int, name: str | None) -> list[Path | str
 
 
 class _Model:
-    def __init__(self, source: Source, name: str, url: Url | None) -> None:
+    def __init__(self, source: ModelSource, name: str, url: Url | None) -> None:
         self._source, self.name, self.url = source, name, url
         self._folders = {number: path for number, path in source.folders(name).items() if path}
         self._whole: dict[int, bool] = {}

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from recpod.serving.model_config import ModelConfig
-from recpod.serving.runtime.loading import Plan, steps_of
+from recpod.serving.runtime.loading import LoadPlan, steps_of
 
 RETIRED = (None, "unloaded")
-"""What `Record.unavailable` gives for a version that has no fault."""
+"""What `ModelRecord.unavailable` gives for a version that has no fault."""
 
 
 @dataclass
-class Record:
-    plan: Plan | None = None
+class ModelRecord:
+    plan: LoadPlan | None = None
     unavailable: dict[str, str] = field(default_factory=dict)
     """The reasons, by version. "" is the model as a whole."""
     loading: list[int] = field(default_factory=list)

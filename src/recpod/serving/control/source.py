@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _MOST_CONFIG_BYTES = 16 << 20
 
 
-class Source:
+class ModelSource:
     """Every call reads the disk afresh. `names` first renews any copy of object storage."""
 
     def __init__(self, path: Path, name: str | None, hps_config: Path | None) -> None:
@@ -88,10 +88,14 @@ class Source:
         bundle = self._origin if self._url else Path(os.path.normpath(self._origin.absolute()))
         return bundle.with_name(f"{bundle.name}.{repository.STATE}")
 
-    def state(self, name: str) -> repository.State:
+    def state(self, name: str) -> repository.RepositoryState:
         file = self.state_file(name)
         try:
-            return repository.State.read(file.parent, file.name) if file else repository.State()
+            return (
+                repository.RepositoryState.read(file.parent, file.name)
+                if file
+                else repository.RepositoryState()
+            )
         except RecpodError:
             self._failed_reads += bool(self._url)  # it changes `stamp`, so a poll tries again
             raise

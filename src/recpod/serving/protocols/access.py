@@ -2,7 +2,7 @@
 
 import hmac
 
-from recpod.serving.refusal import RefusedError
+from recpod.inference.refusal import RefusedError
 from recpod.serving.settings import Settings
 
 OPEN, INFERENCE, ADMIN = range(3)

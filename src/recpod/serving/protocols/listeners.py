@@ -12,6 +12,7 @@ import uvicorn
 
 from recpod.errors import RecpodError
 from recpod.inference.json_outline import outline_of
+from recpod.inference.limits import MAX_BODY
 from recpod.serving.control.controller import Control
 from recpod.serving.protocols.grpc.proto_sizes import check_sizes
 from recpod.serving.protocols.grpc.service import Service
@@ -19,7 +20,7 @@ from recpod.serving.protocols.http import connections
 from recpod.serving.protocols.http.app import Application
 from recpod.serving.protocols.proto import MESSAGES
 from recpod.serving.runtime.worker import STOPPING, Worker
-from recpod.serving.settings import DRAIN_SECONDS, MAX_BODY, Settings
+from recpod.serving.settings import DRAIN_SECONDS, Settings
 
 _BACKLOG = 4096
 _SWEEP_SECONDS = 0.25

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from recpod.inference.tensors import Result
-from recpod.serving.backends.base import Backend, Work
+from recpod.inference.refusal import RefusedError
+from recpod.inference.tensors import Query, Result
+from recpod.serving.backends.base import Backend
 from recpod.serving.model_config import MOST_INSTANCES, Policy
-from recpod.serving.refusal import RefusedError
 from recpod.serving.telemetry.statistics import Statistics
 
 INLINE_SECONDS = 0.004
@@ -40,7 +40,7 @@ def waited_too_long(arrived: float, now: float, deadline: float) -> bool:
 class Pace:
     """How long a batch takes: a fixed time, and a time for its cost that follows recent batches."""
 
-    def __init__(self, backend: Backend, sample: Work | None) -> None:
+    def __init__(self, backend: Backend, sample: Query | None) -> None:
         def timed(count: int) -> float:
             began = time.monotonic()
             backend.run([sample] * count)  # type: ignore[list-item]
@@ -67,7 +67,7 @@ class Pace:
 
 
 class _Waiting(NamedTuple):
-    work: Work
+    work: Query
     future: asyncio.Future[tuple[Result, float, float]]
     queued: float
     deadline: float
@@ -111,7 +111,7 @@ class Batcher:
                 f"{deadline - now:.3f} s away. Try again.",
             )
 
-    def submit(self, work: Work, now: float, deadline: float) -> asyncio.Future[Any]:
+    def submit(self, work: Query, now: float, deadline: float) -> asyncio.Future[Any]:
         """The result, and when its batch started and ended."""
         self._recent_costs.append(work.cost)
         self.check_room(work.cost, now, deadline)
@@ -144,7 +144,7 @@ class Batcher:
             wait += max(min(self._running.values()) - now, 0)
         return wait
 
-    def _count(self, work: Work, sign: int) -> None:
+    def _count(self, work: Query, sign: int) -> None:
         self._cost += sign * work.cost
         self._rows += sign * work.rows
         self._statistics.pending += sign
@@ -248,7 +248,7 @@ class Batcher:
         self._statistics.executed(rows, ended - started)
 
 
-def _run(backend: Backend, works: list[Work]) -> Sequence[Result | Exception]:
+def _run(backend: Backend, works: list[Query]) -> Sequence[Result | Exception]:
     """If a batch fails, each request runs alone, so that one cannot fail the others."""
     try:
         return backend.run(works)

@@ -8,7 +8,7 @@ import pickle
 import socket
 from typing import Any
 
-from recpod.serving.refusal import RefusedError, explain
+from recpod.inference.refusal import RefusedError, explain
 
 
 class Channel:

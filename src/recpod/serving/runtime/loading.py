@@ -27,7 +27,7 @@ class Version(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     """What a model should be. `config` is a serialized `ModelConfig`."""
 
     name: str

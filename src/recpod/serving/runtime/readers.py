@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from recpod.serving.refusal import RefusedError
+from recpod.inference.refusal import RefusedError
 
 T = TypeVar("T")
 _THREADS = 4

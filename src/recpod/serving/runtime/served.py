@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from recpod.errors import RecpodError, TrainingDivergedError, quote, suggest
 from recpod.inference.limits import check_rows
-from recpod.inference.tensors import Preview, Request, Result
+from recpod.inference.refusal import RefusedError
+from recpod.inference.tensors import InferRequest, Preview, Query, Result
 from recpod.serving import model_config
-from recpod.serving.backends.base import Work
 from recpod.serving.backends.ensemble import EnsembleBackend
-from recpod.serving.refusal import RefusedError
 from recpod.serving.runtime.batching import Batcher, waited_too_long
 from recpod.serving.runtime.intake import OVERLOADED, Intake
 from recpod.serving.runtime.loading import Loaded
@@ -46,8 +45,8 @@ class Served:
 
     async def answer(
         self,
-        decode: Callable[[], Request],
-        encode: Callable[[Request, Result], T],
+        decode: Callable[[], InferRequest],
+        encode: Callable[[InferRequest, Result], T],
         size: int,
         deadline: float | None = None,
         arrived: float | None = None,
@@ -124,7 +123,7 @@ class Served:
         self.batcher.close()
         await asyncio.to_thread(self.backend.close, retired)
 
-    def _check(self, request: Request, work: Work) -> None:
+    def _check(self, request: InferRequest, work: Query) -> None:
         for name in request.outputs:
             if name not in self._outputs:
                 hint = suggest(name[:256], self._outputs)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
+from recpod.inference.refusal import RefusedError
 from recpod.keys.scheme import key_of
 from recpod.serving import model_config
 from recpod.serving.backends.ensemble import EnsembleBackend
 from recpod.serving.model_config import ModelConfig
-from recpod.serving.refusal import RefusedError
 from recpod.serving.runtime import loading, tuning
 from recpod.serving.runtime.brake import Brake
-from recpod.serving.runtime.loading import Plan
+from recpod.serving.runtime.loading import LoadPlan
 from recpod.serving.runtime.readers import Readers
 from recpod.serving.runtime.served import Served
 from recpod.serving.settings import DRAIN_SECONDS, MAX_HELD, Settings
@@ -65,7 +65,7 @@ class Worker:
         if size > 0 and self._held > MAX_HELD:
             raise RefusedError(503, f"{MAX_HELD >> 20} MiB of requests are under way. Try again.")
 
-    async def prepare(self, plan: Plan) -> dict[int, str]:
+    async def prepare(self, plan: LoadPlan) -> dict[int, str]:
         """Load, check and warm what the plan lacks. Returns why any version failed."""
         config, name, problems = ModelConfig.FromString(plan.config), plan.name, {}
         earlier, ready = self._prepared.get(name, {}), {}

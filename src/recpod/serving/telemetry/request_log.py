@@ -15,8 +15,8 @@ import pyarrow.parquet
 
 from recpod.errors import RecpodError
 from recpod.fs.atomic import publishing
-from recpod.inference.tensors import Request, Result
-from recpod.serving.backends.base import Backend, Work
+from recpod.inference.tensors import InferRequest, Query, Result
+from recpod.serving.backends.base import Backend
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _OVERHEAD = 8192
 
 
 class _Entry(NamedTuple):
-    request: Request
-    work: Work
+    request: InferRequest
+    work: Query
     result: Result
     time: float
 

@@ -17,7 +17,7 @@ from recpod.errors import RecpodError, import_extra
 from recpod.store import updates
 from recpod.store.changes import NO_KEYS, Update, merged
 from recpod.store.locks import PATIENCE
-from recpod.store.spec import Spec, name_of_tag, tag_of
+from recpod.store.spec import TableSpec, name_of_tag, tag_of
 
 if TYPE_CHECKING:
     from recpod.store.store import Store
@@ -33,7 +33,7 @@ Place = tuple[str, int]
 """A topic and a partition."""
 
 
-def parse(spec: Spec, payload: bytes | None) -> Update:
+def parse(spec: TableSpec, payload: bytes | None) -> Update:
     """`HCTR`, the bytes of a vector, and pairs of a key and its vector. A beacon has no pairs."""
     if payload is None or len(payload) < 8 or payload[:4] != b"HCTR":
         raise RecpodError("it does not start with HCTR and a size.")

@@ -17,16 +17,16 @@ from recpod.store.chain import Chain
 from recpod.store.hps.config import Config, TableConfig, read_config
 from recpod.store.ledgers import rocks
 from recpod.store.ledgers.base import RemovedError
-from recpod.store.ledgers.catalogue import Catalogue
+from recpod.store.ledgers.catalogue import TableDirectory
 from recpod.store.ledgers.disk import DiskLedger
 from recpod.store.ledgers.files import Checksum
-from recpod.store.ledgers.folder import Folder, Generation
+from recpod.store.ledgers.folder import Generation, TableFolder
 from recpod.store.settings import Tiers
-from recpod.store.spec import Spec, tag_of
+from recpod.store.spec import TableSpec, tag_of
 from recpod.store.store import Store
 from recpod.store.tools.dumps import from_dump
 from recpod.store.tools.importing import from_rocksdb
-from recpod.store.tools.sources import Source
+from recpod.store.tools.sources import RowSource
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def folder_of(config: Config) -> Path:
     return folder
 
 
-def source_of(config: Config, table: TableConfig, catalogue: Catalogue) -> Source | None:
+def source_of(config: Config, table: TableConfig, catalogue: TableDirectory) -> RowSource | None:
     """Its files, checked but not yet read. Once it is stored, they need not exist."""
     if table.files.exists():
         return from_dump(table.files, None, table.width, config.key_bytes)
@@ -99,8 +99,10 @@ def source_of(config: Config, table: TableConfig, catalogue: Catalogue) -> Sourc
     raise RecpodError(f"{config.label}: the files of {table.name}, {table.files}, do not exist.")
 
 
-def spec_of(config: Config, table: TableConfig, width: int) -> Spec:
-    return Spec.of(table.name, table.width or width, table.default, table.dtype, config.key_bytes)
+def spec_of(config: Config, table: TableConfig, width: int) -> TableSpec:
+    return TableSpec.of(
+        table.name, table.width or width, table.default, table.dtype, config.key_bytes
+    )
 
 
 class _Import:
@@ -110,8 +112,8 @@ class _Import:
         self,
         config: Config,
         table: TableConfig,
-        source: Source,
-        catalogue: Catalogue,
+        source: RowSource,
+        catalogue: TableDirectory,
         discard_updates: bool,
     ) -> None:
         self._config, self._source, self._catalogue = config, source, catalogue
@@ -142,17 +144,17 @@ class _Import:
                         self._replace(folder)
                     return
             except RemovedError:  # and its folder is still there if that process was killed
-                catalogue.remove(name, only_if=Folder.is_removed)
+                catalogue.remove(name, only_if=TableFolder.is_removed)
 
     @functools.cached_property
     def _checksum(self) -> int:
         return Checksum(self._source.encoded(self._spec)).value
 
-    def _stored(self) -> Folder | None:
+    def _stored(self) -> TableFolder | None:
         name = self._spec.name
-        return Folder(self._catalogue.path(name)) if self._catalogue.has(name) else None
+        return TableFolder(self._catalogue.path(name)) if self._catalogue.has(name) else None
 
-    def _needs_removing(self, folder: Folder) -> bool:
+    def _needs_removing(self, folder: TableFolder) -> bool:
         held, wanted = ({**spec.to_json(), "default": 0} for spec in (folder.spec, self._spec))
         if (held, folder.rocksdb) == (wanted, self._rocksdb):
             return False
@@ -164,7 +166,7 @@ class _Import:
             )
         return True
 
-    def _needs_replacing(self, folder: Folder) -> bool:
+    def _needs_replacing(self, folder: TableFolder) -> bool:
         start, version = folder.state()
         origin, source = start.origin, self._source
         if origin["files"] is None or source.fingerprint in (origin["files"], None):
@@ -180,7 +182,7 @@ class _Import:
             )
         return True
 
-    def _replace(self, folder: Folder) -> None:
+    def _replace(self, folder: TableFolder) -> None:
         chain = Chain(DiskLedger(folder, self._spec), Tiers())
         with contextlib.closing(chain), chain.writing() as ledger:
             if self._needs_replacing(folder):  # asked again, since no update can arrive here
@@ -214,7 +216,7 @@ def _families(database: Path) -> list[str]:
         ) from None
 
 
-def _adopt(config: Config, spec: Spec, source: Source) -> Generation | None:
+def _adopt(config: Config, spec: TableSpec, source: RowSource) -> Generation | None:
     """The rows that are in RocksDB already, if any. HPS may have streamed updates into them."""
     assert config.rocksdb
     if spec.tag not in _families(config.rocksdb):

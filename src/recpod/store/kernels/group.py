@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from recpod.keys.buckets import AHEAD, LINE, find_one, frozen, hashed, kernel
+from recpod.kernel_cache import frozen, kernel
+from recpod.keys.buckets import AHEAD, LINE, find_one, hashed
 from recpod.keys.machine import address_of, prefetch, scale
 from recpod.store.kernels.lanes import FLOAT32, decode
 from recpod.store.ledgers.memory import FixedLedger

@@ -8,7 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from recpod.keys.buckets import LINE, inlined
+from recpod.kernel_cache import inlined
+from recpod.keys.buckets import LINE
 from recpod.keys.machine import at_address, emit_prefetch, load_float32, splat
 
 FLOAT32, FLOAT16, INT8 = range(3)

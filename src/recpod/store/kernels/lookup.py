@@ -7,7 +7,8 @@ If the older one has no buckets, the keys are already row numbers, and negative 
 
 import numpy as np
 
-from recpod.keys.buckets import ABSENT, LINE, find, inlined, kernel
+from recpod.kernel_cache import inlined, kernel
+from recpod.keys.buckets import ABSENT, LINE, find
 from recpod.keys.machine import address_of, load_float32, load_int64, prefetch
 from recpod.store.kernels.lanes import (
     FLOAT32,

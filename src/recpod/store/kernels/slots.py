@@ -13,7 +13,8 @@ odd while the row changes, so a reader that races the writer sees a miss, never 
 
 import numpy as np
 
-from recpod.keys.buckets import AHEAD, LINE, hashed, inlined, kernel
+from recpod.kernel_cache import inlined, kernel
+from recpod.keys.buckets import AHEAD, LINE, hashed
 from recpod.keys.machine import address_of, copy_bytes, fence, prefetch, scale
 
 VERSION, STAMP, BUSY, CAPACITY, USED, FREED, TICK, RANDOM, SKETCHED, HAND = range(10)

@@ -10,8 +10,8 @@ import numpy as np
 from recpod.errors import RecpodError
 from recpod.store.changes import Chunk, Mark, Update, chunk_rows
 from recpod.store.ledgers.layered import Direct
-from recpod.store.spec import Spec
-from recpod.store.tools.sources import Source
+from recpod.store.spec import TableSpec
+from recpod.store.tools.sources import RowSource
 
 WRITER_PATIENCE = 600.0
 """Seconds that a writer waits for another, which may be importing or compacting."""
@@ -32,7 +32,7 @@ class Ledger:
     """Its name among the counters."""
     identity: str
     """The same in all processes that share this table, and for no other."""
-    spec: Spec
+    spec: TableSpec
     mark: Mark
     count: int
     positions: dict[str, int]
@@ -93,7 +93,7 @@ class Ledger:
         """Make the next version, of `count` rows."""
         self.refuse()
 
-    def replace(self, source: Source) -> None:
+    def replace(self, source: RowSource) -> None:
         """Make the next version from these rows alone."""
         self.refuse()
 

@@ -11,12 +11,12 @@ from recpod.fs.atomic import DRAFTS, draft_in, publishing, remove
 from recpod.store.ledgers import rocks
 from recpod.store.ledgers.base import WRITER_PATIENCE
 from recpod.store.ledgers.disk import database_of
-from recpod.store.ledgers.folder import HEAD, LOCK, TABLE, Folder, Generation, check_removable
+from recpod.store.ledgers.folder import HEAD, LOCK, TABLE, Generation, TableFolder, check_removable
 from recpod.store.locks import flocked
-from recpod.store.spec import Spec, split_name
+from recpod.store.spec import TableSpec, split_name
 
 
-class Catalogue:
+class TableDirectory:
     """Its own files have hidden names, which no model can take."""
 
     def __init__(self, root: Path) -> None:
@@ -43,7 +43,7 @@ class Catalogue:
         return {"path": stored, "read_only": read_only}
 
     def create(
-        self, spec: Spec, rocksdb: dict[str, Any] | None, first: Callable[[Path], Generation]
+        self, spec: TableSpec, rocksdb: dict[str, Any] | None, first: Callable[[Path], Generation]
     ) -> bool:
         """`first` makes its first generation in a folder. False if the table exists."""
         with self._alone(spec.name) as path:
@@ -52,7 +52,7 @@ class Catalogue:
             if path.exists():
                 raise RecpodError(f"{path} exists and is not a table. Choose another name.")
             with publishing(path) as draft:
-                Folder.describe(draft, spec, rocksdb, first(draft / "0"))
+                TableFolder.describe(draft, spec, rocksdb, first(draft / "0"))
         return True
 
     def check_removable(self, name: str) -> None:
@@ -62,18 +62,18 @@ class Catalogue:
         except OSError as error:
             raise RecpodError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
-    def remove(self, name: str, only_if: Callable[[Folder], bool] | None = None) -> None:
+    def remove(self, name: str, only_if: Callable[[TableFolder], bool] | None = None) -> None:
         """A damaged table can be removed too. `only_if` is asked while no writer can change it."""
         with self._alone(name) as path:
             if not self.has(name):
                 return
             self.check_removable(name)
             with flocked(path / LOCK, WRITER_PATIENCE, name):
-                if only_if and not only_if(Folder(path)):
+                if only_if and not only_if(TableFolder(path)):
                     return
                 folder, adopted = None, True
                 with contextlib.suppress(RecpodError):
-                    folder = Folder(path)
+                    folder = TableFolder(path)
                     with contextlib.suppress(RecpodError):
                         adopted = "adopted" in folder.state()[0].origin
                     folder.mark_removed()
@@ -106,7 +106,7 @@ class Catalogue:
             raise RecpodError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def _give_up_rows(folder: Folder, keep_rows: bool) -> None:
+def _give_up_rows(folder: TableFolder, keep_rows: bool) -> None:
     """If the database has a holder, that does this once it sees the head."""
     database = database_of(folder)
     if rocks.is_database(database):

@@ -16,13 +16,13 @@ from recpod.store.changes import Chunk, Mark, Update, chunk_rows, merged
 from recpod.store.ledgers import rocks
 from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger, RemovedError
 from recpod.store.ledgers.files import KEYS, Checksum, open_files, write_files
-from recpod.store.ledgers.folder import HOT, Folder, Generation
+from recpod.store.ledgers.folder import HOT, Generation, TableFolder
 from recpod.store.ledgers.layered import Direct, Layered
 from recpod.store.ledgers.log import Log, encode
 from recpod.store.ledgers.rows import Rows
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 from recpod.store.tiers import memory
-from recpod.store.tools.sources import Source
+from recpod.store.tools.sources import RowSource
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class DiskLedger(Ledger):
 
     tier = "disk"
 
-    def __init__(self, folder: Folder, spec: Spec) -> None:
+    def __init__(self, folder: TableFolder, spec: TableSpec) -> None:
         self.folder, self.spec, self.identity = folder, spec, folder.identity
         self._word, self._seen = folder.word, -1
         self._open: _Open
@@ -126,7 +126,7 @@ class DiskLedger(Ledger):
         self._open.logs[-1].append(record)
         self.folder.commit(self._open.number, after.version)
 
-    def replace(self, source: Source) -> None:
+    def replace(self, source: RowSource) -> None:
         with self.folder.next_generation() as draft:
             version = self.mark.version + 1
             Generation.imported(draft, self.spec, source, version, self.positions).save(draft)
@@ -269,7 +269,7 @@ class DiskLedger(Ledger):
             raise OSError("its rows do not match their checksum")
 
 
-def database_of(folder: Folder) -> Path:
+def database_of(folder: TableFolder) -> Path:
     """Its path is stored from the store's root where it can be, so that they move together."""
     assert folder.rocksdb
     return (folder.path.parents[1] / folder.rocksdb["path"]).resolve()

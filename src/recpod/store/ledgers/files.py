@@ -7,10 +7,11 @@ import numpy as np
 import xxhash
 
 from recpod.errors import RecpodError
+from recpod.kernel_cache import frozen
 from recpod.keys import buckets
 from recpod.store.changes import Chunk, Mark, chunk_rows
 from recpod.store.ledgers.rows import Rows
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 from recpod.store.tiers import memory
 
 KEYS, VECTORS, INDEX = "key", "emb_vector", "index"
@@ -33,7 +34,7 @@ class Checksum:
     def value(self) -> int:
         return xxhash.xxh3_64_intdigest(self._keys.digest() + self._rows.digest())
 
-    def mark(self, spec: Spec, version: int) -> Mark:
+    def mark(self, spec: TableSpec, version: int) -> Mark:
         """Of a table that holds just these rows."""
         layout = f"{spec.dtype} {spec.width} {spec.key_bytes} {version}"
         return Mark(version, xxhash.xxh3_64_intdigest(layout.encode(), self.value))
@@ -75,7 +76,7 @@ def repeated_key(source: str, key: int, row: int) -> RecpodError:
 def fill_index(index: np.ndarray, keys: np.ndarray, source: str) -> None:
     size = chunk_rows(0)
     for first in range(0, len(keys), size):
-        part = buckets.frozen(keys[first : first + size])
+        part = frozen(keys[first : first + size])
         repeated = buckets.assign(index, part, np.arange(first, first + len(part)))
         if repeated >= 0:
             raise repeated_key(source, part[repeated], first + repeated)

@@ -23,8 +23,8 @@ from recpod.store.ledgers.base import RemovedError
 from recpod.store.ledgers.files import INDEX, KEYS, VECTORS, write_files
 from recpod.store.ledgers.log import Log
 from recpod.store.locks import flocked
-from recpod.store.spec import Spec
-from recpod.store.tools.sources import Source
+from recpod.store.spec import TableSpec
+from recpod.store.tools.sources import RowSource
 
 FORMAT = 1
 TABLE, HEAD, BASE, LOG, LOCK = "table.json", "head", "base.json", "log", "lock"
@@ -57,7 +57,12 @@ class Generation:
 
     @classmethod
     def imported(
-        cls, draft: Path, spec: Spec, source: Source, version: int, positions: dict[str, int]
+        cls,
+        draft: Path,
+        spec: TableSpec,
+        source: RowSource,
+        version: int,
+        positions: dict[str, int],
     ) -> "Generation":
         """Write a source's rows into `draft`."""
         checksum = write_files(draft, source.encoded(spec), source.label)
@@ -71,7 +76,7 @@ class Generation:
         (draft / LOG).touch()
 
 
-class Folder:
+class TableFolder:
     """`word[0]` is the head as it is now, in any process."""
 
     def __init__(self, path: Path) -> None:
@@ -86,13 +91,13 @@ class Folder:
                 raise RemovedError(f"The table {name} was removed.") from None
             weakref.finalize(self, os.close, self._head)
             self.word = memoryview(mmap.mmap(self._head, 16, access=mmap.ACCESS_READ)).cast("Q")
-            self.spec = Spec.of(name, **stored["spec"])
+            self.spec = TableSpec.of(name, **stored["spec"])
             self.identity: str = stored["id"]
             self.rocksdb: dict[str, Any] | None = stored["rocksdb"]
 
     @staticmethod
     def describe(
-        draft: Path, spec: Spec, rocksdb: dict[str, Any] | None, first: Generation
+        draft: Path, spec: TableSpec, rocksdb: dict[str, Any] | None, first: Generation
     ) -> None:
         """Complete a new table's folder, whose first generation is `draft / "0"`."""
         first.save(draft / "0")

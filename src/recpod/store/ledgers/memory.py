@@ -15,8 +15,8 @@ from recpod.store.ledgers.files import Checksum, repeated_key
 from recpod.store.ledgers.layered import Direct
 from recpod.store.ledgers.rows import NO_INDEX, NO_ROWS, MutableRows, Rows
 from recpod.store.locks import Mutex
-from recpod.store.spec import Spec
-from recpod.store.tools.sources import Source
+from recpod.store.spec import TableSpec
+from recpod.store.tools.sources import RowSource
 
 _RECENT_UPDATES, _RECENT_BYTES = 1024, 1 << 26
 
@@ -26,7 +26,7 @@ class FixedLedger(Ledger):
 
     tier = "disk"
 
-    def __init__(self, spec: Spec, rows: Rows, stamp: int) -> None:
+    def __init__(self, spec: TableSpec, rows: Rows, stamp: int) -> None:
         self.spec, self._rows, self.count, self.positions = spec, rows, len(rows.rows), {}
         self.mark, self.identity = Mark(0, stamp), f"{spec.name}/{stamp:x}"
 
@@ -45,7 +45,7 @@ class MemoryLedger(Ledger):
 
     tier = "ram"
 
-    def __init__(self, spec: Spec, source: Source) -> None:
+    def __init__(self, spec: TableSpec, source: RowSource) -> None:
         self.spec, self.identity, self.positions = spec, secrets.token_hex(8), {}
         self._writer = Mutex(spec.name)
         self._recent: deque[tuple[Mark, Update]] = deque()
@@ -96,7 +96,7 @@ class MemoryLedger(Ledger):
 
         self._pending = adopt
 
-    def replace(self, source: Source) -> None:
+    def replace(self, source: RowSource) -> None:
         loaded = self._load(source, self.mark.version + 1)
 
         def adopt() -> None:
@@ -114,7 +114,7 @@ class MemoryLedger(Ledger):
             _, oldest = self._recent.popleft()
             self._recent_bytes -= oldest.rows.nbytes + oldest.deleted.nbytes
 
-    def _load(self, source: Source, version: int) -> tuple[MutableRows, Mark, int]:
+    def _load(self, source: RowSource, version: int) -> tuple[MutableRows, Mark, int]:
         rows = MutableRows(self.spec.row_bytes, MutableRows.room_for(source.count or 0))
         checksum = Checksum()
         for keys, encoded in source.encoded(self.spec):

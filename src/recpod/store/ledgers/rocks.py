@@ -20,7 +20,7 @@ from recpod.errors import RecpodError, import_extra
 from recpod.store.changes import Chunk, Mark, chunk_rows
 from recpod.store.ledgers.rows import Rows
 from recpod.store.locks import PATIENCE, BusyError
-from recpod.store.spec import Spec, as_bytes, from_bytes
+from recpod.store.spec import TableSpec, as_bytes, from_bytes
 
 BLOCK_CACHE_BYTES = 1 << 26
 """For each table."""
@@ -53,7 +53,7 @@ def families(path: Path) -> list[str]:
 class Family:
     """One table's rows. See `Base`. Failures are OSErrors, and on reading `RecpodError`s."""
 
-    def __init__(self, database: Any, path: Path, spec: Spec) -> None:
+    def __init__(self, database: Any, path: Path, spec: TableSpec) -> None:
         self._path, self._spec = path, spec
         with _failing(path):
             self._rows = database.get_column_family(spec.tag)
@@ -92,7 +92,7 @@ class Family:
             raise RecpodError(f"Cannot read {self._spec.name}: {error}.") from None
 
 
-def snapshot(path: Path, spec: Spec) -> Family:
+def snapshot(path: Path, spec: TableSpec) -> Family:
     return Family(_read_only(path, spec.tag), path, spec)
 
 
@@ -118,14 +118,14 @@ _OPENING = threading.RLock()
 class Holder:
     """The right to write one table's column family."""
 
-    def __init__(self, path: Path, spec: Spec, identity: str) -> None:
+    def __init__(self, path: Path, spec: TableSpec, identity: str) -> None:
         self._path, self._spec, self._identity = path, spec, identity
         self._database = _OPEN[path]
         self._database.tags.add(spec.tag)
         self.family: Family | None = None
 
     @classmethod
-    def claim(cls, path: Path, spec: Spec, identity: str) -> "Holder | None":
+    def claim(cls, path: Path, spec: TableSpec, identity: str) -> "Holder | None":
         """None if the database or the table has a holder, or cannot be written."""
         with _OPENING:
             if path not in _OPEN:

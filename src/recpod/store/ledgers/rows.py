@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from recpod.kernel_cache import frozen
 from recpod.keys import buckets
-from recpod.keys.buckets import ABSENT, DELETED, frozen
+from recpod.keys.buckets import ABSENT, DELETED
 from recpod.store.changes import Chunk, Update, chunk_rows
 from recpod.store.tiers import memory
 

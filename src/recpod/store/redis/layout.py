@@ -13,9 +13,9 @@ import numpy as np
 
 from recpod.errors import RecpodError
 from recpod.store.changes import NO_KEYS, Chunk, Mark
-from recpod.store.redis.link import DownError, Link, Meanwhile, Request, pack, pack_hmget
+from recpod.store.redis.link import DownError, Link, Meanwhile, RedisRequest, pack, pack_hmget
 from recpod.store.settings import MOST_PARTITIONS
-from recpod.store.spec import Spec, from_bytes
+from recpod.store.spec import TableSpec, from_bytes
 from recpod.store.tiers.base import DOWN, HIT, MISSED, STALE
 
 FORMAT = 1
@@ -130,7 +130,7 @@ def sample_rows(link: Link, tag: str) -> dict[int, dict[bytes, bytes]]:
     found: dict[int, dict[bytes, bytes]] = {}
     for first in range(0, MOST_PARTITIONS, 64):
         keys = [values_key(tag, each) for each in range(first, first + 64)]
-        replies = link.all([Request(key, pack("HSCAN", key, 0, "COUNT", 64)) for key in keys])
+        replies = link.all([RedisRequest(key, pack("HSCAN", key, 0, "COUNT", 64)) for key in keys])
         if not any(flat for _, flat in replies):
             break
         for at, (_, flat) in enumerate(replies, first):
@@ -138,7 +138,7 @@ def sample_rows(link: Link, tag: str) -> dict[int, dict[bytes, bytes]]:
     return found
 
 
-def count_partitions(spec: Spec, sample: dict[int, dict[bytes, bytes]], hint: int) -> int:
+def count_partitions(spec: TableSpec, sample: dict[int, dict[bytes, bytes]], hint: int) -> int:
     """HPS does not store their number, but it shows in where the keys are."""
     places = np.array([at for at, rows in sample.items() for _ in rows])
     packed = [key for rows in sample.values() for key in rows]
@@ -153,11 +153,16 @@ def count_partitions(spec: Spec, sample: dict[int, dict[bytes, bytes]], hint: in
     )
 
 
-class Layout:
+class RedisLayout:
     """With a `limit`, the partitions hold that many rows between them, and evict by `policy`."""
 
     def __init__(
-        self, link: Link, spec: Spec, partitions: int, limit: int | None = None, policy: str = ""
+        self,
+        link: Link,
+        spec: TableSpec,
+        partitions: int,
+        limit: int | None = None,
+        policy: str = "",
     ) -> None:
         self.link, self.spec, self.partitions, self._policy = link, spec, partitions, policy
         self.limit = max(limit // partitions, 1) if limit else 0
@@ -186,7 +191,7 @@ class Layout:
 
     def states(self) -> list[State]:
         pairs = zip(self._keys, self._ask_state, strict=True)
-        replies = self.link.all([Request(keys[0], ask + _EXEC, 4) for keys, ask in pairs])
+        replies = self.link.all([RedisRequest(keys[0], ask + _EXEC, 4) for keys, ask in pairs])
         return [State.of(*reply) for reply in replies]
 
     def read(
@@ -221,14 +226,14 @@ class Layout:
         deleted: np.ndarray = NO_KEYS,
         used: np.ndarray = NO_KEYS,
         partial: bool = False,
-    ) -> Request:
+    ) -> RedisRequest:
         """It takes a partition from one mark to another. The reply is 0 if it was not at that."""
         keys, rows = chunk or (NO_KEYS, NO_KEYS)
         written, *others = (self.spec.pack_keys(each).tobytes() for each in (keys, deleted, used))
         what: list[Any] = [self.spec.key_bytes, written, rows.tobytes(), *others]
         how = self.limit, self._policy, struct.pack("<q", int(time.time())), int(partial)
         own = self._keys[partition]
-        return Request(own[0], pack("EVAL", _WRITE, 3, *own, *marks, *what, *how))
+        return RedisRequest(own[0], pack("EVAL", _WRITE, 3, *own, *marks, *what, *how))
 
     def scan(self) -> Iterator[Chunk]:
         """A key may come twice if its hash changes meanwhile."""
@@ -246,11 +251,11 @@ class Layout:
 
     def drop(self, partitions: Iterable[int]) -> None:
         doomed = (self._keys[partition] for partition in partitions)
-        self.link.all([Request(keys[0], pack("UNLINK", *keys)) for keys in doomed])
+        self.link.all([RedisRequest(keys[0], pack("UNLINK", *keys)) for keys in doomed])
 
-    def _hmget(self, partition: int, packed: np.ndarray) -> Request:
+    def _hmget(self, partition: int, packed: np.ndarray) -> RedisRequest:
         key = self._keys[partition][0]
-        return Request(key, self._ask_state[partition] + pack_hmget(key, packed) + _EXEC, 5)
+        return RedisRequest(key, self._ask_state[partition] + pack_hmget(key, packed) + _EXEC, 5)
 
     def _take(self, reply: list[Any], expected: str, at: np.ndarray, out: np.ndarray) -> Any:
         state, values = State.of(*reply[:2]), reply[2]

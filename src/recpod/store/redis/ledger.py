@@ -13,7 +13,7 @@ from recpod.store.changes import NO_KEYS, Chunk, Mark, Update
 from recpod.store.ledgers.base import Ledger, MovedError
 from recpod.store.redis.layout import (
     EVICTED,
-    Layout,
+    RedisLayout,
     count_partitions,
     read_info,
     sample_rows,
@@ -22,7 +22,7 @@ from recpod.store.redis.layout import (
 from recpod.store.redis.link import DownError, Link
 from recpod.store.redis.tier import FEED_LENGTH
 from recpod.store.settings import Tiers
-from recpod.store.spec import Spec, name_of_tag, tag_of
+from recpod.store.spec import TableSpec, name_of_tag, tag_of
 from recpod.store.tiers.base import HIT, STALE
 
 
@@ -56,19 +56,19 @@ class RedisLedger(Ledger):
         self._cached = config.cache is not None
         self._latest = info = read_info(self._link, tag_of(name))
         if info:
-            self.spec = Spec.of(name, **info["spec"])
+            self.spec = TableSpec.of(name, **info["spec"])
             self._adopt(info)
             return
         sample = sample_rows(self._link, tag_of(name))
         pair = next((pair for rows in sample.values() for pair in rows.items()), None)
-        self.spec = Spec.sampled(name, pair, f"Redis at {self._link.name}")
+        self.spec = TableSpec.sampled(name, pair, f"Redis at {self._link.name}")
         if self._cached:
             raise RecpodError(
                 f"HPS wrote {name} to Redis without versions, so a cache of it could go stale "
                 "unnoticed. Leave the cache out, or import the table into a store."
             )
         partitions = count_partitions(self.spec, sample, config.partitions)
-        self._layout = Layout(self._link, self.spec, partitions)
+        self._layout = RedisLayout(self._link, self.spec, partitions)
         self.mark, self._expected = Mark(0, 1), ""
         self.count = sum(state.rows for state in self._layout.states())
 
@@ -114,7 +114,7 @@ class RedisLedger(Ledger):
         self._check_not_rolled_back(info)
         if info is None:
             return super().prepare()
-        if Spec.of(self.spec.name, **info["spec"]) != self.spec:
+        if TableSpec.of(self.spec.name, **info["spec"]) != self.spec:
             raise RecpodError(f"{self.spec.name} is now another table in Redis. Open it again.")
         key = table_key(self.spec.tag, "feed")
         count = Mark.parse(info["mark"]).version - self.mark.version
@@ -141,7 +141,7 @@ class RedisLedger(Ledger):
         self._link.close()
 
     def _adopt(self, info: dict[str, Any]) -> None:
-        self._layout = Layout(self._link, self.spec, info["partitions"])
+        self._layout = RedisLayout(self._link, self.spec, info["partitions"])
         self.mark, self.count = Mark.parse(info["mark"]), info["count"]
         self._expected = self._layout.text(self.mark)
 

@@ -36,7 +36,7 @@ class _SlotMovedError(DownError):
     """Another server of the cluster has the key now."""
 
 
-class Request(NamedTuple):
+class RedisRequest(NamedTuple):
     """Commands for the server that has `key`. Only the last one's reply is kept."""
 
     key: bytes | Node
@@ -101,9 +101,9 @@ class Link:
         return any(node in self._failed for node in in_use)
 
     def call(self, key: bytes | Node, *words: bytes | str | int) -> Any:
-        return self.all([Request(key, pack(*words))])[0]
+        return self.all([RedisRequest(key, pack(*words))])[0]
 
-    def all(self, requests: Sequence[Request]) -> list[Any]:
+    def all(self, requests: Sequence[RedisRequest]) -> list[Any]:
         """Every reply, or a `DownError`. Housekeeping has more time than a lookup."""
         replies = self.each(requests, max(self.deadline, 2.0), probe=True)
         for reply in replies:
@@ -112,7 +112,11 @@ class Link:
         return replies
 
     def each(
-        self, requests: Sequence[Request], seconds: float, probe: bool, meanwhile: Meanwhile = None
+        self,
+        requests: Sequence[RedisRequest],
+        seconds: float,
+        probe: bool,
+        meanwhile: Meanwhile = None,
     ) -> list[Any]:
         """A reply or a `DownError` for each. Without `probe`, a server whose last request failed
         is not asked, so that only one lookup waits for it."""
@@ -134,7 +138,11 @@ class Link:
         return replies
 
     def _route(
-        self, requests: Sequence[Request], until: float, probe: bool, meanwhile: Meanwhile = None
+        self,
+        requests: Sequence[RedisRequest],
+        until: float,
+        probe: bool,
+        meanwhile: Meanwhile = None,
     ) -> list[Any]:
         by_node = defaultdict(list)
         for at, request in enumerate(requests):
@@ -166,7 +174,7 @@ class Link:
         """Ask any server which one has each slot. Those that failed last are asked last."""
         known = dict.fromkeys([*self._seeds, *(node for *_, node in self._slots)])
         for node in sorted(known, key=self._failed.__contains__):
-            work = {node: [Request(node, pack("CLUSTER", "SLOTS"))]}
+            work = {node: [RedisRequest(node, pack("CLUSTER", "SLOTS"))]}
             (reply,) = self._exchange(work, time.monotonic() + self.deadline, probe)[node]
             if isinstance(reply, DownError) and node in self._failed:
                 continue
@@ -184,7 +192,7 @@ class Link:
 
     def _exchange(
         self,
-        work: dict[Node, list[Request]],
+        work: dict[Node, list[RedisRequest]],
         until: float,
         probe: bool,
         meanwhile: Meanwhile = None,
@@ -221,7 +229,7 @@ class Link:
                 replies[node] = [copy.copy(self._failed[node])] * len(work[node])
         return replies
 
-    def _send(self, node: Node, requests: list[Request]) -> Any:
+    def _send(self, node: Node, requests: list[RedisRequest]) -> Any:
         try:
             connection = self._idle[node].pop()
         except IndexError:
@@ -231,7 +239,7 @@ class Link:
         connection.send_packed_command([b"".join(each.packed for each in requests)], False)
         return connection
 
-    def _receive(self, connection: Any, request: Request, until: float) -> Any:
+    def _receive(self, connection: Any, request: RedisRequest, until: float) -> Any:
         failure = None
         for _ in range(request.commands):
             try:

@@ -21,15 +21,15 @@ from recpod.store.redis.layout import (
     ANYTHING,
     EVICTED,
     FORMAT,
-    Layout,
+    RedisLayout,
     count_partitions,
     read_info,
     sample_rows,
     table_key,
 )
-from recpod.store.redis.link import DownError, Link, Meanwhile, RefusedError, Request, pack
+from recpod.store.redis.link import DownError, Link, Meanwhile, RedisRequest, RefusedError, pack
 from recpod.store.settings import Tiers
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 from recpod.store.tiers.base import HIT, MISSED, Keeping, Tier
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class _InTheWayError(RecpodError):
 class RedisTier(Tier):
     name, needs_keeping, cold = "ram", True, False
 
-    def __init__(self, spec: Spec, identity: str, config: Tiers, limit: int | None) -> None:
+    def __init__(self, spec: TableSpec, identity: str, config: Tiers, limit: int | None) -> None:
         self._spec, self._identity, self._config, self._limit = spec, identity, config, limit
         self._link = Link(str(config.ram), config.deadline)
         self._layout = self._lay_out(config.partitions)
@@ -130,13 +130,13 @@ class RedisTier(Tier):
     def _rows_at_once(self) -> int:
         return max(_BYTES_AT_ONCE // (self._spec.row_bytes + 256), 1)
 
-    def _lay_out(self, partitions: int) -> Layout:
-        return Layout(self._link, self._spec, partitions, self._limit, self._config.eviction)
+    def _lay_out(self, partitions: int) -> RedisLayout:
+        return RedisLayout(self._link, self._spec, partitions, self._limit, self._config.eviction)
 
     def _key(self, part: str) -> bytes:
         return table_key(self._spec.tag, part)
 
-    def _try(self, requests: Iterable[Request]) -> None:
+    def _try(self, requests: Iterable[RedisRequest]) -> None:
         self._link.each(list(requests), self._link.deadline, probe=False)
 
     def _drop(self) -> None:
@@ -198,7 +198,7 @@ class RedisTier(Tier):
         if not sample:
             return
         if self._config.overwrite_redis:
-            Layout(self._link, spec, max(sample) + 1).drop(sample)
+            RedisLayout(self._link, spec, max(sample) + 1).drop(sample)
             return
         layout = self._lay_out(count_partitions(spec, sample, self._config.partitions))
         default = np.array([spec.default], np.float32).view(np.uint8)
@@ -302,7 +302,7 @@ class RedisTier(Tier):
                 + update.deleted.tobytes()
             )
             commands[:0] = pack("RPUSH", feed, entry), pack("LTRIM", feed, -FEED_LENGTH, -1)
-        self._link.all([Request(key, command) for command in commands])
+        self._link.all([RedisRequest(key, command) for command in commands])
 
     @contextlib.contextmanager
     def _locked(self, purpose: str, seconds: float) -> Iterator[str]:
@@ -327,7 +327,7 @@ class RedisTier(Tier):
         self._link.call(self._key(part), "EVAL", _RELEASE, 1, self._key(part), holder)
 
 
-def _mark_of(layout: Layout, text: str) -> Mark | None:
+def _mark_of(layout: RedisLayout, text: str) -> Mark | None:
     with contextlib.suppress(ValueError):
         mark = Mark.parse(text.partition("/")[0])
         return mark if layout.text(mark) == text else None

@@ -10,7 +10,7 @@ from recpod.store.ledgers.base import Ledger
 from recpod.store.ledgers.rows import MutableRows
 from recpod.store.locks import Mutex
 from recpod.store.settings import MOST_ROWS, Tiers, is_redis, rows_within
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 from recpod.store.tiers import slots
 from recpod.store.tiers.base import Tier
 from recpod.store.tiers.bounded import BoundedTier
@@ -54,14 +54,14 @@ def check_without_disk(config: Tiers) -> None:
         raise RecpodError("With no disk behind it, RAM cannot evict. Give the store a path.")
 
 
-def cache_rows(config: Tiers, spec: Spec, count: int) -> int:
+def cache_rows(config: Tiers, spec: TableSpec, count: int) -> int:
     if config.cache is None:
         return 0
     per_row = spec.row_bytes + slots.OVERHEAD
     return rows_within("cache", config.cache, count, per_row, slots.FIXED_BYTES)
 
 
-def ram_rows(config: Tiers, spec: Spec, count: int) -> int | None:
+def ram_rows(config: Tiers, spec: TableSpec, count: int) -> int | None:
     """None if it holds all rows, however many come."""
     if config.ram_size is None:
         return min(count + count // 16 + 1024, MOST_ROWS) if config.ram == "shared" else None
@@ -71,7 +71,9 @@ def ram_rows(config: Tiers, spec: Spec, count: int) -> int | None:
     return rows_within("ram_size", config.ram_size, count, per_row, slots.FIXED_BYTES)
 
 
-def memory_needed(spec: Spec, count: int, disk: str, config: Tiers, keys: int) -> dict[str, Any]:
+def memory_needed(
+    spec: TableSpec, count: int, disk: str, config: Tiers, keys: int
+) -> dict[str, Any]:
     """Bytes by place and part. `work` is for each call under way, of `keys` keys."""
     needs: dict[str, dict[str, int]] = {"process": {}, "shared": {}, "redis": {}, "disk": {}}
     if capacity := cache_rows(config, spec, count):
@@ -97,6 +99,6 @@ def memory_needed(spec: Spec, count: int, disk: str, config: Tiers, keys: int) -
     return {place: parts for place, parts in needs.items() if parts}
 
 
-def _redis_row(spec: Spec, config: Tiers) -> int:
+def _redis_row(spec: TableSpec, config: Tiers) -> int:
     scored = config.ram_size is not None and config.eviction != "random"
     return spec.row_bytes * 5 // 4 + REDIS_OVERHEAD * (2 if scored else 1)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from recpod.keys.buckets import LINE, frozen
+from recpod.kernel_cache import frozen
+from recpod.keys.buckets import LINE
 from recpod.store.changes import Update
 from recpod.store.kernels import slots as slot_kernels
 from recpod.store.kernels.slots import CAPACITY, FREED, OWNER, STATE_WORDS, USED

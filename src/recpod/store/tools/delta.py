@@ -17,7 +17,7 @@ from recpod.store import updates
 from recpod.store.arguments import as_keys, as_vectors, as_version
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS, Update
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 
 FORMAT = "recpod-delta/1"
 _ARRAYS = ("keys", "vectors", "deleted")
@@ -38,7 +38,7 @@ def write_delta(
     """
     keys, deleted = as_keys(keys).ravel(), as_keys(deleted).ravel()
     vectors = as_vectors(vectors, len(keys), None) if len(keys) else np.zeros((0, 1))
-    update = updates.checked(Spec.of(table, vectors.shape[1]), keys, vectors, deleted)
+    update = updates.checked(TableSpec.of(table, vectors.shape[1]), keys, vectors, deleted)
     parts = update.keys, update.rows.view(np.float32), update.deleted
     arrays = {name: np.ascontiguousarray(part) for name, part in zip(_ARRAYS, parts, strict=True)}
     facts = {"format": FORMAT, "table": table, "version": str(as_version(version))}
@@ -64,7 +64,7 @@ class Delta:
         facts, _ = _read(path, ())
         return cls(facts["table"], int(facts["version"]), path)
 
-    def update(self, spec: Spec) -> Update:
+    def update(self, spec: TableSpec) -> Update:
         facts, arrays = _read(self.path, _ARRAYS)
         if facts["checksum"] != _checksum(facts, arrays):
             raise RecpodError(f"{self.path} does not match its checksum. Copy or write it again.")

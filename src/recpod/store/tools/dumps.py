@@ -11,7 +11,7 @@ import numpy as np
 from recpod.errors import RecpodError, quote, suggest
 from recpod.store.changes import Chunk, chunk_rows
 from recpod.store.ledgers.files import KEYS, VECTORS
-from recpod.store.tools.sources import Source
+from recpod.store.tools.sources import RowSource
 
 _PAIRS = ((KEYS, VECTORS), ("_keys.file", "_values.file"), ("-key", "-weight"))
 """How the names of a table's two files end: in HPS, `sok.Saver` and `sok.dump`."""
@@ -47,7 +47,9 @@ class _Array:
             yield part
 
 
-def from_dump(path: Path, wanted: str | None, width: int | None, key_bytes: int | None) -> Source:
+def from_dump(
+    path: Path, wanted: str | None, width: int | None, key_bytes: int | None
+) -> RowSource:
     """`path` is a folder, or either file of a table. `wanted` picks one of a folder's tables."""
     try:
         name, key_file, vector_file = _choose(path, wanted)
@@ -132,7 +134,7 @@ def _check_meta_info(path: Path, name: str, count: int, width: int | None) -> in
     return width
 
 
-def _source(keys: _Array, vectors: _Array, given: int | None) -> Source:
+def _source(keys: _Array, vectors: _Array, given: int | None) -> RowSource:
     count, numbers, item = len(keys), len(vectors), vectors.dtype.itemsize
     if not count:
         raise RecpodError(f"{keys.path} holds no keys.")
@@ -152,4 +154,4 @@ def _source(keys: _Array, vectors: _Array, given: int | None) -> Source:
 
     stats = [each.path.stat() for each in (keys, vectors)]
     fingerprint = " ".join(f"{s.st_size}:{s.st_mtime_ns}:{s.st_ctime_ns}" for s in stats)
-    return Source(str(keys.path), width, count, chunks, fingerprint)
+    return RowSource(str(keys.path), width, count, chunks, fingerprint)

@@ -11,17 +11,17 @@ from recpod.errors import RecpodError, quote, suggest
 from recpod.store.changes import Chunk
 from recpod.store.ledgers import rocks
 from recpod.store.settings import Tiers, is_redis
-from recpod.store.spec import Spec, name_of_tag, tag_of
+from recpod.store.spec import TableSpec, name_of_tag, tag_of
 from recpod.store.tools.dumps import from_dump
-from recpod.store.tools.sources import Source, from_arrays
+from recpod.store.tools.sources import RowSource, from_arrays
 
 
 def open_source(
     source: Any, name: str, wanted: str | None, width: int | None, key_bytes: int | None
-) -> Source:
+) -> RowSource:
     """`wanted` picks among a source's tables. In a database it defaults to `name`."""
     if source is None and width is not None:
-        return Source("No rows", width, 0, tuple)
+        return RowSource("No rows", width, 0, tuple)
     if isinstance(source, tuple | list) and len(source) == 2:
         return from_arrays(source[0], source[1], width)
     if is_redis(source):
@@ -37,13 +37,13 @@ def open_source(
     return from_dump(path, wanted, width, key_bytes)
 
 
-def from_rocksdb(path: Path, name: str, wanted: str | None, any_writer: bool = False) -> Source:
+def from_rocksdb(path: Path, name: str, wanted: str | None, any_writer: bool = False) -> RowSource:
     try:
         chosen = _choose(
             str(path), filter(None, map(name_of_tag, rocks.families(path))), name, wanted
         )
         pair = rocks.first_pair(path, tag_of(chosen))
-        spec = Spec.sampled(chosen, pair, str(path))
+        spec = TableSpec.sampled(chosen, pair, str(path))
         family = rocks.snapshot(path, spec)
     except OSError as error:
         raise RecpodError(f"Cannot read {error}.") from None
@@ -55,7 +55,7 @@ def from_rocksdb(path: Path, name: str, wanted: str | None, any_writer: bool = F
     return _as_source(f"{chosen} in {path}", spec, family)
 
 
-def _from_redis(url: str, name: str, wanted: str | None) -> Source:
+def _from_redis(url: str, name: str, wanted: str | None) -> RowSource:
     from recpod.store.redis.ledger import RedisLedger, tables_in
 
     tiers = Tiers(ram=url, deadline=10.0)
@@ -76,11 +76,11 @@ def _choose(where: str, tables: Iterable[str], name: str, wanted: str | None) ->
     return chosen
 
 
-def _as_source(label: str, spec: Spec, rows: Any) -> Source:
+def _as_source(label: str, spec: TableSpec, rows: Any) -> RowSource:
     if spec.dtype != "float32":
         raise RecpodError(f"{label} holds {spec.dtype} rows, and only float32 can be imported.")
 
     def chunks() -> Iterator[Chunk]:
         return ((keys, packed.view(np.float32)) for keys, packed in rows.scan())
 
-    return Source(label, spec.width, None, chunks, key_bytes=spec.key_bytes)
+    return RowSource(label, spec.width, None, chunks, key_bytes=spec.key_bytes)

@@ -9,11 +9,11 @@ from typing import Any
 from recpod.errors import RecpodError
 from recpod.store.hps import opening as hps
 from recpod.store.hps.config import Config, TableConfig, read_config
-from recpod.store.ledgers.catalogue import Catalogue
+from recpod.store.ledgers.catalogue import TableDirectory
 from recpod.store.ledgers.disk import DiskLedger
-from recpod.store.ledgers.folder import Folder
+from recpod.store.ledgers.folder import TableFolder
 from recpod.store.settings import Tiers, rows_within
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 from recpod.store.tiers.arrangement import memory_needed
 
 DEFAULT_KEYS = 1024 * 26
@@ -40,7 +40,7 @@ def plan(
         config = read_config(path)
         tables = [_of_config(config, table, keys) for table in config.tables]
     else:
-        catalogue = Catalogue(Path(path).expanduser())
+        catalogue = TableDirectory(Path(path).expanduser())
         if not catalogue.root.exists():
             raise RecpodError(f"The store {path} does not exist.")
         stored = [_stored(catalogue, name) for name in catalogue.names()]
@@ -53,7 +53,7 @@ def plan(
 
 
 def _entry(
-    spec: Spec, count: int, version: int | None, disk: str, tiers: Tiers, keys: int
+    spec: TableSpec, count: int, version: int | None, disk: str, tiers: Tiers, keys: int
 ) -> dict[str, Any]:
     """`version` is None for a table that is not yet imported."""
     memory = memory_needed(spec, count, disk, tiers, keys)
@@ -64,22 +64,22 @@ def _entry(
 def verify(path: str) -> list[str]:
     """Read all of each stored table, and compare it with its checksums. Returns their names."""
     root = hps.folder_of(read_config(path)) if is_config(path) else Path(path).expanduser()
-    catalogue = Catalogue(root)
+    catalogue = TableDirectory(root)
     for name in (names := catalogue.names()):
-        folder = Folder(catalogue.path(name))
+        folder = TableFolder(catalogue.path(name))
         with contextlib.closing(DiskLedger(folder, folder.spec)) as ledger:
             ledger.verify()
     return names
 
 
-def _stored(catalogue: Catalogue, name: str) -> tuple[Spec, int, int, str]:
-    folder = Folder(catalogue.path(name))
+def _stored(catalogue: TableDirectory, name: str) -> tuple[TableSpec, int, int, str]:
+    folder = TableFolder(catalogue.path(name))
     log = folder.log()
     return folder.spec, log.count, log.mark.version, "rocksdb" if folder.rocksdb else "files"
 
 
 def _of_config(config: Config, table: TableConfig, keys: int | None) -> dict[str, Any]:
-    catalogue = Catalogue(hps.folder_of(config))
+    catalogue = TableDirectory(hps.folder_of(config))
     source, version = hps.source_of(config, table, catalogue), None
     if source is None or catalogue.has(table.name):
         spec, count, version, _ = _stored(catalogue, table.name)

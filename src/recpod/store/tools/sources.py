@@ -9,11 +9,11 @@ import numpy as np
 from recpod.errors import RecpodError
 from recpod.store.arguments import as_keys, as_vectors
 from recpod.store.changes import Chunk, chunk_rows
-from recpod.store.spec import Spec
+from recpod.store.spec import TableSpec
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     """`chunks` gives keys with their vectors, as numbers. `label` names it in messages.
 
     `fingerprint` changes when its files are written again.
@@ -27,7 +27,7 @@ class Source:
     key_bytes: int | None = None
     """Where the source settles it."""
 
-    def encoded(self, spec: Spec) -> Iterator[Chunk]:
+    def encoded(self, spec: TableSpec) -> Iterator[Chunk]:
         if self.width != spec.width:
             raise RecpodError(
                 f"{self.label} has vectors of width {self.width}, and {spec.name} has {spec.width}."
@@ -41,7 +41,7 @@ class Source:
             yield keys, rows
 
 
-def from_arrays(keys: Any, vectors: Any, width: int | None) -> Source:
+def from_arrays(keys: Any, vectors: Any, width: int | None) -> RowSource:
     keys = as_keys(keys).ravel()
     vectors = as_vectors(vectors, len(keys), width)
     size = chunk_rows(4 * vectors.shape[1])
@@ -50,4 +50,4 @@ def from_arrays(keys: Any, vectors: Any, width: int | None) -> Source:
         for first in range(0, len(keys), size):
             yield keys[first : first + size], vectors[first : first + size]
 
-    return Source("The arrays", vectors.shape[1], len(keys), chunks)
+    return RowSource("The arrays", vectors.shape[1], len(keys), chunks)

@@ -9,7 +9,7 @@ from recpod.data.events.windows import Windows
 from recpod.schema import PADDING, AnyArray, Layout
 
 
-class Acted(NamedTuple):
+class ActionLog(NamedTuple):
     """Histories end to end. Bit `n` of an event's `actions` says whether it met condition `n`."""
 
     rows: np.ndarray  # of the item table
@@ -32,7 +32,7 @@ class ActionInputs(NamedTuple):
     weights: AnyArray  # [rows, length]
     seeds: AnyArray  # [rows], for dropout
     layout: Layout
-    signs: AnyArray  # as `Acted.before` gives them
+    signs: AnyArray  # as `ActionLog.before` gives them
     labels: AnyArray  # [rows, length, actions]
 
 
@@ -44,7 +44,7 @@ class ActionBatches:
     """Each training event's actions are targets once an epoch. See `Batches`."""
 
     def __init__(
-        self, acted: Acted, starts: np.ndarray, count: int, has_times: bool, windows: Windows
+        self, acted: ActionLog, starts: np.ndarray, count: int, has_times: bool, windows: Windows
     ) -> None:
         self._acted, self._starts, self._has_times = acted, starts, has_times
         self.count, self._windows = count, windows

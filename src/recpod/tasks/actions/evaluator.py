@@ -14,7 +14,7 @@ from recpod.evaluation.metrics.clicks import click_metrics
 from recpod.io.settings import DataConfig
 from recpod.keys.index import KeyIndex
 from recpod.schema import RESERVED_ROWS, UNKNOWN
-from recpod.tasks.actions.batches import Acted, bits
+from recpod.tasks.actions.batches import ActionLog, bits
 from recpod.tasks.actions.ranker import item_rows
 from recpod.tasks.actions.scorer import ActionScorer
 from recpod.tasks.next_item.baselines import LOGISTIC_ROWS, logistic_regression
@@ -35,7 +35,7 @@ class ActionCases:
             log.seconds_at(slice(None)),
         )
         seconds = np.zeros(len(rows), np.int64) if seconds is None else seconds
-        self.acted = Acted(rows, log.actions, seconds)
+        self.acted = ActionLog(rows, log.actions, seconds)
 
     def firsts(self, events: np.ndarray) -> np.ndarray:
         return self._log.starts[self._log.users_at(events)]

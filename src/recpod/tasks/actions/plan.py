@@ -20,7 +20,7 @@ from recpod.keys.index import KeyIndex
 from recpod.models.registry import find_loss, find_model
 from recpod.models.weights import named_weights
 from recpod.tasks import defaults
-from recpod.tasks.actions.batches import Acted, ActionBatches
+from recpod.tasks.actions.batches import ActionBatches, ActionLog
 from recpod.tasks.actions.evaluator import ActionCases
 from recpod.tasks.actions.ranker import ActionRanker
 from recpod.tasks.actions.scorer import ActionScorer
@@ -30,7 +30,7 @@ from recpod.tasks.objectives import Actions
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Trained
 from recpod.training.warm_start.pretrained import load_pretrained
-from recpod.training.warm_start.source import Previous
+from recpod.training.warm_start.source import SourceRun
 
 
 class ActionTask:
@@ -42,7 +42,7 @@ class ActionTask:
         name: str,
         model: Any,
         train: TrainConfig,
-        previous: Previous | None,
+        previous: SourceRun | None,
         everything: bool,
     ) -> None:
         log, names = dataset.content, dataset.config.actions
@@ -68,7 +68,7 @@ class ActionTask:
         assert train.batch_size
         sizes = model.max_length, train.batch_size, train.seed, train.stochastic_length
         windows = Windows(starts[:-1], shape.lengths, *sizes)
-        acted = Acted(*(own[events] for own in cases.acted))
+        acted = ActionLog(*(own[events] for own in cases.acted))
         self.objective = Actions(
             functools.partial(find_model(name).create, model, len(names)),
             ActionBatches(acted, starts, len(names), timed, windows),

@@ -13,8 +13,8 @@ from recpod.errors import RecpodError
 from recpod.keys.ids import keys_of
 from recpod.keys.index import KeyIndex
 from recpod.schema import RESERVED_ROWS, UNKNOWN
-from recpod.tasks.actions.batches import Acted
-from recpod.tasks.actions.scorer import ActionScorer, Request
+from recpod.tasks.actions.batches import ActionLog
+from recpod.tasks.actions.scorer import ActionScorer, CandidateQuery
 from recpod.tasks.histories.arguments import Asking, Id, Time, ids_of
 from recpod.tasks.next_item.recommender import ITEMS
 from recpod.tasks.rows.scorer import probabilities
@@ -74,7 +74,7 @@ class ActionRanker:
 
     def request(
         self, candidates: pa.Array, history: Any, actions: Any, user: Any, *times: Any
-    ) -> Request:
+    ) -> CandidateQuery:
         ids, seconds, asked, stored, order = self._asking.read(history, user, *times)
         if (actions is None) != (history is None) and (user is not None or len(ids)):
             raise RecpodError("Give a history with its actions. A user's are in the run.")
@@ -83,8 +83,12 @@ class ActionRanker:
             raise RecpodError(f"The history has {len(ids)} items, and needs as many actions.")
         kept, timed = np.asarray(ids.is_valid()), seconds is not None and self.has_times
         seconds = np.zeros(len(ids), np.int64) if seconds is None else seconds
-        acted = Acted(self._rows(ids.drop_null()), self.checked(own[order][kept]), seconds[kept])
-        return Request(acted, timed, None if asked is None else asked[0], self._rows(candidates))
+        acted = ActionLog(
+            self._rows(ids.drop_null()), self.checked(own[order][kept]), seconds[kept]
+        )
+        return CandidateQuery(
+            acted, timed, None if asked is None else asked[0], self._rows(candidates)
+        )
 
     def checked(self, actions: np.ndarray) -> np.ndarray:
         most = 2 ** len(self.actions) - 1
@@ -104,5 +108,5 @@ def item_rows(positions: np.ndarray) -> np.ndarray:
     return np.where(positions < 0, UNKNOWN, positions + RESERVED_ROWS).astype(np.int32)
 
 
-def unknown_ids(request: Request) -> int:
+def unknown_ids(request: CandidateQuery) -> int:
     return sum(int((rows == UNKNOWN).sum()) for rows in (request.history.rows, request.candidates))

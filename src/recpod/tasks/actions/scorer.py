@@ -9,17 +9,17 @@ from recpod.data.events.packing import Packing, make_layout
 from recpod.inference.programs import Program, blocks, check_finite
 from recpod.models.sequence.hstu_rank import HSTURank, Tokens
 from recpod.schema import PADDING
-from recpod.tasks.actions.batches import Acted
+from recpod.tasks.actions.batches import ActionLog
 
 _BLOCK_EVENTS = 6400
 _CANDIDATES = (16, 128, 1024)
 """The sizes of a micro-batch."""
 
 
-class Request(NamedTuple):
+class CandidateQuery(NamedTuple):
     """`history.seconds` mean nothing unless `has_times`."""
 
-    history: Acted
+    history: ActionLog
     has_times: bool
     request_time: int | None
     candidates: np.ndarray  # table rows
@@ -38,7 +38,7 @@ class ActionScorer:
         self._rank = Program(HSTURank.rank, model)
 
     def of_events(
-        self, log: Acted, firsts: np.ndarray, events: np.ndarray, has_times: bool
+        self, log: ActionLog, firsts: np.ndarray, events: np.ndarray, has_times: bool
     ) -> np.ndarray:
         """`[events, actions]`. Each takes a pass over its window. `firsts` start the histories."""
         length = self.model.max_length
@@ -53,12 +53,12 @@ class ActionScorer:
             logits[owners[last]] = np.asarray(self._whole(tokens))[last]
         return _checked(logits)
 
-    def of_candidates(self, request: Request) -> np.ndarray:
+    def of_candidates(self, request: CandidateQuery) -> np.ndarray:
         """`[candidates, actions]`, equal to `of_events`' of each. The history takes one pass."""
         history, has_times, request_time, candidates = request
         end, slots = len(history.rows), np.arange(self.model.max_length)[None]
         length = min(end, self.model.max_length - 1)
-        padded = Acted(*(np.append(own, 0) for own in history))  # so that padding has an event
+        padded = ActionLog(*(np.append(own, 0) for own in history))  # so that padding has an event
         events = np.where(slots < length, end - length + slots, -1)
         positions = np.where(slots < length, slots, 0).astype(np.int32)
         tokens = self._tokens(padded, events, 0, positions, has_times)
@@ -73,15 +73,22 @@ class ActionScorer:
             logits[part] = found[0, : part.stop - part.start]
         return _checked(logits)
 
-    def warm(self) -> Request:
+    def warm(self) -> CandidateQuery:
         """Compile every shape that `of_candidates` can need, and return a small request."""
         for size in reversed(_CANDIDATES):
-            request = Request(Acted(*np.zeros((3, 0), int)), False, None, np.full(size, PADDING))
+            request = CandidateQuery(
+                ActionLog(*np.zeros((3, 0), int)), False, None, np.full(size, PADDING)
+            )
             self.of_candidates(request)
         return request
 
     def _tokens(
-        self, log: Acted, events: np.ndarray, firsts: Any, positions: np.ndarray, has_times: bool
+        self,
+        log: ActionLog,
+        events: np.ndarray,
+        firsts: Any,
+        positions: np.ndarray,
+        has_times: bool,
     ) -> Tokens:
         earlier, signs = log.before(events, events > firsts, self.model.actions)
         items, earlier = self._lookup(np.stack([log.rows[events], earlier]))

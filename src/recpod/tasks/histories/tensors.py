@@ -9,21 +9,23 @@ from recpod.errors import RecpodError
 from recpod.inference import cells
 from recpod.inference.columns import texts
 from recpod.inference.limits import MAX_HISTORIES, MAX_LENGTH, MAX_LISTED, check_rows
-from recpod.inference.tensors import Header, Spec, check_layout, to_array, to_bytes
+from recpod.inference.tensors import Header, TensorSpec, check_layout, to_array, to_bytes
 from recpod.keys.index import KeyIndex
 from recpod.tasks.histories.arguments import oldest_first
 
 IDS_PER_COST = 2048
 INPUTS = (
-    Spec("history", "BYTES", (-1, -1)),
-    Spec("timestamps", "INT64", (-1, -1), optional=True),
-    Spec("request_time", "INT64", (-1, 1), optional=True),
+    TensorSpec("history", "BYTES", (-1, -1)),
+    TensorSpec("timestamps", "INT64", (-1, -1), optional=True),
+    TensorSpec("request_time", "INT64", (-1, 1), optional=True),
 )
 
 Blobs = dict[str, tuple[Header, bytes]]
 
 
-def check_shapes(layout: Sequence[Header], specs: Sequence[Spec], lists: Collection[str]) -> None:
+def check_shapes(
+    layout: Sequence[Header], specs: Sequence[TensorSpec], lists: Collection[str]
+) -> None:
     """Of the history, and of the inputs that are `lists` of other ids."""
     check_layout(layout, specs)
     shapes = {name: shape for name, _, shape in layout}

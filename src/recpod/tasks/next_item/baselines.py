@@ -11,7 +11,7 @@ from recpod.data.events.histories import Catalogue, Histories
 from recpod.data.events.log import EventLog
 from recpod.evaluation.metrics.ranks import MISS
 from recpod.io import spool
-from recpod.keys.buckets import kernel
+from recpod.kernel_cache import kernel
 from recpod.schema import Seen
 
 LOGISTIC_ROWS = 500_000

@@ -11,11 +11,11 @@ from recpod.io.spool import parts, thin
 from recpod.keys.ids import check_no_collision, keys_of
 from recpod.keys.index import KeyIndex
 from recpod.tasks.next_item.recommender import ITEMS
-from recpod.training.warm_start.source import NEVER, Previous, last_seen, staying
+from recpod.training.warm_start.source import NEVER, SourceRun, last_seen, staying
 
 
 def trained_catalogue(
-    log: EventLog, events: np.ndarray, previous: Previous | None, retire: str | None
+    log: EventLog, events: np.ndarray, previous: SourceRun | None, retire: str | None
 ) -> tuple[Catalogue, np.ndarray | None]:
     """With each item's latest time. `events` are those that no earlier run has counted."""
     catalogue = Catalogue.of(log, events)

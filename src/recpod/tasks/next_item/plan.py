@@ -39,14 +39,14 @@ from recpod.tasks.next_item.evaluator import (
 )
 from recpod.tasks.next_item.recommender import ITEMS, Recommender
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
-from recpod.tasks.next_item.scoring.sharded import SpreadRanks
-from recpod.tasks.next_item.training_events import Training
+from recpod.tasks.next_item.scoring.sharded import ShardedScorer
+from recpod.tasks.next_item.training_events import TrainingEvents
 from recpod.tasks.objectives import NextItem
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Trained
 from recpod.training.warm_start import watermark as learned
-from recpod.training.warm_start.pretrained import Pretrained, load_pretrained
-from recpod.training.warm_start.source import LAST_SEEN, Previous
+from recpod.training.warm_start.pretrained import InitialWeights, load_pretrained
+from recpod.training.warm_start.source import LAST_SEEN, SourceRun
 
 _SAMPLED_CASES, _SAMPLED_ITEMS = 2000, 2_000_000
 """For the report. A job on several devices loads no larger catalogue on one."""
@@ -61,7 +61,7 @@ class EventTask:
         name: str,
         model: Any,
         train: TrainConfig,
-        previous: Previous | None,
+        previous: SourceRun | None,
         everything: bool,
     ) -> None:
         assert isinstance(dataset.content, EventLog)
@@ -81,7 +81,7 @@ class EventTask:
             learned.unchanged(before) if stale else learned.record_events(log, events, before)
         )
         self._carried |= {} if seen_at is None else {LAST_SEEN + ITEMS: seen_at}
-        training = Training.of(log, events, None if fresh is None else new, self._catalogue)
+        training = TrainingEvents.of(log, events, None if fresh is None else new, self._catalogue)
         repeats = count_repeats(training.items, training.starts, self._rows) / len(training.items)
         self.seen: Seen = dataset.config.seen or (
             "allow" if repeats >= defaults.REPEAT_SHARE else "exclude"
@@ -180,7 +180,7 @@ class EventTask:
             f"{len(self._catalogue.counts) - self._rows:,} that have no training event."
         )
 
-    def _plan(self, name: str, training: Training) -> None:
+    def _plan(self, name: str, training: TrainingEvents) -> None:
         log, counts = self._log, self._catalogue.counts[: self._rows]
         spans = np.diff(training.starts)
         if (new := training.new) is not None:
@@ -222,7 +222,7 @@ class EventTask:
         read = np.minimum(self._watched.histories.lengths, model.max_length).sum()
         self.train = defaults.sequence_pace(train, batches.steps_per_epoch, read / shape.targets)
 
-    def _pretrained(self) -> Pretrained:
+    def _pretrained(self) -> InitialWeights:
         keys, objective = {ITEMS: self._catalogue.index.keys[: self._rows]}, self.objective
         if not self._previous:
             widths = {self.model.width, self.model.table_width} if objective else set[int]()
@@ -250,7 +250,7 @@ class EventTask:
     def _scorer(self, trained: Trained) -> Ranks:
         counts, trained = self._catalogue.counts, self._with_attributes(trained)
         if trained.large:
-            return SpreadRanks(trained, counts, self.seen)
+            return ShardedScorer(trained, counts, self.seen)
         vectors = trained.read({ITEMS: np.arange(len(counts)) + RESERVED_ROWS})[ITEMS]
         return SequenceScorer(trained.model, vectors, counts, self.seen)
 

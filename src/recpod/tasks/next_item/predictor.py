@@ -11,8 +11,8 @@ from recpod.data.events.histories import Histories
 from recpod.errors import RecpodError, quote
 from recpod.inference.columns import texts
 from recpod.inference.limits import MAX_HISTORIES
-from recpod.inference.tensors import Preview, Result, Spec, Tensors, to_array
-from recpod.serving.backends.base import Backend, Work
+from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec, to_array
+from recpod.serving.backends.base import Backend
 from recpod.tasks.histories.tensors import (
     IDS_PER_COST,
     INPUTS,
@@ -23,7 +23,7 @@ from recpod.tasks.histories.tensors import (
     time_order,
 )
 from recpod.tasks.next_item.recommender import Recommender
-from recpod.tasks.next_item.scoring.selection import Choice
+from recpod.tasks.next_item.scoring.selection import ItemFilter
 
 MAX_K = 1000
 NO_SCORE = np.finfo(np.float32).min
@@ -36,7 +36,7 @@ _LISTS = ("allow", "block")
 class _Asked(NamedTuple):
     histories: Histories
     k: int
-    choices: list[Choice]
+    choices: list[ItemFilter]
     unknown: dict[str, int]
     """The reply's counts of ids that the model has never seen."""
 
@@ -45,11 +45,11 @@ class SequenceBackend(Backend):
     max_rows, batch_cost, computes = MAX_HISTORIES, 16, True
     inputs = (
         *INPUTS,
-        Spec("k", "INT32", (-1, 1), optional=True),
-        Spec("allow", "BYTES", (-1, -1), optional=True),
-        Spec("block", "BYTES", (-1, -1), optional=True),
+        TensorSpec("k", "INT32", (-1, 1), optional=True),
+        TensorSpec("allow", "BYTES", (-1, -1), optional=True),
+        TensorSpec("block", "BYTES", (-1, -1), optional=True),
     )
-    outputs = (Spec("items", "BYTES", (-1, -1)), Spec("scores", "FP32", (-1, -1)))
+    outputs = (TensorSpec("items", "BYTES", (-1, -1)), TensorSpec("scores", "FP32", (-1, -1)))
 
     def __init__(self, model: Recommender) -> None:
         self.model, self.manifest = model, model.bundle.manifest
@@ -60,7 +60,7 @@ class SequenceBackend(Backend):
         check_shapes(preview.layout, self.inputs, _LISTS)
         _k(preview.small("k"))
 
-    def admit(self, tensors: Tensors) -> Work:
+    def admit(self, tensors: Tensors) -> Query:
         check_shapes(tensors.layout, self.inputs, _LISTS)
         blobs, index = tensors.blobs(), self.model.catalogue.index
         k = _k(to_array(*blobs["k"]) if "k" in blobs else None)
@@ -77,14 +77,14 @@ class SequenceBackend(Backend):
             positions, present = find_lists(index, *blobs[name], batch)
             lists[name] = list(positions)
             unknown[f"unknown_{name}"] = int((present & (positions < 0)).sum())
-        choices = list(map(Choice.of, lists["allow"], lists["block"]))
+        choices = list(map(ItemFilter.of, lists["allow"], lists["block"]))
         listed = sum(len(each.allowed) for each in choices if each.allowed is not None)
         asked = _Asked(histories, k, choices, unknown)
-        return Work(
+        return Query(
             batch, batch + (listed + len(items) + 8 * batch * asked.k) // IDS_PER_COST, asked
         )
 
-    def run(self, works: Sequence[Work]) -> list[Result]:
+    def run(self, works: Sequence[Query]) -> list[Result]:
         asked: list[_Asked] = [work.content for work in works]
         if self.model.scorer.index and len({each.k for each in asked}) > 1:
             return [self.run([work])[0] for work in works]  # `k` sets how hard the index searches
@@ -108,7 +108,7 @@ class SequenceBackend(Backend):
             self._popular += len(popular)
         return results
 
-    def warm(self) -> Work:
+    def warm(self) -> Query:
         scorer = self.model.scorer
         scorer.warm()
         ids = self.model.catalogue.ids[: scorer.max_length].to_numpy(zero_copy_only=False)
@@ -131,7 +131,7 @@ class SequenceBackend(Backend):
         reply = {ITEMS: ids, SCORES: pa.list_(pa.float32())}
         return pa.schema({**asked, "allow": ids, "block": ids, **reply})
 
-    def logged(self, tensors: Tensors, work: Work, result: Result) -> dict[str, list[Any]]:
+    def logged(self, tensors: Tensors, work: Query, result: Result) -> dict[str, list[Any]]:
         arrays, rows = tensors.arrays(), work.rows
         columns: dict[str, list[Any]] = {spec.name: [None] * rows for spec in self.inputs}
         history, items = texts("history", arrays["history"]), result.outputs["items"]

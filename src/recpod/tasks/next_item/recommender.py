@@ -17,7 +17,7 @@ from recpod.keys.index import KeyIndex
 from recpod.tasks.histories.arguments import Asking, Id, Time, ids_of
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.search import ItemIndex
-from recpod.tasks.next_item.scoring.selection import Choice
+from recpod.tasks.next_item.scoring.selection import ItemFilter
 
 ITEMS = "items"
 """The name of the item table."""
@@ -72,7 +72,9 @@ class Recommender:
             for name, listed in (("allow", allow), ("block", block))
             if listed is not None
         }
-        items, scores = self.top(histories, k, [Choice.of(lists.get("allow"), lists.get("block"))])
+        items, scores = self.top(
+            histories, k, [ItemFilter.of(lists.get("allow"), lists.get("block"))]
+        )
         ids, known = ids.drop_null(), histories.lengths
         result: dict[str, Any] = {
             "history": ids.to_pylist(),

@@ -10,7 +10,7 @@ from recpod.io.spool import Spool, parts
 from recpod.schema import SECOND
 
 
-class Training(NamedTuple):
+class TrainingEvents(NamedTuple):
     """Only events of the catalogue's items, and only users who have one."""
 
     items: np.ndarray  # catalogue positions
@@ -22,7 +22,7 @@ class Training(NamedTuple):
     @staticmethod
     def of(
         log: EventLog, events: np.ndarray, new: np.ndarray | None, catalogue: Catalogue
-    ) -> "Training":
+    ) -> "TrainingEvents":
         """`events` rise, and so do the `new` ones among them."""
         places, latest = catalogue.index.find(log.item_keys), []
         items, seconds = Spool(log.scratch, np.int32), Spool(log.scratch, np.int64)
@@ -42,7 +42,7 @@ class Training(NamedTuple):
         for part in () if new is None else parts(new):
             known(part, new_lengths)
         timed = seconds.finish()
-        return Training(
+        return TrainingEvents(
             items.finish(),
             None if log.times is None else timed,
             np.append(0, lengths[lengths > 0].cumsum()),

@@ -11,7 +11,7 @@ import numpy as np
 
 from recpod.data.rows.labelled import Features
 from recpod.data.rows.transforms import LIMIT, Transforms
-from recpod.keys.buckets import inlined, kernel
+from recpod.kernel_cache import inlined, kernel
 
 
 class Packed(NamedTuple):

@@ -36,7 +36,7 @@ from recpod.training.settings import TrainConfig
 from recpod.training.step import Trained
 from recpod.training.warm_start import watermark as learned
 from recpod.training.warm_start.pretrained import load_pretrained
-from recpod.training.warm_start.source import Previous
+from recpod.training.warm_start.source import SourceRun
 
 _FITTED_ROWS = 1 << 19
 """Means, scales and bucket edges come from at most so many rows, evenly spaced."""
@@ -52,7 +52,7 @@ class RowTask:
         name: str,
         model: Any,
         train: TrainConfig,
-        previous: Previous | None,
+        previous: SourceRun | None,
         everything: bool,
     ) -> None:
         assert isinstance(dataset.content, LabelledRows) and dataset.roles.label

@@ -18,14 +18,15 @@ from recpod.inference.tensors import (
     DTYPES,
     Header,
     Preview,
+    Query,
     Result,
-    Spec,
     Tensors,
+    TensorSpec,
     check_layout,
     count_of,
     to_array,
 )
-from recpod.serving.backends.base import Backend, Work, table_counters
+from recpod.serving.backends.base import Backend, table_counters
 from recpod.store.settings import is_redis
 from recpod.tasks.rows.packed import Packed
 from recpod.tasks.rows.ranker import Ranker
@@ -51,11 +52,11 @@ class RankingBackend(Backend):
         self._plans: dict[tuple[Header, ...], tuple[int, np.ndarray | None]] = {}
         self._unknown = 0
         self.inputs = [
-            *(Spec(name, "FP32", (-1, 1)) for name in roles.numeric),
-            *(Spec(name, "BYTES", (-1, 1)) for name in roles.categorical),
-            *(Spec(name, "BYTES", (-1, -1)) for name in roles.multi_hot),
+            *(TensorSpec(name, "FP32", (-1, 1)) for name in roles.numeric),
+            *(TensorSpec(name, "BYTES", (-1, 1)) for name in roles.categorical),
+            *(TensorSpec(name, "BYTES", (-1, -1)) for name in roles.multi_hot),
         ]
-        self.outputs = [Spec("probability", "FP32", (-1, 1))]
+        self.outputs = [TensorSpec("probability", "FP32", (-1, 1))]
 
     def check(self, preview: Preview) -> None:
         rows, _ = self._plan(preview.layout)
@@ -64,7 +65,7 @@ class RankingBackend(Backend):
             check_bag(name, -(-count // rows))
         self._check_ids(rows, sum(counts.values()))
 
-    def admit_quickly(self, tensors: Tensors) -> Work | None:
+    def admit_quickly(self, tensors: Tensors) -> Query | None:
         rows, plan = self._plans.get(tensors.layout) or self._plan(tensors.layout)
         if plan is None:
             return None
@@ -74,11 +75,11 @@ class RankingBackend(Backend):
         plain, keys = cells.read_rows(data, sizes, plan, numbers, places)
         return self._work(Packed(numbers, places, keys)) if plain else None
 
-    def admit(self, tensors: Tensors) -> Work:
+    def admit(self, tensors: Tensors) -> Query:
         self._check_bags(tensors)
         return self.admit_quickly(tensors) or self.admit_plainly(tensors)
 
-    def admit_plainly(self, tensors: Tensors) -> Work:
+    def admit_plainly(self, tensors: Tensors) -> Query:
         """As `predict` reads a table."""
         (rows, _), model = self._plan(tensors.layout), self.model
         columns = {
@@ -87,7 +88,7 @@ class RankingBackend(Backend):
         features = read_features(request_frame(columns), model.roles, model.config, model.spellings)
         return self._work(Packed.of(features))
 
-    def run(self, works: Sequence[Work]) -> list[Result]:
+    def run(self, works: Sequence[Query]) -> list[Result]:
         logits, unknown = self.model.scorer.score(Packed.join([work.content for work in works]))
         values, totals = probabilities(logits)[:, None], [0, *unknown.cumsum().tolist()]
         self._unknown += totals[-1]
@@ -99,7 +100,7 @@ class RankingBackend(Backend):
             first = end
         return results
 
-    def warm(self) -> Work:
+    def warm(self) -> Query:
         one = self.admit(
             Tensors.of({spec.name: np.zeros((1, 1), np.int64) for spec in self.inputs})
         )
@@ -118,7 +119,7 @@ class RankingBackend(Backend):
         ]
         return pa.schema([*fields, (PROBABILITY, pa.float32())])
 
-    def logged(self, tensors: Tensors, work: Work, result: Result) -> dict[str, list[Any]]:
+    def logged(self, tensors: Tensors, work: Query, result: Result) -> dict[str, list[Any]]:
         roles, arrays = self.model.roles, tensors.arrays()
         columns = dict(zip(roles.numeric, work.content.numbers.T.tolist(), strict=True))
         for name in roles.categorical:
@@ -141,11 +142,11 @@ class RankingBackend(Backend):
         for table in self.model.tables.values():
             table.chain.close(removed=retired)
 
-    def _work(self, packed: Packed) -> Work:
+    def _work(self, packed: Packed) -> Query:
         """Long bags cost more than their rows say, and each id takes a vector's memory."""
         rows, ids = len(packed.numbers), len(packed.keys)
         self._check_ids(rows, ids)
-        return Work(rows, max(rows, ids // _IDS_PER_COST // max(len(self._ids), 1)), packed)
+        return Query(rows, max(rows, ids // _IDS_PER_COST // max(len(self._ids), 1)), packed)
 
     def _check_ids(self, rows: int, ids: int) -> None:
         check_extra_ids(ids - rows * len(self._ids))

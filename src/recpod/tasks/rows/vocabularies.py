@@ -7,7 +7,7 @@ from recpod.data.rows.transforms import Transforms
 from recpod.io.spool import parts, thin
 from recpod.keys.index import KeyIndex, distinct
 from recpod.tasks.rows.batches import Vocabulary
-from recpod.training.warm_start.source import LAST_SEEN, NEVER, Previous, last_seen, staying
+from recpod.training.warm_start.source import LAST_SEEN, NEVER, SourceRun, last_seen, staying
 
 
 class _Tally:
@@ -40,7 +40,7 @@ def fit_vocabularies(
     rows: LabelledRows,
     train: np.ndarray,
     min_count: int,
-    previous: Previous | None,
+    previous: SourceRun | None,
     retire: str | None,
 ) -> tuple[dict[str, Vocabulary], dict[str, np.ndarray]]:
     """Buckets, of a hash or of a number, all get a row. Ids need `min_count`, or an earlier row.

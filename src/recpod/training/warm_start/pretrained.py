@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from recpod.embedding.backend import Start
+from recpod.embedding.backend import InitialRows
 from recpod.errors import RecpodError, quote, suggest
 from recpod.schema import RESERVED_ROWS
 from recpod.store import Store, Table
@@ -19,10 +19,10 @@ _KEYS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class InitialWeights:
     """By table of the run: the rows that start from a store or a run, and a checksum."""
 
-    starts: dict[str, Start]
+    starts: dict[str, InitialRows]
     checksums: dict[str, str]
     notes: list[str]
     dense: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -39,12 +39,12 @@ def model_width(config: TrainConfig, only: str | None = None) -> int | None:
 
 def load_pretrained(
     config: TrainConfig, keys: Mapping[str, np.ndarray], widths: set[int], only: str | None = None
-) -> Pretrained:
+) -> InitialWeights:
     """`keys` are those of each table that holds ids, in the order of its rows.
 
     `only` names the table of a model that has one. An id that the store lacks starts at random.
     """
-    loaded = Pretrained({}, {}, [])
+    loaded = InitialWeights({}, {}, [])
     for name, path in _paths(config, only).items():
         if name not in keys:
             hint = suggest(name, keys) if keys else "It has none."
@@ -63,7 +63,7 @@ def load_pretrained(
             )
         rows = np.flatnonzero(found) + RESERVED_ROWS
         vectors = functools.partial(_vectors, path, keys[name][found])
-        loaded.starts[name] = Start(rows, width, config.frozen, vectors)
+        loaded.starts[name] = InitialRows(rows, width, config.frozen, vectors)
         loaded.checksums[name] = checksum
         state = "are frozen at" if config.frozen else "start from"
         loaded.notes.append(f"{len(rows):,} of {len(found):,} ids of {name} {state} {path}.")

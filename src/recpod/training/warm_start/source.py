@@ -12,7 +12,7 @@ import safetensors.numpy
 from recpod.bundle.format import METRICS, RUN, Bundle, find_bundle
 from recpod.bundle.restoring import UNDATED
 from recpod.config import Sections, seconds_of
-from recpod.embedding.backend import Start
+from recpod.embedding.backend import InitialRows
 from recpod.errors import RecpodError
 from recpod.evaluation.report.wording import TRAINED_ON
 from recpod.fs.folder import Folder, open_folder
@@ -22,7 +22,7 @@ from recpod.keys.index import KeyIndex
 from recpod.schema import MISSING, RESERVED_ROWS, SECOND, UNKNOWN
 from recpod.training.checkpoint.parts import DENSE, MANIFEST, Parts
 from recpod.training.run_folder import read_json
-from recpod.training.warm_start.pretrained import Pretrained
+from recpod.training.warm_start.pretrained import InitialWeights
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def last_seen(index: KeyIndex, keys: np.ndarray, times: np.ndarray) -> np.ndarra
     return latest[:-1]
 
 
-class Previous:
+class SourceRun:
     def __init__(self, given: str) -> None:
         path = Path(given).expanduser()
         self.name, self._files = given, open_folder(path)
@@ -110,7 +110,7 @@ class Previous:
         times = self.carried.get(LAST_SEEN + table, np.zeros(0, np.int64))
         return last_seen(index, self.keys(table)[: len(times)], times)
 
-    def starts(self, keys: Mapping[str, np.ndarray]) -> Pretrained:
+    def starts(self, keys: Mapping[str, np.ndarray]) -> InitialWeights:
         """For tables with these keys: the vectors that it serves, and the optimizers' state."""
         dense = {f"dense-{name}": own for name, own in self.bundle.dense().items()}
         seal, first, starts = self.bundle.manifest["sha256"], 0, {}
@@ -127,11 +127,11 @@ class Previous:
             )
             vectors = functools.partial(self._vectors, entry, sources)
             slots = functools.partial(self._slots, sources + first) if self._listed else None
-            starts[name] = Start(rows, entry["width"], False, vectors, slots)
+            starts[name] = InitialRows(rows, entry["width"], False, vectors, slots)
             first += RESERVED_ROWS + len(old)
             counts += len(kept), len(keys[name]) - len(kept), len(old) - len(kept)
         facts = "{:,} rows kept, {:,} added and {:,} retired.".format(*counts)
-        return Pretrained(starts, {"warm_start": seal}, [f"From {self.name}: {facts}"], dense)
+        return InitialWeights(starts, {"warm_start": seal}, [f"From {self.name}: {facts}"], dense)
 
     def _trained_rows(self, entry: dict[str, Any]) -> int:
         """Items that are known only by their attributes come last, and have no row."""

@@ -11,9 +11,9 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 
 from recpod.errors import RecpodError
-from recpod.keys.buckets import inlined, kernel
-from recpod.serving.refusal import RefusedError
-from recpod.serving.settings import MAX_VALUES
+from recpod.inference.limits import MAX_VALUES
+from recpod.inference.refusal import RefusedError
+from recpod.kernel_cache import inlined, kernel
 
 MOST_MESSAGES = 1 << 17
 NOT_PROTOBUF = "The request is not a protobuf message of this method's type."

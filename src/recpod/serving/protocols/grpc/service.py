@@ -11,13 +11,14 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from recpod.errors import RecpodError, quote
+from recpod.inference.refusal import RefusedError, explain
 from recpod.inference.tensors import (
     DATATYPES,
     MAX_RANK,
     Check,
     Header,
+    InferRequest,
     Preview,
-    Request,
     Result,
     Tensors,
     count_of,
@@ -31,7 +32,6 @@ from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, authorize
 from recpod.serving.protocols.grpc.proto_sizes import NOT_PROTOBUF, check_sizes
 from recpod.serving.protocols.http.infer import UNSUPPORTED, seconds
 from recpod.serving.protocols.proto import MESSAGES
-from recpod.serving.refusal import RefusedError, explain
 from recpod.serving.runtime.brake import GRPC_COST
 from recpod.serving.runtime.worker import STOPPING, Worker
 from recpod.serving.settings import LARGE_BODY
@@ -133,7 +133,7 @@ class Service:
         served = self._worker.find(message.model_name, message.model_version)
         left = context and context.time_remaining()
 
-        def encode(request: Request, result: Result) -> Any:
+        def encode(request: InferRequest, result: Result) -> Any:
             reply = _Response(id=request.id, **served.head)
             for name, value in result.parameters.items():
                 setattr(
@@ -301,7 +301,7 @@ def _preview(message: Any, layout: tuple[Header, ...]) -> Preview:
     return Preview(layout, small, filled)
 
 
-def _decode(message: Any, check: Check | None) -> Request:
+def _decode(message: Any, check: Check | None) -> InferRequest:
     inputs, raw = list(message.inputs), message.raw_input_contents
     layout = tuple([(t.name, t.datatype, tuple(t.shape[: MAX_RANK + 1])) for t in inputs])
     if len(raw) != len(inputs):
@@ -322,4 +322,4 @@ def _decode(message: Any, check: Check | None) -> Request:
     if not isinstance(timeout, int | None):
         raise RecpodError(f"The parameter 'timeout' is microseconds, not {quote(timeout)}.")
     outputs = {output.name: True for output in message.outputs}
-    return Request(Tensors.joined(layout, blobs), message.id, outputs, True, seconds(timeout))
+    return InferRequest(Tensors.joined(layout, blobs), message.id, outputs, True, seconds(timeout))

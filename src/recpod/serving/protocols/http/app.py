@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from recpod.errors import RecpodError, quote
-from recpod.inference.tensors import Request, Result
+from recpod.inference.refusal import RefusedError, explain
+from recpod.inference.tensors import InferRequest, Result
 from recpod.serving.control.controller import Control
 from recpod.serving.protocols import metadata, proto
 from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, authorize
@@ -21,7 +22,6 @@ from recpod.serving.protocols.http.infer import (
     decode_request,
     encode_reply,
 )
-from recpod.serving.refusal import RefusedError, explain
 from recpod.serving.runtime.brake import COST_PER_BYTE, HTTP_COST
 from recpod.serving.runtime.intake import Intake
 from recpod.serving.runtime.worker import Worker
@@ -182,7 +182,7 @@ class Application:
     async def _infer(self, call: Call) -> Reply:
         served = self._worker.find(call.name, call.version)
 
-        def encode(request: Request, result: Result) -> Reply:
+        def encode(request: InferRequest, result: Result) -> Reply:
             body, length = encode_reply(request, served.head, result)
             headers = (_BINARY, (_LENGTH, b"%d" % length)) if length else (_JSON,)
             if accepted := call.headers.get(b"accept-encoding"):

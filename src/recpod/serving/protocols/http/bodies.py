@@ -4,8 +4,8 @@ import re
 import zlib
 
 from recpod.errors import RecpodError, quote
-from recpod.serving.refusal import RefusedError
-from recpod.serving.settings import MAX_BODY
+from recpod.inference.limits import MAX_BODY
+from recpod.inference.refusal import RefusedError
 
 _MOST_COMPRESSED = 32 << 20
 """Triton's client refuses a compressed reply that expands beyond this."""

@@ -15,8 +15,8 @@ from recpod.inference.tensors import (
     DATATYPES,
     MAX_RANK,
     Check,
+    InferRequest,
     Preview,
-    Request,
     Result,
     Tensors,
     from_values,
@@ -104,7 +104,7 @@ def _decode(text: bytes, kind: type[T]) -> T:
         raise RecpodError(f"The request is not valid JSON: {error}.") from None
 
 
-def decode_request(body: bytes, header_length: bytes | None, check: Check) -> Request:
+def decode_request(body: bytes, header_length: bytes | None, check: Check) -> InferRequest:
     """`header_length` is the value of `LENGTH_HEADER`. `check` may refuse large JSON unread."""
     length = len(body)
     if header_length is not None:
@@ -120,7 +120,7 @@ def decode_request(body: bytes, header_length: bytes | None, check: Check) -> Re
     inputs, layout, sizes, total, others = (
         _read_known(text) if rest and length <= _SHORT_HEAD else _read(text, check)
     )
-    return Request(
+    return InferRequest(
         Tensors(layout, sizes, rest)
         if total == len(rest)
         else _tensors(inputs, layout, sizes, rest),
@@ -131,7 +131,7 @@ def decode_request(body: bytes, header_length: bytes | None, check: Check) -> Re
 def _read(
     text: bytes, check: Check | None = None
 ) -> tuple[list[_Input], Any, Any, int | None, tuple[Any, ...]]:
-    """The inputs, their layout, their binary sizes and any sum, and the rest of a `Request`."""
+    """The inputs, their layout, their binary sizes and any sum, and the rest of a `InferRequest`."""
     head = decode_json(text, _Head, check and functools.partial(_preview, check))
     top, outputs = _supported(head.parameters), {}
     for output in head.outputs or ():
@@ -181,7 +181,9 @@ def seconds(microseconds: int | None) -> float | None:
     return microseconds / 1e6 if microseconds else None
 
 
-def encode_reply(request: Request, head: Mapping[str, Any], result: Result) -> tuple[bytes, int]:
+def encode_reply(
+    request: InferRequest, head: Mapping[str, Any], result: Result
+) -> tuple[bytes, int]:
     """The body; and the length of its JSON if binary tensors follow that, or else 0."""
     tensors, blobs = [], []
     for name in request.outputs or result.outputs:

@@ -9,11 +9,19 @@ from msgspec import Meta
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.json_outline import Outline
-from recpod.inference.limits import MAX_LENGTH, MAX_LISTED, check_bag, check_extra_ids, check_rows
+from recpod.inference.limits import (
+    MAX_BODY,
+    MAX_LENGTH,
+    MAX_LISTED,
+    MAX_VALUES,
+    check_bag,
+    check_extra_ids,
+    check_rows,
+)
 from recpod.inference.tensors import (
     MAX_ELEMENTS,
     Header,
-    Request,
+    InferRequest,
     Result,
     Tensors,
     from_values,
@@ -22,7 +30,6 @@ from recpod.inference.tensors import (
 from recpod.serving.control.decisions import MOST_WITHDRAWN
 from recpod.serving.protocols.http.infer import decode_json
 from recpod.serving.runtime.served import Served
-from recpod.serving.settings import MAX_BODY, MAX_VALUES
 
 Id = str | int
 Cell = str | int | float | bool | list[Id] | None
@@ -129,17 +136,17 @@ def check_route(served: Served, route: str) -> None:
         raise RecpodError(f"{served.name} is another kind of model. Use {instead}.")
 
 
-def decode_recommend(served: Served, body: bytes) -> Request:
+def decode_recommend(served: Served, body: bytes) -> InferRequest:
     asked = decode_json(body, RecommendRequest, _check_lists)
     values = _of_history(asked, "allow", "block") | {("k", "INT32", (1, 1)): [asked.k]}
-    return Request(_tensors(values), asked.id, timeout=asked.timeout)
+    return InferRequest(_tensors(values), asked.id, timeout=asked.timeout)
 
 
-def decode_candidates(served: Served, body: bytes) -> Request:
+def decode_candidates(served: Served, body: bytes) -> InferRequest:
     asked = decode_json(body, CandidatesRequest, _check_lists)
     values = _of_history(asked, "candidates")
     values["actions", "INT32", (1, len(asked.actions))] = asked.actions
-    return Request(_tensors(values), asked.id, timeout=asked.timeout)
+    return InferRequest(_tensors(values), asked.id, timeout=asked.timeout)
 
 
 def decode_items(body: bytes) -> list[str]:
@@ -170,7 +177,7 @@ def _of_history(asked: Any, *lists: str) -> dict[Header, list[Any]]:
     return values
 
 
-def encode_recommend(served: Served, request: Request, result: Result) -> bytes:
+def encode_recommend(served: Served, request: InferRequest, result: Result) -> bytes:
     ids, scores = (result.outputs[name][0].tolist() for name in ("items", "scores"))
     items = [Item(id_, score) for id_, score in zip(ids, scores, strict=True) if id_]
     facts = int(result.parameters["unknown_ids"]), bool(result.parameters["popular_rows"])
@@ -180,14 +187,14 @@ def encode_recommend(served: Served, request: Request, result: Result) -> bytes:
     )
 
 
-def encode_candidates(served: Served, request: Request, result: Result) -> bytes:
+def encode_candidates(served: Served, request: InferRequest, result: Result) -> bytes:
     found, unknown = result.outputs["probabilities"][0], int(result.parameters["unknown_ids"])
     ranked = found.tolist(), np.argsort(-found[:, 0], kind="stable").tolist()
     reply = CandidatesReply(served.name, served.version, *ranked, unknown, request.id)
     return msgspec.json.encode(reply)
 
 
-def decode_rank(served: Served, body: bytes) -> Request:
+def decode_rank(served: Served, body: bytes) -> InferRequest:
     def check(members: list[Outline]) -> None:
         for member in members:
             if member.name == "rows":
@@ -218,7 +225,7 @@ def decode_rank(served: Served, body: bytes) -> Request:
             values[name, "FP64", (rows, 1)] = [+c if type(c) is bool else c for c in columns[name]]
         else:
             values[name, "BYTES", (rows, 1)] = list(map(_text, columns[name]))
-    return Request(_tensors(values, bags), asked.id, timeout=asked.timeout)
+    return InferRequest(_tensors(values, bags), asked.id, timeout=asked.timeout)
 
 
 def _cells(asked: RankRequest, name: str) -> list[Any]:
@@ -249,7 +256,7 @@ def _bags(cells: dict[str, list[Any]], rows: int) -> dict[str, tuple[Header, byt
     return tensors
 
 
-def encode_rank(served: Served, request: Request, result: Result) -> bytes:
+def encode_rank(served: Served, request: InferRequest, result: Result) -> bytes:
     found = result.outputs["probability"].ravel()
     order, unknown = np.argsort(-found, kind="stable"), int(result.parameters["unknown_ids"])
     reply = RankReply(

@@ -13,10 +13,10 @@ from recpod.data.events.packing import Packing, make_layout
 from recpod.data.events.repeats import candidate_repeats
 from recpod.evaluation.metrics.ranks import MISS
 from recpod.inference.programs import Program, blocks, check_finite, sizes_up_to
-from recpod.models.base import Items, SequenceModel
+from recpod.models.base import ItemVectors, SequenceModel
 from recpod.schema import Layout, Repeats, Seen
 from recpod.tasks.next_item.scoring.search import ItemIndex
-from recpod.tasks.next_item.scoring.selection import NO_ITEMS, Choice, best_of
+from recpod.tasks.next_item.scoring.selection import NO_ITEMS, ItemFilter, best_of
 
 _BLOCK_EVENTS = 6400
 _BLOCK_SCORES = 1 << 20
@@ -57,7 +57,7 @@ class SequenceScorer:
         self,
         histories: Histories,
         k: int,
-        choices: Sequence[Choice] | None = None,
+        choices: Sequence[ItemFilter] | None = None,
         withdrawn: np.ndarray | None = None,
     ) -> Top:
         """The best items and their scores, `[histories, min(k, items)]`, the more popular first
@@ -65,7 +65,7 @@ class SequenceScorer:
 
         `choices` has one for each history, and `withdrawn` is a mask over the catalogue.
         """
-        k, choices = min(k, len(self._counts)), choices or [Choice()] * len(histories)
+        k, choices = min(k, len(self._counts)), choices or [ItemFilter()] * len(histories)
         items, best = (np.empty((len(histories), k), kind) for kind in (np.int32, np.float32))
         listed = np.array([bool(self.index) or each.allowed is not None for each in choices], bool)
         for first, some, states in self._parts(histories):
@@ -147,10 +147,10 @@ class SequenceScorer:
         for size in (1,) if self.index else self._score_sizes:
             self.top(alike(size, 1), 1)
         for size in _PIECES:
-            self.top(alike(size, 1), 1, [Choice(np.zeros(1, np.int32))] * size)
+            self.top(alike(size, 1), 1, [ItemFilter(np.zeros(1, np.int32))] * size)
 
     @functools.cached_property
-    def _catalogue(self) -> tuple[Items, jax.Array, np.ndarray]:
+    def _catalogue(self) -> tuple[ItemVectors, jax.Array, np.ndarray]:
         """A copy for this process, which a model with an index never makes to serve."""
         items = Program(_encode_catalogue, self.model, form=len(self._counts))(self.vectors[:])
         return items, jax.device_put(self._counts), np.arange(len(self._counts), dtype=np.int32)
@@ -172,7 +172,12 @@ class SequenceScorer:
             )
 
     def _top_of_all(
-        self, histories: Histories, states: np.ndarray, k: int, choices: list[Choice], barred: Any
+        self,
+        histories: Histories,
+        states: np.ndarray,
+        k: int,
+        choices: list[ItemFilter],
+        barred: Any,
     ) -> Top:
         found = []
         for part, scores in self._scores(histories, states):
@@ -185,7 +190,12 @@ class SequenceScorer:
         return np.concatenate(items), np.concatenate(best)
 
     def _top_of_lists(
-        self, histories: Histories, states: np.ndarray, k: int, choices: list[Choice], barred: Any
+        self,
+        histories: Histories,
+        states: np.ndarray,
+        k: int,
+        choices: list[ItemFilter],
+        barred: Any,
     ) -> Top:
         histories = histories.indexed()  # each piece of a list asks about the whole history
         lists = [
@@ -217,7 +227,7 @@ class SequenceScorer:
         return items, best
 
     def _shortlist(
-        self, had: np.ndarray, state: np.ndarray, k: int, choice: Choice, barred: Any
+        self, had: np.ndarray, state: np.ndarray, k: int, choice: ItemFilter, barred: Any
     ) -> np.ndarray:
         """Sorted. The index knows nothing of repeats, so the history's own items join it."""
 
@@ -245,7 +255,7 @@ def _checked(part: slice, scores: jax.Array, finite: jax.Array) -> np.ndarray:
     return np.asarray(scores)[: part.stop - part.start]
 
 
-def _encode_catalogue(model: SequenceModel, vectors: jax.Array) -> Items:
+def _encode_catalogue(model: SequenceModel, vectors: jax.Array) -> ItemVectors:
     return model.encode_items(vectors)._replace(as_event=None)
 
 
@@ -257,7 +267,7 @@ def score_items(
     model: SequenceModel,
     seen: Seen,
     states: jax.Array,
-    candidates: Items,
+    candidates: ItemVectors,
     repeats: Repeats,
     counts: jax.Array,
     empty: jax.Array,

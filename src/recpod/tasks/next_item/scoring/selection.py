@@ -4,21 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recpod.keys.buckets import frozen, kernel
+from recpod.kernel_cache import frozen, kernel
 
 NO_ITEMS = np.zeros(0, np.int32)
 
 
-class Choice(NamedTuple):
+class ItemFilter(NamedTuple):
     """One history's lists, as catalogue positions. `allowed` is None for all items."""
 
     allowed: np.ndarray | None = None
     blocked: np.ndarray = NO_ITEMS
 
     @staticmethod
-    def of(allowed: np.ndarray | None, blocked: np.ndarray | None) -> "Choice":
+    def of(allowed: np.ndarray | None, blocked: np.ndarray | None) -> "ItemFilter":
         """From lists that may have repeats, and -1 for an unknown item."""
-        return Choice(
+        return ItemFilter(
             None if allowed is None else np.unique(allowed[allowed >= 0]),
             NO_ITEMS if blocked is None else blocked[blocked >= 0],
         )

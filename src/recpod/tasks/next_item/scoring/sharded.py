@@ -31,7 +31,7 @@ class _Fetched:
         return self.vectors[self.items.searchsorted(at).clip(max=len(self.items) - 1)]
 
 
-class SpreadRanks:
+class ShardedScorer:
     """`SequenceScorer.ranks`. Each host encodes a share of the histories, and then counts, for all
     of them, the items of its own part of the catalogue that score as high as the target."""
 
