@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import recpod
 from recpod import RecpodError
-from recpod.fs import locks, objects
+from recpod.fs import object_locks, objects
 from recpod.fs.folder import Folder, ObjectFolder, open_folder
 from recpod.fs.mirror import mirror
 from samples import cli, cycle_log
@@ -117,10 +117,10 @@ def test_writers_take_turns(place):
 def test_the_lock_of_a_dead_process_holds_until_its_lease_ends(prefix, monkeypatch):
     (prefix / ".locks" / ("0" * 24)).write_bytes(b"")
     with monkeypatch.context() as patch:
-        patch.setattr(locks, "WAIT_SECONDS", 0.3)
-        with pytest.raises(RecpodError, match="have held"), locks.locked_prefix(prefix):
+        patch.setattr(object_locks, "WAIT_SECONDS", 0.3)
+        with pytest.raises(RecpodError, match="have held"), object_locks.locked_prefix(prefix):
             pass
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 0)
-    with locks.locked_prefix(prefix):
+    monkeypatch.setattr(object_locks, "LEASE_SECONDS", 0)
+    with object_locks.locked_prefix(prefix):
         assert len(prefix.files()) == 1
     assert not prefix.files()

@@ -6,16 +6,16 @@ The locks are on files that are open for writing, so that they also hold between
 """
 
 import contextlib
-import fcntl
+import math
 import os
 import re
-import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from recpod.errors import WriteError
 from recpod.fs.atomic import remove
+from recpod.fs.locks import BusyError, locked_file, try_lock
 from recpod.fs.mirror import cache_folder
 
 _WAIT_SECONDS = 3600
@@ -38,6 +38,8 @@ class CachedFolder:
             except BaseException:
                 self.release()
                 raise
+        except BusyError as error:
+            raise WriteError(str(error)) from None
         except OSError as error:
             raise WriteError(
                 f"Cannot write a copy of the model to {root}: {error.strerror}. Set "
@@ -62,14 +64,15 @@ def _hold(entry: Path) -> int:
     with _locked(entry.parent / _ROOT_LOCK, _WAIT_SECONDS):
         _sweep(entry.parent)
         entry.mkdir(exist_ok=True)
-        descriptor = _open_lock(entry / _HOLDERS)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        descriptor = os.open(entry / _HOLDERS, os.O_RDWR | os.O_CREAT, 0o600)
+        try_lock(descriptor, math.inf, shared=True)  # only a sweep excludes it, and none is running
     return descriptor
 
 
 def _release(root: Path, descriptor: int) -> None:
     os.close(descriptor)
-    with contextlib.suppress(OSError), _locked(root / _ROOT_LOCK, 0):  # or it is swept later
+    # If another process has the root, the entry is swept later.
+    with contextlib.suppress(BusyError, OSError), _locked(root / _ROOT_LOCK, 0):
         _sweep(root)
 
 
@@ -77,29 +80,11 @@ def _sweep(root: Path) -> None:
     """Delete the entries that no process holds."""
     for entry in root.iterdir():
         if re.fullmatch("[0-9a-f]{64}", entry.name):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(BusyError, OSError):
                 with _locked(entry / _HOLDERS, 0):
                     pass  # none can come meanwhile, since this process has the root's lock
                 remove(entry)
 
 
-def _open_lock(file: Path) -> int:
-    return os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
-
-
-@contextlib.contextmanager
-def _locked(path: Path, seconds: float) -> Iterator[None]:
-    """Raises BlockingIOError if another process still has the lock after `seconds`."""
-    descriptor, until = _open_lock(path), time.monotonic() + seconds
-    try:
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() >= until:
-                    raise
-                time.sleep(0.01)
-        yield
-    finally:
-        os.close(descriptor)
+def _locked(file: Path, seconds: float) -> contextlib.AbstractContextManager[None]:
+    return locked_file(file, seconds, mode=0o600)

@@ -1,7 +1,6 @@
 """A model repository, laid out as Triton's is: `REPOSITORY/NAME/VERSION` holds a version."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from recpod.errors import RecpodError, WriteError, quote
 from recpod.fs.atomic import json_bytes, sync, sync_all
 from recpod.fs.drafts import held_draft
 from recpod.fs.folder import Folder, ObjectFolder, open_folder
+from recpod.fs.locks import try_lock
 from recpod.fs.versions import NUMBER, upload_version
 
 CONFIG, STATE, STATE_FORMAT = "config.pbtxt", "serving.json", 1
@@ -74,13 +74,10 @@ def add_version(model: Folder, write: Callable[[Path], None], admit: Callable[[P
 def hold(version: Path) -> int:
     """Mark a version as in use, until the descriptor is closed or the process ends."""
     descriptor = os.open(version, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise RecpodError(f"{version} is being pruned.") from None
-    except OSError:  # a file system without locks, where `unused` fails too
-        pass
+    with contextlib.suppress(OSError):  # a file system without locks, where `unused` fails too
+        if not try_lock(descriptor, shared=True):
+            os.close(descriptor)
+            raise RecpodError(f"{version} is being pruned.")
     return descriptor
 
 
@@ -89,12 +86,7 @@ def unused(version: Path) -> Iterator[bool]:
     """Gives False if a server holds it. Otherwise none can start to until the block ends."""
     descriptor = os.open(version, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield False
-        else:
-            yield True
+        yield try_lock(descriptor)
     finally:
         os.close(descriptor)
 

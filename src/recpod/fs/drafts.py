@@ -1,13 +1,13 @@
 """Folders for work that takes long. What a killed process leaves of one is swept by the next."""
 
 import contextlib
-import fcntl
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from recpod.fs.atomic import DRAFTS, draft_in, remove
+from recpod.fs.locks import try_lock
 
 ABANDONED_SECONDS = 24 * 3600
 """Where no lock shows that its writer lives, unfinished work is kept this long after a change."""
@@ -27,8 +27,8 @@ def held_draft(parent: Path) -> Iterator[Path]:
         draft.mkdir(parents=True)
         lock = held.enter_context((draft / "unlocked").open("wb"))
         with contextlib.suppress(OSError):  # without locks, the draft's age decides
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            (draft / "unlocked").rename(draft / _LOCK)
+            if try_lock(lock.fileno()):
+                (draft / "unlocked").rename(draft / _LOCK)
         held.callback(remove, draft / "work")  # first, so that a kill never leaves it lockless
         yield draft / "work"
 
@@ -36,7 +36,7 @@ def held_draft(parent: Path) -> Iterator[Path]:
 def sweep_drafts(parent: Path) -> None:
     """Delete the drafts whose writers have ended."""
     for draft in parent.glob(DRAFTS):
-        with contextlib.suppress(OSError):  # its writer holds it, or has just finished
+        with contextlib.suppress(OSError):  # its writer has just finished
             if not draft.is_symlink() and _is_abandoned(draft):
                 remove(draft / "work")
                 remove(draft)
@@ -47,5 +47,4 @@ def _is_abandoned(draft: Path) -> bool:
         changed = max(os.lstat(path).st_mtime for path in (draft, *draft.rglob("*")))
         return time.time() - changed > ABANDONED_SECONDS
     with (draft / _LOCK).open("r+b") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    return True
+        return try_lock(lock.fileno())

@@ -12,7 +12,8 @@ from pathlib import Path
 from recpod.errors import RecpodError
 from recpod.fs.atomic import publishing
 from recpod.fs.drafts import held_draft
-from recpod.fs.locks import locked_folder, locked_prefix
+from recpod.fs.locks import locked_folder
+from recpod.fs.object_locks import WAIT_SECONDS, locked_prefix
 from recpod.fs.objects import Url
 
 MANIFEST, DENSE = "manifest.json", "dense.safetensors"
@@ -77,7 +78,7 @@ class Folder:
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """For reading a small file and writing it again, with no other writer in between."""
         self._path.mkdir(exist_ok=True)
-        return locked_folder(self._path)
+        return locked_folder(self._path, WAIT_SECONDS)
 
 
 class ObjectFolder(Folder):

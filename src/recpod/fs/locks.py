@@ -1,67 +1,86 @@
-"""Short turns at changing a folder, on a disk and on object storage.
-
-Arrow cannot write an object only if it is absent. But S3 and GCS list every object whose write has
-ended. So of two processes that each write a marker and then list, at least one sees the other's.
-"""
+"""Locks on files and folders, between threads and processes. They end when their holder dies."""
 
 import contextlib
 import fcntl
 import os
-import random
-import re
-import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from recpod.errors import RecpodError
-from recpod.fs.objects import Url
 
-WAIT_SECONDS = 90
-LEASE_SECONDS = 60
-"""A marker that is older than this, by the storage's clock, was left by a process that died."""
-_MARKERS, _TOKEN = ".locks", re.compile("[0-9a-f]{24}")
+
+class BusyError(RecpodError):
+    """A lock was not free by its deadline."""
+
+
+def try_lock(descriptor: int, seconds: float = 0, *, shared: bool = False) -> bool:
+    """Whether the lock was had within `seconds`. It lasts until the descriptor is closed.
+
+    Raises OSError on a file system without locks.
+    """
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    deadline = time.monotonic() + seconds
+    pause = 1e-4
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        pause = min(2 * pause, 0.01)
+        time.sleep(pause)
 
 
 @contextlib.contextmanager
-def locked_folder(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        for _ in attempts(folder):
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
+def locked_folder(
+    folder: Path, seconds: float = 0, *, busy: str = "", required: bool = True
+) -> Iterator[None]:
+    """Hold a folder alone, or raise BusyError with the message `busy` after `seconds`.
+
+    NFS and Lustre may have no locks on folders. There the block runs only if it is not `required`.
+    """
+    with _opened(folder, os.O_RDONLY) as descriptor:
+        try:
+            if not try_lock(descriptor, seconds):
+                raise _busy_error(folder, seconds, busy)
+        except OSError:
+            if required:
+                raise
         yield
+
+
+@contextlib.contextmanager
+def locked_file(
+    file: Path, seconds: float = 0, *, busy: str = "", mode: int = 0o666
+) -> Iterator[None]:
+    """As `locked_folder`, for a file that is made if need be, and that its holder may delete.
+
+    The file is open for writing, because NFS shares no other lock between hosts.
+    """
+    deadline = time.monotonic() + seconds
+    while True:
+        with _opened(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode) as descriptor:
+            is_locked = try_lock(descriptor, deadline - time.monotonic())
+            if is_locked and os.fstat(descriptor).st_nlink:  # or its last holder deleted it
+                yield
+                return
+        if time.monotonic() >= deadline:
+            raise _busy_error(file, seconds, busy)
+
+
+@contextlib.contextmanager
+def _opened(path: Path, flags: int, mode: int = 0o666) -> Iterator[int]:
+    descriptor = os.open(path, flags, mode)
+    try:
+        yield descriptor
     finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would otherwise keep the lock
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def locked_prefix(prefix: Url) -> Iterator[None]:
-    markers = prefix / _MARKERS
-    for _ in attempts(prefix):
-        token = secrets.token_hex(12)
-        try:
-            (markers / token).write_bytes(b"")
-            written = {name: each.mtime_ns for name, each in markers.files().items()}
-            if token not in written:
-                continue
-            rivals = set(filter(_TOKEN.fullmatch, written)) - {token}
-            dead = {name for name in rivals if written[token] - written[name] > LEASE_SECONDS * 1e9}
-            markers.remove_files(dead)
-            if rivals == dead:
-                yield
-                return
-        finally:
-            with contextlib.suppress(RecpodError):  # it expires
-                markers.remove_files([token])
-
-
-def attempts(wanted: Path | Url) -> Iterator[None]:
-    """Pauses between turns of a loop, at random so that rivals part, and raises at the deadline."""
-    deadline, longest_pause = time.monotonic() + WAIT_SECONDS, 0.02
-    while time.monotonic() < deadline:
-        yield
-        time.sleep(random.SystemRandom().uniform(0, longest_pause))
-        longest_pause = min(2 * longest_pause, 2)
-    raise RecpodError(f"Other processes have held {wanted} for {WAIT_SECONDS} seconds. Try again.")
+def _busy_error(path: Path, seconds: float, message: str) -> BusyError:
+    return BusyError(
+        message or f"Another process has held {path} for {seconds:g} seconds. Try again."
+    )

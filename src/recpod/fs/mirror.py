@@ -1,8 +1,8 @@
 """A run, a bundle or a repository on object storage, copied to this disk to be mapped."""
 
 import contextlib
-import fcntl
 import hashlib
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 from recpod.errors import RecpodError
 from recpod.fs.atomic import publishing, remove
 from recpod.fs.folder import DENSE, MANIFEST
+from recpod.fs.locks import locked_file
 from recpod.fs.objects import Stamp, Url
 
 _Files = dict[str, Stamp]
@@ -38,8 +39,7 @@ def mirror(url: Url) -> Path:
         raise RecpodError(f"{url} does not exist. Give what `train --out` or `export --to` wrote.")
     try:
         (home / url.name).mkdir(parents=True, exist_ok=True)
-        with (home / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # whoever holds it has a deadline on every request
+        with locked_file(home / ".lock", math.inf):  # its holder has a deadline on every request
             # A listing from before the wait would undo what the last holder fetched.
             _update(url, _wanted_files(url), home / url.name)
     except OSError as error:

@@ -1,8 +1,9 @@
 """Adding and deleting a model's numbered versions on object storage, where nothing can be renamed.
 
 A process first writes a claim into the version's folder, and deletes it last. An export goes on
-only if it then finds its claim alone there, so two exports never share a number (see `locks.py`).
-A claim lists the version's files, so that they can be swept if its process dies.
+only if it then finds its claim alone there, so two exports never share a number (see
+`object_locks.py`). A claim lists the version's files, so that they can be swept if its process
+dies.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from pathlib import Path
 from recpod.errors import RecpodError
 from recpod.fs.drafts import ABANDONED_SECONDS
 from recpod.fs.folder import files_in, upload_order
-from recpod.fs.locks import attempts
+from recpod.fs.object_locks import attempts
 from recpod.fs.objects import Stamp, Url
 
 NUMBER = re.compile("[1-9][0-9]{0,17}")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from recpod.errors import RecpodError
+from recpod.fs.locks import BusyError
 from recpod.kernel_cache import frozen
 from recpod.keys.index import distinct
 from recpod.store.changes import NO_KEYS
@@ -21,7 +22,7 @@ from recpod.store.kernels import lookup as kernels
 from recpod.store.ledgers.base import WRITER_PATIENCE, Closed, Ledger, MovedError, RemovedError
 from recpod.store.ledgers.layered import Direct
 from recpod.store.ledgers.rows import NO_INDEX, NO_ROWS
-from recpod.store.locks import BusyError, Gate, Mutex
+from recpod.store.locks import Gate, Mutex
 from recpod.store.settings import Tiers, is_redis
 from recpod.store.spec import DTYPES
 from recpod.store.tiers.arrangement import arrange

@@ -1,23 +1,17 @@
-"""Locks with deadlines. Those within a process start afresh in a forked child."""
+"""Locks between threads, with deadlines. They start afresh in a forked child."""
 
 import contextlib
-import fcntl
 import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from threading import get_ident
 
-from recpod.errors import RecpodError
+from recpod.fs.locks import BusyError
 
 PATIENCE = 60.0
 """Seconds to wait for something that is normally held for milliseconds."""
-
-
-class BusyError(RecpodError):
-    """A lock was not free by its deadline."""
 
 
 class Mutex:
@@ -74,33 +68,6 @@ class Gate(Mutex):
                 yield
             finally:
                 self._closed = False
-
-
-@contextlib.contextmanager
-def flocked(path: Path, seconds: float, name: str, mode: int = 0o666) -> Iterator[None]:
-    """Hold a file, made if need be, against all other threads and processes."""
-    deadline, pause = time.monotonic() + seconds, 1e-4
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode)
-        try:
-            # Its last holder may have deleted it.
-            if try_lock(descriptor) and os.fstat(descriptor).st_nlink:
-                yield
-                return
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would otherwise keep it
-            os.close(descriptor)
-        if time.monotonic() >= deadline:
-            raise BusyError(f"Another writer has held {name} for {seconds:g} seconds. Try again.")
-        time.sleep(pause := min(2 * pause, 0.01))
-
-
-def try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _reset_all() -> None:

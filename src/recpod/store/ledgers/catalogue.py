@@ -8,11 +8,11 @@ from typing import Any
 
 from recpod.errors import RecpodError
 from recpod.fs.atomic import DRAFTS, draft_in, publishing, remove
+from recpod.fs.locks import locked_file
 from recpod.store.ledgers import rocks
 from recpod.store.ledgers.base import WRITER_PATIENCE
 from recpod.store.ledgers.disk import database_of
 from recpod.store.ledgers.folder import HEAD, LOCK, TABLE, Generation, TableFolder, check_removable
-from recpod.store.locks import flocked
 from recpod.store.spec import TableSpec, split_name
 
 
@@ -68,7 +68,7 @@ class TableDirectory:
             if not self.has(name):
                 return
             self.check_removable(name)
-            with flocked(path / LOCK, WRITER_PATIENCE, name):
+            with locked_file(path / LOCK, WRITER_PATIENCE):
                 if only_if and not only_if(TableFolder(path)):
                     return
                 folder, adopted = None, True
@@ -90,7 +90,7 @@ class TableDirectory:
         lock = self.root / f".{model.name}.lock"
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            with flocked(lock, WRITER_PATIENCE, f"the model {model.name}"):
+            with locked_file(lock, WRITER_PATIENCE):
                 try:
                     for draft in model.glob(DRAFTS):
                         remove(draft)

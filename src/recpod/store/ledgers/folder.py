@@ -18,11 +18,11 @@ import xxhash
 
 from recpod.errors import RecpodError, quote
 from recpod.fs.atomic import DRAFTS, draft_in, publishing, remove
+from recpod.fs.locks import locked_file
 from recpod.store.changes import Mark
 from recpod.store.ledgers.base import RemovedError
 from recpod.store.ledgers.files import INDEX, KEYS, VECTORS, write_files
 from recpod.store.ledgers.log import Log
-from recpod.store.locks import flocked
 from recpod.store.spec import TableSpec
 from recpod.store.tools.sources import RowSource
 
@@ -162,7 +162,8 @@ class TableFolder:
                         raise
 
     def writing(self, seconds: float) -> AbstractContextManager[None]:
-        return flocked(self.path / LOCK, seconds, self.spec.name)
+        busy = f"Another writer has held {self.spec.name} for {seconds:g} seconds. Try again."
+        return locked_file(self.path / LOCK, seconds, busy=busy)
 
     def commit(self, number: int, version: int) -> None:
         """The moment at which a change happens. Only the writer calls this and what follows."""

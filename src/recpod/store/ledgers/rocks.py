@@ -17,9 +17,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from recpod.errors import RecpodError, import_extra
+from recpod.fs.locks import BusyError
 from recpod.store.changes import Chunk, Mark, chunk_rows
 from recpod.store.ledgers.rows import Rows
-from recpod.store.locks import PATIENCE, BusyError
+from recpod.store.locks import PATIENCE
 from recpod.store.spec import TableSpec, as_bytes, from_bytes
 
 BLOCK_CACHE_BYTES = 1 << 26

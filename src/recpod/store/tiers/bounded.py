@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from recpod.fs.locks import BusyError
 from recpod.store.changes import Mark
 from recpod.store.kernels.slots import BUSY, STAMP, VERSION
 from recpod.store.ledgers.base import Ledger
-from recpod.store.locks import BusyError, Mutex
+from recpod.store.locks import Mutex
 from recpod.store.tiers.base import STALE, Keeping, Tier
 from recpod.store.tiers.segment import Segment
 from recpod.store.tiers.slots import Slots

@@ -1,7 +1,7 @@
 """Memory that the processes of one user share. The last of them to leave deletes it."""
 
 import contextlib
-import fcntl
+import math
 import mmap
 import os
 import tempfile
@@ -13,8 +13,9 @@ import numpy as np
 import xxhash
 
 from recpod.errors import RecpodError
+from recpod.fs.locks import BusyError, locked_file, try_lock
 from recpod.store.kernels.slots import CAPACITY
-from recpod.store.locks import PATIENCE, BusyError, flocked, try_lock
+from recpod.store.locks import PATIENCE
 from recpod.store.tiers import memory
 from recpod.store.tiers.slots import Slots, bytes_for
 
@@ -53,7 +54,7 @@ class Segment:
                     f"Cannot take {size:,} bytes in {folder}: {error.strerror}. Give ram_size a "
                     "smaller value, or the container more (docker run --shm-size)."
                 ) from None
-            fcntl.flock(descriptor, fcntl.LOCK_SH)  # which says that it is in use
+            try_lock(descriptor, math.inf, shared=True)  # which says that it is in use
             with self._path.open("r+b") as file:  # a mapping keeps its descriptor's lock alive
                 block = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
             capacity = capacity if first else int(block.view(np.int64)[CAPACITY])
@@ -64,7 +65,7 @@ class Segment:
 
 
 def _held(path: Path, seconds: float) -> AbstractContextManager[None]:
-    return flocked(path.with_suffix(".lock"), seconds, "the shared memory", 0o600)
+    return locked_file(path.with_suffix(".lock"), seconds, mode=0o600)
 
 
 def _leave(path: Path, descriptor: int, process: int) -> None:
