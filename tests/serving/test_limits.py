@@ -17,10 +17,10 @@ from recpod.inference import cells
 from recpod.inference.json_outline import outline_of, stub_of
 from recpod.inference.limits import MAX_VALUES
 from recpod.inference.tensors import join_texts
+from recpod.serving.proto.messages import MESSAGES
 from recpod.serving.protocols.grpc import proto_sizes
 from recpod.serving.protocols.grpc import service as rpc
 from recpod.serving.protocols.http import infer as protocol
-from recpod.serving.protocols.proto import MESSAGES
 from recpod.serving.settings import LARGE_BODY
 from samples import shop_rows
 

@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 import recpod
 from clients import connect, history, infer, inputs_of, metric, row_tensors, texts
-from recpod.serving.protocols.proto import MESSAGES
+from recpod.serving.proto.messages import MESSAGES
 from samples import histories_of, shop_log, shop_rows
 
 WAYS = pytest.mark.parametrize(

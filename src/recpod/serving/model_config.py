@@ -11,7 +11,7 @@ from recpod.config import saved_text
 from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.tensors import TensorSpec
 from recpod.serving.backends.base import Backend
-from recpod.serving.protocols.proto import MESSAGES
+from recpod.serving.proto.messages import MESSAGES
 
 ModelConfig = MESSAGES["ModelConfig"]
 _DATA_TYPES = MESSAGES["Input"].DESCRIPTOR.fields_by_name["data_type"].enum_type

@@ -10,9 +10,9 @@ from pathlib import Path
 from recpod.errors import RecpodError
 from recpod.serving.control.controller import Control
 from recpod.serving.control.source import ModelSource
+from recpod.serving.processes.child import Child
 from recpod.serving.protocols.listeners import Listeners, with_free_ports
 from recpod.serving.runtime import tuning
-from recpod.serving.runtime.processes import Child
 from recpod.serving.runtime.worker import Worker
 from recpod.serving.settings import LOAD_SECONDS, Settings
 

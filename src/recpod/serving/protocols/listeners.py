@@ -14,11 +14,11 @@ from recpod.errors import RecpodError
 from recpod.inference.json_outline import outline_of
 from recpod.inference.limits import MAX_BODY
 from recpod.serving.control.controller import Control
+from recpod.serving.proto.messages import MESSAGES
 from recpod.serving.protocols.grpc.proto_sizes import check_sizes
 from recpod.serving.protocols.grpc.service import Service
 from recpod.serving.protocols.http import connections
 from recpod.serving.protocols.http.app import Application
-from recpod.serving.protocols.proto import MESSAGES
 from recpod.serving.runtime.worker import STOPPING, Worker
 from recpod.serving.settings import DRAIN_SECONDS, Settings
 

@@ -27,11 +27,11 @@ from recpod.inference.tensors import (
     to_bytes,
 )
 from recpod.serving.control.controller import Control
+from recpod.serving.proto.messages import MESSAGES
 from recpod.serving.protocols import metadata
 from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, authorize
 from recpod.serving.protocols.grpc.proto_sizes import NOT_PROTOBUF, check_sizes
 from recpod.serving.protocols.http.infer import UNSUPPORTED, seconds
-from recpod.serving.protocols.proto import MESSAGES
 from recpod.serving.runtime.brake import GRPC_COST
 from recpod.serving.runtime.worker import STOPPING, Worker
 from recpod.serving.settings import LARGE_BODY

@@ -13,7 +13,8 @@ from recpod.errors import RecpodError, quote
 from recpod.inference.refusal import RefusedError, explain
 from recpod.inference.tensors import InferRequest, Result
 from recpod.serving.control.controller import Control
-from recpod.serving.protocols import metadata, proto
+from recpod.serving.proto import messages as proto
+from recpod.serving.protocols import metadata
 from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, authorize
 from recpod.serving.protocols.http import bodies, openapi, plain
 from recpod.serving.protocols.http.infer import (

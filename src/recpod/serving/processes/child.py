@@ -14,9 +14,9 @@ from typing import Any
 from recpod.errors import RecpodError
 from recpod.messages import speaking
 from recpod.serving.control.controller import Control
+from recpod.serving.processes.channel import Channel
 from recpod.serving.protocols.listeners import Listeners
 from recpod.serving.runtime import tuning
-from recpod.serving.runtime.channel import Channel
 from recpod.serving.runtime.worker import Worker
 from recpod.serving.settings import DRAIN_SECONDS, LOAD_SECONDS, Settings
 

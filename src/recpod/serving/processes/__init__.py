@@ -1,0 +1,1 @@
+"""The workers beyond the first, and the calls between the server's processes."""

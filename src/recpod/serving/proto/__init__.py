@@ -1,0 +1,1 @@
+"""The protobuf messages of the gRPC protocol and of `config.pbtxt`."""
