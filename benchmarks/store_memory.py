@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 
 from recpod.store import Store, Tiers
-from recpod.store.tiers.memory import zeros
+from recpod.store.ledgers.mapping import zeros
 from store_inputs import BAG, Batches, Side, race, read_table, timed
 
 

@@ -39,7 +39,8 @@ def version_of(folder):
 def test_a_writer_killed_at_any_moment_keeps_what_it_acknowledged(tmp_path, disk):
     code = """
         import numpy as np
-        from recpod.store import Store, disk_ledger
+        from recpod.store import Store
+        from recpod.store.ledgers import disk as disk_ledger
         disk_ledger.LEAST_LOG_BYTES = 200_000
         store = Store(sys.argv[1])
         table = store.table("m/t")
@@ -65,7 +66,8 @@ def test_a_crash_before_each_sync_leaves_one_version_or_the_next(tmp_path, disk)
     code = """
         import itertools, os, shutil, signal
         import numpy as np
-        from recpod.store import Store, disk_ledger
+        from recpod.store import Store
+        from recpod.store.ledgers import disk as disk_ledger
         disk_ledger.LEAST_LOG_BYTES = 100_000
         rows = lambda version: (np.arange(2000), np.full((2000, 8), version))
         Store().add("warm/up", rows(0)).upsert(*rows(1))
@@ -105,7 +107,8 @@ def test_a_full_disk_fails_the_call_and_nothing_else(tmp_path, disk):
         import pathlib, resource, shutil
         import numpy as np, pytest
         from recpod import RecpodError
-        from recpod.store import Store, disk_ledger
+        from recpod.store import Store
+        from recpod.store.ledgers import disk as disk_ledger
         small, kept, disk, mounted = sys.argv[1:]
         disk_ledger.LEAST_LOG_BYTES = 1 << 30
         rows = lambda version, count=2000: (np.arange(count), np.full((count, 8), version))

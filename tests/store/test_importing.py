@@ -3,7 +3,7 @@ import pytest
 
 from recpod import RecpodError
 from recpod.store import Store
-from recpod.store.tools import dumps
+from recpod.store.sources import dumps
 from services import run_python
 from tables import holds, hps_folder, hps_rocksdb, made_up, rocksdb_rows, sok_dump
 

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from recpod.store import Store, Tiers, keeper
+from recpod.store import Store, Tiers
 from recpod.store.ledgers import disk as disk_ledger
 from recpod.store.ledgers import rocks
+from recpod.store.tiers import keeper
 from services import eventually, python
 from tables import holds, made_up
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from recpod import RecpodError
-from recpod.store import Store, Tiers, keeper
+from recpod.store import Store, Tiers
+from recpod.store.tiers import keeper
 from services import Redis, eventually, free_port
 from tables import holds, hps_config, hps_mix, hps_redis_rows, made_up
 

@@ -156,7 +156,8 @@ def test_a_hundred_callers_at_once_all_get_their_own_rows(tmp_path):
 @pytest.mark.parametrize("disk", ["files", "rocksdb"])
 def test_writers_in_several_processes_take_turns(tmp_path, disk):
     code = """
-        from recpod.store import Store, Tiers, disk_ledger
+        from recpod.store import Store, Tiers
+        from recpod.store.ledgers import disk as disk_ledger
         disk_ledger.LEAST_LOG_BYTES = 40_000
         table, first = Store(sys.argv[1], Tiers(ram="shared")).table("m/t"), int(sys.argv[2])
         for key in range(first, first + 60):

@@ -24,9 +24,9 @@ from recpod.fs.atomic import write_json
 from recpod.fs.folder import MANIFEST
 from recpod.keys.index import KeyIndex
 from recpod.store.changes import Chunk
+from recpod.store.ledgers import mapping
 from recpod.store.ledgers.files import INDEX, KEYS, VECTORS, write_files
 from recpod.store.ledgers.rows import Rows
-from recpod.store.tiers import memory
 
 FILE, FORMAT = "delta.json", 1
 MOST_IN_A_ROW = 64
@@ -148,7 +148,7 @@ def _mapped_copy(file: Path, shape: tuple[int, ...], dtype: type, scratch: Path)
         except OSError as error:
             raise WriteError(f"Cannot copy {file} to {scratch}: {error.strerror}.") from None
         try:
-            return memory.mapped(Path(copy.name), shape, dtype)
+            return mapping.mapped(Path(copy.name), shape, dtype)
         except ValueError:
             raise ValueError(f"{file} has the wrong size") from None
 

@@ -3,10 +3,10 @@
 The names in `__all__` are its public API. docs/store.md is its manual.
 """
 
+from recpod.store.delta import write_delta
 from recpod.store.settings import Tiers
 from recpod.store.store import Store
 from recpod.store.table import Table
-from recpod.store.tools.delta import write_delta
 from recpod.store.tools.planning import plan
 
 __all__ = ["Store", "Table", "Tiers", "plan", "write_delta"]

@@ -15,9 +15,8 @@ from recpod.errors import RecpodError
 from recpod.fs.locks import BusyError
 from recpod.kernel_cache import frozen
 from recpod.keys.index import distinct
+from recpod.store.arrangement import arrange
 from recpod.store.changes import NO_KEYS
-from recpod.store.counters import TierCounts
-from recpod.store.keeper import Keeper
 from recpod.store.kernels import lookup as kernels
 from recpod.store.ledgers.base import WRITER_PATIENCE, Closed, Ledger, MovedError, RemovedError
 from recpod.store.ledgers.layered import Direct
@@ -25,8 +24,9 @@ from recpod.store.ledgers.rows import NO_INDEX, NO_ROWS
 from recpod.store.locks import Gate, Mutex
 from recpod.store.settings import Tiers, is_redis
 from recpod.store.spec import DTYPES
-from recpod.store.tiers.arrangement import arrange
 from recpod.store.tiers.base import HIT, MISSED, STALE, Tier
+from recpod.store.tiers.counters import TierCounts
+from recpod.store.tiers.keeper import Keeper
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

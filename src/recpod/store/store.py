@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from recpod.errors import RecpodError, import_extra, quote, suggest
 from recpod.store import updates
 from recpod.store.arguments import as_keys
+from recpod.store.arrangement import check_without_disk
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS
+from recpod.store.delta import Delta, check_deltas, deltas_in
 from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger, RemovedError
-from recpod.store.ledgers.catalogue import TableDirectory
+from recpod.store.ledgers.directory import TableDirectory
 from recpod.store.ledgers.disk import DiskLedger
 from recpod.store.ledgers.folder import Generation, TableFolder
 from recpod.store.ledgers.memory import MemoryLedger
+from recpod.store.ledgers.source import RowSource
 from recpod.store.locks import Mutex
 from recpod.store.settings import Tiers, is_redis, lasting
+from recpod.store.sources.importing import open_source
 from recpod.store.spec import Dtype, TableSpec, split_name
 from recpod.store.table import Table
-from recpod.store.tiers.arrangement import check_without_disk
-from recpod.store.tools.delta import Delta, check_deltas, deltas_in
-from recpod.store.tools.importing import open_source
-from recpod.store.tools.sources import RowSource
 
 if TYPE_CHECKING:
     from recpod.store.hps.kafka import Feed

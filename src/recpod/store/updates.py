@@ -11,9 +11,9 @@ from recpod.store.arguments import as_keys, as_vectors, as_version
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS, Update
 from recpod.store.ledgers.base import Ledger
+from recpod.store.ledgers.source import RowSource
+from recpod.store.sources.dumps import from_dump
 from recpod.store.spec import TableSpec
-from recpod.store.tools.dumps import from_dump
-from recpod.store.tools.sources import RowSource
 
 MOST_BYTES = 1 << 30
 

@@ -17,16 +17,16 @@ from recpod.store.chain import Chain
 from recpod.store.hps.config import Config, TableConfig, read_config
 from recpod.store.ledgers import rocks
 from recpod.store.ledgers.base import RemovedError
-from recpod.store.ledgers.catalogue import TableDirectory
+from recpod.store.ledgers.directory import TableDirectory
 from recpod.store.ledgers.disk import DiskLedger
 from recpod.store.ledgers.files import Checksum
 from recpod.store.ledgers.folder import Generation, TableFolder
+from recpod.store.ledgers.source import RowSource
 from recpod.store.settings import Tiers
+from recpod.store.sources.dumps import from_dump
+from recpod.store.sources.importing import from_rocksdb
 from recpod.store.spec import TableSpec, tag_of
 from recpod.store.store import Store
-from recpod.store.tools.dumps import from_dump
-from recpod.store.tools.importing import from_rocksdb
-from recpod.store.tools.sources import RowSource
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import numpy as np
 from recpod.errors import RecpodError
 from recpod.store.changes import Chunk, Mark, Update, chunk_rows
 from recpod.store.ledgers.layered import Direct
+from recpod.store.ledgers.source import RowSource
 from recpod.store.spec import TableSpec
-from recpod.store.tools.sources import RowSource
 
 WRITER_PATIENCE = 600.0
 """Seconds that a writer waits for another, which may be importing or compacting."""

@@ -13,16 +13,15 @@ import numpy as np
 
 from recpod.errors import RecpodError
 from recpod.store.changes import Chunk, Mark, Update, chunk_rows, merged
-from recpod.store.ledgers import rocks
+from recpod.store.ledgers import mapping, rocks
 from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger, RemovedError
 from recpod.store.ledgers.files import KEYS, Checksum, open_files, write_files
 from recpod.store.ledgers.folder import HOT, Generation, TableFolder
 from recpod.store.ledgers.layered import Direct, Layered
 from recpod.store.ledgers.log import Log, encode
 from recpod.store.ledgers.rows import Rows
+from recpod.store.ledgers.source import RowSource
 from recpod.store.spec import TableSpec
-from recpod.store.tiers import memory
-from recpod.store.tools.sources import RowSource
 
 log = logging.getLogger(__name__)
 
@@ -199,7 +198,7 @@ class DiskLedger(Ledger):
         base, held = self._base(path, start)
         with contextlib.suppress(FileNotFoundError):
             size = (path / HOT).stat().st_size // 8
-        hot = None if size is None else memory.mapped(path / HOT, (size,), np.int64)
+        hot = None if size is None else mapping.mapped(path / HOT, (size,), np.int64)
         word, now, version = self.folder.head()  # again, because RocksDB may be ahead by now
         if now != number:
             raise ValueError("the generation is past")

@@ -10,9 +10,9 @@ from recpod.errors import RecpodError
 from recpod.kernel_cache import frozen
 from recpod.keys import buckets
 from recpod.store.changes import Chunk, Mark, chunk_rows
+from recpod.store.ledgers import mapping
 from recpod.store.ledgers.rows import Rows
 from recpod.store.spec import TableSpec
-from recpod.store.tiers import memory
 
 KEYS, VECTORS, INDEX = "key", "emb_vector", "index"
 
@@ -51,18 +51,18 @@ def write_files(folder: Path, chunks: Iterable[Chunk], source: str) -> Checksum:
             vector_file.write(rows.ravel().data)
             checksum.add(keys, rows)
     shape = (buckets.buckets_for(checksum.count), 8)
-    memory.reserve(folder / INDEX, shape[0] * buckets.LINE)
-    index = memory.mapped(folder / INDEX, shape, np.int64, writable=True)
-    fill_index(index, memory.mapped(folder / KEYS, (checksum.count,), np.int64), source)
+    mapping.reserve(folder / INDEX, shape[0] * buckets.LINE)
+    index = mapping.mapped(folder / INDEX, shape, np.int64, writable=True)
+    fill_index(index, mapping.mapped(folder / KEYS, (checksum.count,), np.int64), source)
     return checksum
 
 
 def open_files(folder: Path, count: int, row_bytes: int, vectors: str = VECTORS) -> Rows:
     """Map what `write_files` wrote, and read none of it. A wrong size is a ValueError."""
     return Rows(
-        memory.mapped(folder / INDEX, (buckets.buckets_for(count), 8), np.int64),
-        memory.mapped(folder / vectors, (count, row_bytes), np.uint8),
-        memory.mapped(folder / KEYS, (count,), np.int64),
+        mapping.mapped(folder / INDEX, (buckets.buckets_for(count), 8), np.int64),
+        mapping.mapped(folder / vectors, (count, row_bytes), np.uint8),
+        mapping.mapped(folder / KEYS, (count,), np.int64),
     )
 
 

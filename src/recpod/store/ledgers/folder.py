@@ -23,8 +23,8 @@ from recpod.store.changes import Mark
 from recpod.store.ledgers.base import RemovedError
 from recpod.store.ledgers.files import INDEX, KEYS, VECTORS, write_files
 from recpod.store.ledgers.log import Log
+from recpod.store.ledgers.source import RowSource
 from recpod.store.spec import TableSpec
-from recpod.store.tools.sources import RowSource
 
 FORMAT = 1
 TABLE, HEAD, BASE, LOG, LOCK = "table.json", "head", "base.json", "log", "lock"

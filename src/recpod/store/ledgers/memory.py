@@ -14,9 +14,9 @@ from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger
 from recpod.store.ledgers.files import Checksum, repeated_key
 from recpod.store.ledgers.layered import Direct
 from recpod.store.ledgers.rows import NO_INDEX, NO_ROWS, MutableRows, Rows
+from recpod.store.ledgers.source import RowSource
 from recpod.store.locks import Mutex
 from recpod.store.spec import TableSpec
-from recpod.store.tools.sources import RowSource
 
 _RECENT_UPDATES, _RECENT_BYTES = 1024, 1 << 26
 

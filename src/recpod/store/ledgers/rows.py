@@ -8,7 +8,7 @@ from recpod.kernel_cache import frozen
 from recpod.keys import buckets
 from recpod.keys.buckets import ABSENT, DELETED
 from recpod.store.changes import Chunk, Update, chunk_rows
-from recpod.store.tiers import memory
+from recpod.store.ledgers import mapping
 
 NO_INDEX, NO_ROWS = frozen(np.zeros((0, 8), np.int64)), frozen(np.zeros((0, 0), np.uint8))
 
@@ -54,8 +54,8 @@ class MutableRows(Rows):
 
     def __init__(self, row_bytes: int, room: int = 0, tombstones: bool = False) -> None:
         self._tombstones = tombstones
-        self._index = memory.zeros((buckets.buckets_for(room), 8), np.int64)
-        self._rows = memory.zeros((room, row_bytes), np.uint8)
+        self._index = mapping.zeros((buckets.buckets_for(room), 8), np.int64)
+        self._rows = mapping.zeros((room, row_bytes), np.uint8)
         self.used = 0
         """At least the rows taken, and at least the keys in the index."""
         super().__init__(self._index, self._rows)

@@ -15,8 +15,8 @@ import xxhash
 from recpod.errors import RecpodError
 from recpod.fs.locks import BusyError, locked_file, try_lock
 from recpod.store.kernels.slots import CAPACITY
+from recpod.store.ledgers import mapping
 from recpod.store.locks import PATIENCE
-from recpod.store.tiers import memory
 from recpod.store.tiers.slots import Slots, bytes_for
 
 _LAYOUT = 1
@@ -47,7 +47,7 @@ class Segment:
                 descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
                 self.leave = weakref.finalize(self, _leave, self._path, descriptor, os.getpid())
                 if first := try_lock(descriptor):
-                    memory.reserve(self._path, size)
+                    mapping.reserve(self._path, size)
             except OSError as error:
                 self._path.unlink(missing_ok=True)
                 raise RecpodError(

@@ -10,8 +10,8 @@ from recpod.keys.buckets import LINE
 from recpod.store.changes import Update
 from recpod.store.kernels import slots as slot_kernels
 from recpod.store.kernels.slots import CAPACITY, FREED, OWNER, STATE_WORDS, USED
+from recpod.store.ledgers import mapping
 from recpod.store.settings import POLICIES
-from recpod.store.tiers import memory
 
 OVERHEAD, FIXED_BYTES = 52, 8 * STATE_WORDS + 6 * LINE
 """Bytes beside each row, and at most those beside all of them."""
@@ -42,7 +42,7 @@ class Slots:
         self, capacity: int, row_bytes: int, eviction: str, block: np.ndarray | None = None
     ) -> None:
         self.capacity, self.bytes = capacity, bytes_for(capacity, row_bytes)
-        block = memory.zeros((self.bytes,), np.uint8) if block is None else block
+        block = mapping.zeros((self.bytes,), np.uint8) if block is None else block
         arrays, first = [], 0
         for shape, dtype, size in _layout(capacity, row_bytes):
             arrays.append(np.ndarray(shape, dtype, block, first))

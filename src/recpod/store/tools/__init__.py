@@ -1,1 +1,1 @@
-"""Importing tables, deltas, dry runs and benchmarks."""
+"""Dry runs and benchmarks of a whole store."""

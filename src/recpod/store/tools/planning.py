@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from recpod.errors import RecpodError
+from recpod.store.arrangement import memory_needed
 from recpod.store.hps import opening as hps
 from recpod.store.hps.config import Config, TableConfig, read_config
-from recpod.store.ledgers.catalogue import TableDirectory
+from recpod.store.ledgers.directory import TableDirectory
 from recpod.store.ledgers.disk import DiskLedger
 from recpod.store.ledgers.folder import TableFolder
 from recpod.store.settings import Tiers, rows_within
 from recpod.store.spec import TableSpec
-from recpod.store.tiers.arrangement import memory_needed
 
 DEFAULT_KEYS = 1024 * 26
 

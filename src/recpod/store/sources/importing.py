@@ -10,10 +10,10 @@ import numpy as np
 from recpod.errors import RecpodError, quote, suggest
 from recpod.store.changes import Chunk
 from recpod.store.ledgers import rocks
+from recpod.store.ledgers.source import RowSource, from_arrays
 from recpod.store.settings import Tiers, is_redis
+from recpod.store.sources.dumps import from_dump
 from recpod.store.spec import TableSpec, name_of_tag, tag_of
-from recpod.store.tools.dumps import from_dump
-from recpod.store.tools.sources import RowSource, from_arrays
 
 
 def open_source(

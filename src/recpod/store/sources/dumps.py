@@ -11,7 +11,7 @@ import numpy as np
 from recpod.errors import RecpodError, quote, suggest
 from recpod.store.changes import Chunk, chunk_rows
 from recpod.store.ledgers.files import KEYS, VECTORS
-from recpod.store.tools.sources import RowSource
+from recpod.store.ledgers.source import RowSource
 
 _PAIRS = ((KEYS, VECTORS), ("_keys.file", "_values.file"), ("-key", "-weight"))
 """How the names of a table's two files end: in HPS, `sok.Saver` and `sok.dump`."""
