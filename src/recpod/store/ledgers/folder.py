@@ -19,6 +19,7 @@ import xxhash
 from recpod.errors import RecpodError, quote
 from recpod.fs.atomic import DRAFTS, draft_in, publishing, remove
 from recpod.fs.locks import locked_file
+from recpod.fs.seals import Seal
 from recpod.store.changes import Mark
 from recpod.store.ledgers.base import RemovedError
 from recpod.store.ledgers.files import INDEX, KEYS, VECTORS, write_files
@@ -32,6 +33,7 @@ HOT = "hot"
 _GENERATION_FILES = {BASE, LOG, KEYS, VECTORS, INDEX, HOT}
 _HEAD, _REMOVED, _VERSION_BITS = struct.Struct("<QQ"), 2**64 - 1, 40
 _GENERATIONS = 2**24 - 1
+_SEAL = Seal("seal")
 T = TypeVar("T")
 
 
@@ -234,12 +236,8 @@ def _pack(word: int) -> bytes:
     return _HEAD.pack(word, xxhash.xxh3_64_intdigest(word.to_bytes(8, "little")))
 
 
-def _seal(value: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
 def _write_sealed(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps({**value, "seal": _seal(value)}, indent=2) + "\n")
+    path.write_text(json.dumps(_SEAL.add(value), indent=2) + "\n")
 
 
 def _read_sealed(path: Path) -> dict[str, Any]:
@@ -252,6 +250,7 @@ def _read_sealed(path: Path) -> dict[str, Any]:
         raise RecpodError(
             f"{path} has format {quote(found)}, and this recpod reads {FORMAT}. Upgrade recpod."
         )
-    if value.pop("seal", None) != _seal(value):
+    if not _SEAL.is_intact(value):
         raise ValueError(f"{path} does not match its checksum")
+    del value[_SEAL.field]
     return value
