@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import recpod
 from recpod.evaluation.metrics.clicks import click_differences, click_metrics
+from recpod.evaluation.report import page, sections
 from recpod.evaluation.report.charts import _ticks
 from samples import cycle_log
 
@@ -18,12 +20,25 @@ HOSTILE = '</li><img src=x onerror="document.title=1"><script>document.body.remo
 
 def test_each_kind_of_run_has_its_sections_and_its_scores(shop_run, rows_run):
     common = ["Scores", "What was read", "Learning"]
-    own = {shop_run: ["Where it does well", "Coverage", "Some users"], rows_run: ["Calibration"]}
-    for run, sections in own.items():
-        page = (run / "report.html").read_text()
-        assert re.findall("<h2>(.*?)</h2>", page) == [*common, *sections, "Settings"]
-        assert all(f"<td>{value:.4f} [" in page for value in recpod.evaluate(run)["test"].values())
-        assert not re.search(r"\b(src|href)=|url\(|\bnan\b", page)
+    added = {shop_run: ["Where it does well", "Coverage", "Some users"], rows_run: ["Calibration"]}
+    for run, titles in added.items():
+        html = (run / "report.html").read_text()
+        assert html.startswith("<!doctype html>")
+        assert re.findall("<h2>(.*?)</h2>", html) == [*common, *titles, "Settings"]
+        assert all(f"<td>{value:.4f} [" in html for value in recpod.evaluate(run)["test"].values())
+        assert not re.search(r"\b(src|href)=|url\(|\bnan\b", html)
+
+
+def test_users_text_stays_text_in_every_kind_of_block(rows_run):
+    text = "<b>{{ 7 * 7 }}\x1b[2J\x00\x9b\ud800"
+    metrics = json.loads((rows_run / "metrics.json").read_text()) | {"model": text}
+    settings = {"data": {"ignore": [text]}, "model": {}, "train": {"refit": False}}
+    curves = page.Curves([(1, 0.5, 1)], [(1, 0.7)], 1)
+    added = [sections.examples([sections.Example(text, [text], text, [text])])]
+    html = page.render(metrics, settings, [text], curves, text, added).decode()
+    escaped = r"&lt;b&gt;{{ 7 * 7 }}\x1b[2J\x00\x9b?"
+    assert html.count(escaped) == html.count("[2J") == 12
+    assert f"<mark>{escaped}</mark>" in html
 
 
 @given(st.floats(0, 50), st.floats(0, 500))
@@ -38,14 +53,12 @@ def test_the_interval_of_a_paired_auc_is_as_wide_as_the_bootstraps():
     base = labels + random.normal(size=2000)
     other = base + random.normal(size=2000) / 2
     samples = [
-        click_metrics(other[at], labels[at])["auc"][0]
-        - click_metrics(base[at], labels[at])["auc"][0]
-        for at in random.integers(0, 2000, (300, 2000))
+        click_metrics(other[rows], labels[rows])["auc"][0]
+        - click_metrics(base[rows], labels[rows])["auc"][0]
+        for rows in random.integers(0, 2000, (300, 2000))
     ]
-    found = click_differences(other, base, labels)["auc"]
-    assert found.high < 0 and found.high - found.low == pytest.approx(
-        3.92 * np.std(samples), rel=0.15
-    )
+    _, low, high = click_differences(other, base, labels)["auc"]
+    assert high < 0 and high - low == pytest.approx(3.92 * np.std(samples), rel=0.15)
 
 
 @pytest.mark.slow

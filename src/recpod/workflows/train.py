@@ -23,6 +23,7 @@ from recpod.distributed.hosts import Hosts
 from recpod.errors import RecpodError
 from recpod.evaluation import findings
 from recpod.evaluation.report import page
+from recpod.evaluation.report import sections as report
 from recpod.hardware.settings import HardwareConfig
 from recpod.io import rejects
 from recpod.io.output import write_rows
@@ -132,7 +133,16 @@ def _scored(
     curves = page.Curves(record.losses, record.scores, stepper.steps_per_epoch if stepper else 1)
     notes = [*task.notes, *task.pretrained.notes]
     run.files.write(findings.CASES, findings.cases_bytes(found.cases))
-    run.files.write(page.FILE, page.render(metrics, job.record["settings"], notes, curves, found))
+    if "rank" in found.cases.column_names:
+        metric = "ndcg@10"
+        shown = [report.by_group(found.cases, metrics["model"], list(metrics["baselines"]))]
+    else:
+        metric, shown = "auc", [report.calibration(found.cases)]
+    if found.shown:
+        shown.append(report.coverage(report.Coverage(*found.shown[:4])))
+        shown.append(report.examples([report.Example(*case) for case in found.shown.examples]))
+    html = page.render(metrics, job.record["settings"], notes, curves, metric, shown)
+    run.files.write(page.FILE, html)
     log.info(f"The report is {run.files}/{page.FILE}.")
     return metrics
 
