@@ -71,7 +71,7 @@ def _read(file: Path) -> _Source:
         path = _PACKAGE.joinpath(*module.split(".")[1:])
         if path.is_dir():
             files = [path / f"{name}.py" for name in ("__init__", *re.findall(r"\w+", names))]
-            imports |= {each for each in files if each.exists()}
+            imports |= {module_file for module_file in files if module_file.exists()}
         else:
             imports.add(path.with_suffix(".py"))
     return _Source(xxhash.xxh3_64_digest(content), imports)
@@ -79,7 +79,7 @@ def _read(file: Path) -> _Source:
 
 @functools.cache
 def _digest_with_imports(file: Path) -> str:
-    digests = sorted(_read(each).digest for each in imported_files(file))
+    digests = sorted(_read(imported).digest for imported in imported_files(file))
     return xxhash.xxh3_64_hexdigest(b"".join(digests))
 
 

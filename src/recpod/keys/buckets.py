@@ -12,10 +12,12 @@ from recpod.kernel_cache import inlined, kernel
 from recpod.keys.machine import address_of, first_equal, load_uint32, prefetch, scale
 
 ABSENT, DELETED = -2, -1
-LINE, SLOTS = 64, 5
+LINE = 64
+"""Bytes of a cache line, and so of a bucket."""
+SLOTS = 5
 KEYS_PER_BUCKET = 2.8
 AHEAD, _FAR = 16, 64
-"""Keys between asking for a cache line and reading it."""
+"""How many keys ahead a loop prefetches a cache line."""
 
 
 def buckets_for(keys: int) -> int:
@@ -39,11 +41,11 @@ def _probe(line: int, key: int) -> tuple[int, int]:
 
 @inlined
 def find_one(start: int, buckets: int, key: int) -> int:
-    """In the index at this address."""
+    """A key's row, or `ABSENT` or `DELETED`, in the index at the address `start`."""
     bucket, row = scale(hashed(key), buckets), ABSENT
     for _ in range(buckets):
-        row, held = _probe(start + LINE * bucket, key)
-        if row != ABSENT or held < SLOTS:
+        row, filled = _probe(start + LINE * bucket, key)
+        if row != ABSENT or filled < SLOTS:
             break
         bucket = bucket + 1 if bucket + 1 < buckets else 0
     return row
@@ -56,21 +58,23 @@ def find(index: np.ndarray, keys: np.ndarray) -> np.ndarray:
     The few keys that are not in their own bucket are put off, so the main loop never waits or
     branches on what it reads.
     """
-    start, count, waiting = address_of(index), len(keys), np.uint64(0)
-    rows, later = np.empty(count + _FAR, np.int64), np.empty(count, np.uint64)
-    for at in range(count):
-        rows[at] = start + LINE * scale(hashed(keys[at]), len(index))
+    start, count = address_of(index), len(keys)
+    deferred_count = np.uint64(0)
+    rows, deferred = np.empty(count + _FAR, np.int64), np.empty(count, np.uint64)
+    for position in range(count):
+        rows[position] = start + LINE * scale(hashed(keys[position]), len(index))
     rows[count:] = start
-    for at in range(min(_FAR, count)):
-        prefetch(rows[at])
-    for at in range(count):
-        prefetch(rows[at + _FAR])
-        line = rows[at]
-        rows[at], later[waiting] = _probe(line, keys[at])[0], at
-        prefetch(line + LINE * (rows[at] == ABSENT))
-        waiting += np.uint64(rows[at] == ABSENT)
-    for at in later[:waiting]:
-        rows[at] = find_one(start, len(index), keys[at])
+    for position in range(min(_FAR, count)):
+        prefetch(rows[position])
+    for position in range(count):
+        prefetch(rows[position + _FAR])
+        line = rows[position]
+        rows[position] = _probe(line, keys[position])[0]
+        deferred[deferred_count] = position
+        prefetch(line + LINE * (rows[position] == ABSENT))
+        deferred_count += np.uint64(rows[position] == ABSENT)
+    for position in deferred[:deferred_count]:
+        rows[position] = find_one(start, len(index), keys[position])
     return rows[:count]
 
 
@@ -80,23 +84,25 @@ def assign(index: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> int:
 
     Returns the position of the first key that was there already, or -1.
     """
-    start, halves, repeated = address_of(index), index.view(np.uint32), -1
-    for at in range(len(keys)):
-        if at + AHEAD < len(keys):
-            prefetch(start + LINE * scale(hashed(keys[at + AHEAD]), len(index)))
-        bucket = scale(hashed(keys[at]), len(index))
+    start, halves = address_of(index), index.view(np.uint32)
+    repeated = -1
+    for position in range(len(keys)):
+        if position + AHEAD < len(keys):
+            prefetch(start + LINE * scale(hashed(keys[position + AHEAD]), len(index)))
+        bucket = scale(hashed(keys[position]), len(index))
         while True:
             last = np.int64(halves[bucket, 15])
-            slot = min(first_equal(start + LINE * bucket, keys[at]), last & 7)
+            slot = min(first_equal(start + LINE * bucket, keys[position]), last & 7)
             if slot < SLOTS:
                 break
             bucket = bucket + 1 if bucket + 1 < len(index) else 0
         if slot == (last & 7):
             last += 1
         elif repeated < 0:
-            repeated = at
-        value, shift = rows[at] + 1, 3 + 5 * slot
-        index[bucket, slot], halves[bucket, 10 + slot] = keys[at], value & 0xFFFFFFFF
+            repeated = position
+        value, shift = rows[position] + 1, 3 + 5 * slot
+        index[bucket, slot] = keys[position]
+        halves[bucket, 10 + slot] = value & 0xFFFFFFFF
         halves[bucket, 15] = (last & ~(31 << shift)) | (value >> 32) << shift
     return repeated
 
@@ -106,5 +112,5 @@ def entries(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     halves, slots = index.view(np.uint32), np.arange(SLOTS)
     last = halves[:, 15:].astype(np.int64)
     values = halves[:, 10:15] | (last >> (3 + 5 * slots) & 31) << 32
-    held = slots < (last & 7)
-    return index[:, :SLOTS][held], values[held] - 1
+    is_filled = slots < (last & 7)
+    return index[:, :SLOTS][is_filled], values[is_filled] - 1

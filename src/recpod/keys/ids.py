@@ -29,8 +29,11 @@ def keys_of(ids: pa.Array, more: bool = False) -> np.ndarray:
 def check_no_collision(ids: pa.Array, keys: np.ndarray, column: str) -> None:
     """Refuse two of these distinct ids that share a key."""
     order = np.argsort(keys)
-    for at in np.flatnonzero(keys[order][1:] == keys[order][:-1])[:1]:
-        raise collision(column, *(ids[order[at + side]].as_py() for side in (0, 1)))
+    ordered = keys[order]
+    clashes = np.flatnonzero(ordered[1:] == ordered[:-1])
+    if len(clashes):
+        first, second = order[clashes[0] : clashes[0] + 2]
+        raise collision(column, ids[first].as_py(), ids[second].as_py())
 
 
 def collision(column: str, first: str, second: str) -> RecpodError:

@@ -26,8 +26,8 @@ class KeyIndex:
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """int32 positions in the shape of `keys`; -1 for a key that is absent."""
-        found = buckets.find(self._index, _as_keys(keys.ravel()))
-        return np.maximum(found, -1).astype(np.int32).reshape(keys.shape)
+        rows = buckets.find(self._index, _as_keys(keys.ravel()))
+        return np.maximum(rows, -1).astype(np.int32).reshape(keys.shape)
 
 
 def _as_keys(keys: np.ndarray) -> np.ndarray:
@@ -41,15 +41,15 @@ def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     unique = np.empty(len(values), values.dtype)
     inverse = np.empty(len(values), np.int32)
     count = 0
-    for at in range(len(values)):
-        slot = scale(hashed(values[at]), len(slots))
-        while slots[slot] >= 0 and unique[slots[slot]] != values[at]:
+    for position in range(len(values)):
+        slot = scale(hashed(values[position]), len(slots))
+        while slots[slot] >= 0 and unique[slots[slot]] != values[position]:
             slot = slot + 1 if slot + 1 < len(slots) else 0
         if slots[slot] < 0:
             slots[slot] = count
-            unique[count] = values[at]
+            unique[count] = values[position]
             count += 1
-        inverse[at] = slots[slot]
+        inverse[position] = slots[slot]
     return unique[:count], inverse
 
 

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
-def at_address(builder: Any, address: Any, kind: Any) -> Any:
+def pointer_to(builder: Any, address: Any, kind: Any) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
 
 
@@ -33,7 +33,7 @@ def address_of(typer: Any, array: Any) -> Any:
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
-    pointer = at_address(builder, address, ir.IntType(8))
+    pointer = pointer_to(builder, address, ir.IntType(8))
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
@@ -53,7 +53,7 @@ def _loader(kind: Any) -> Any:
     @intrinsic
     def load(typer: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            pointer = at_address(builder, arguments[0], context.get_value_type(kind))
+            pointer = pointer_to(builder, arguments[0], context.get_value_type(kind))
             return builder.load(pointer, align=1)
 
         return kind(types.int64), generate
@@ -61,22 +61,25 @@ def _loader(kind: Any) -> Any:
     return load
 
 
-load_uint8, load_uint32, load_int64 = map(_loader, (types.uint8, types.uint32, types.int64))
-load_float32, load_float64 = map(_loader, (types.float32, types.float64))
+load_uint8 = _loader(types.uint8)
+load_uint32 = _loader(types.uint32)
+load_int64 = _loader(types.int64)
+load_float32 = _loader(types.float32)
+load_float64 = _loader(types.float64)
 
 
 @intrinsic
 def copy_bytes(typer: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = (at_address(builder, address, ir.IntType(8)) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+        target, source = (pointer_to(builder, address, ir.IntType(8)) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
 
 
 @intrinsic
 def fence(typer: Any) -> Any:
-    """Loads before it finish before what follows, and stores after it follow all before."""
+    """An acquire-release fence: earlier loads and later stores are not moved across it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.fence("acq_rel")
@@ -101,7 +104,7 @@ def first_equal(typer: Any, address: Any, value: Any) -> Any:
     """The first of the eight int64s at `address` that equals `value`, or 8. It has no branch."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        words = builder.load(at_address(builder, arguments[0], ir.VectorType(_I64, 8)), align=8)
+        words = builder.load(pointer_to(builder, arguments[0], ir.VectorType(_I64, 8)), align=8)
         equal = builder.icmp_signed("==", words, splat(builder, arguments[1], 8))
         bits = builder.zext(builder.bitcast(equal, ir.IntType(8)), _I64)
         return builder.cttz(builder.or_(bits, _I64(256)), ir.IntType(1)(1))
@@ -115,7 +118,7 @@ def equal_bytes(typer: Any, address: Any, value: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         byte = ir.IntType(8)
-        block = builder.load(at_address(builder, arguments[0], ir.VectorType(byte, 64)), align=1)
+        block = builder.load(pointer_to(builder, arguments[0], ir.VectorType(byte, 64)), align=1)
         wanted = splat(builder, builder.trunc(arguments[1], byte), 64)
         return builder.bitcast(builder.icmp_unsigned("==", block, wanted), _I64)
 

@@ -25,7 +25,7 @@ def fetch_ahead(array: np.ndarray, firsts: np.ndarray, counts: np.ndarray | int 
 
 
 def release(*arrays: np.ndarray | None) -> None:
-    """Their pages no longer count as this process's memory. The system may still cache them."""
+    """Stop their pages counting as this process's memory. The system may still cache them."""
     for array in arrays:
         if array is not None and array.size and is_mapped(array):
             start, stop = np.lib.array_utils.byte_bounds(array)
@@ -34,6 +34,6 @@ def release(*arrays: np.ndarray | None) -> None:
 
 @kernel
 def _advise(starts: np.ndarray, stops: np.ndarray, advice: int) -> None:
-    for at in range(len(starts)):
-        page = starts[at] // _PAGE * _PAGE
-        _madvise(page, stops[at] - page, np.intc(advice))
+    for run in range(len(starts)):
+        page = starts[run] // _PAGE * _PAGE
+        _madvise(page, stops[run] - page, np.intc(advice))

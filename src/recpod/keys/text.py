@@ -18,8 +18,8 @@ _MINUS, _ZERO = ord("-"), ord("0")
 def key_of_bytes(data: np.ndarray, start: int, end: int) -> np.int64:
     if end - start <= 20 and is_whole_number(data, start, end):
         negative, number = data[start] == _MINUS, _U(0)
-        for at in range(start + negative, end):
-            number = number * _U(10) + _U(data[at] - _ZERO)
+        for offset in range(start + negative, end):
+            number = number * _U(10) + _U(data[offset] - _ZERO)
         if end - start - negative <= 19 and number <= _U(2**63 - 1) + _U(negative):
             return np.int64(_U(0) - number if negative else number)
     return np.int64(_xxh64(address_of(data) + start, end - start))
@@ -27,7 +27,7 @@ def key_of_bytes(data: np.ndarray, start: int, end: int) -> np.int64:
 
 @inlined
 def is_whole_number(data: np.ndarray, start: int, end: int) -> bool:
-    """Whether it is how an integer of any size prints."""
+    """Whether the text is an integer of any size, without a plus sign or leading zeros."""
     first = start + (start < end and data[start] == _MINUS)
     whole = first < end and (data[first] != _ZERO or end - start == 1)
     while whole and first < end:
@@ -38,34 +38,34 @@ def is_whole_number(data: np.ndarray, start: int, end: int) -> bool:
 
 @inlined
 def trimmed(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
-    """Its bounds less surrounding white space, or (-1, -1) if it is not UTF-8."""
-    seen = 0
-    for at in range(start, end):
-        seen |= data[at]
-    if seen < 0x80 and (start == end or (data[start] > 32 and data[end - 1] > 32)):
+    """The bounds of the text without surrounding white space, or (-1, -1) if it is not UTF-8."""
+    all_bits = 0
+    for offset in range(start, end):
+        all_bits |= data[offset]
+    if all_bits < 0x80 and (start == end or (data[start] > 32 and data[end - 1] > 32)):
         return start, end
     return _trimmed(address_of(data), start, end)
 
 
 @kernel
 def _trimmed(address: int, start: int, end: int) -> tuple[int, int]:
-    first, last, at = end, end, start
-    while at < end:
-        lead = np.int64(load_uint8(address + at))
+    first, last, offset = end, end, start
+    while offset < end:
+        lead = np.int64(load_uint8(address + offset))
         size = 1 if lead < 0x80 else 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
-        if 0x80 <= lead < 0xC2 or lead > 0xF4 or at + size > end:
+        if 0x80 <= lead < 0xC2 or lead > 0xF4 or offset + size > end:
             return -1, -1
         point = lead if size == 1 else lead & (0x7F >> size)
-        for more in range(at + 1, at + size):
-            byte = np.int64(load_uint8(address + more))
+        for following in range(offset + 1, offset + size):
+            byte = np.int64(load_uint8(address + following))
             if byte >> 6 != 2:
                 return -1, -1
             point = point << 6 | byte & 0x3F
         if point < (0, 0x80, 0x800, 0x10000)[size - 1] or point > 0x10FFFF or point >> 11 == 0x1B:
             return -1, -1
         if not _is_space(point):
-            first, last = min(first, at), at + size
-        at += size
+            first, last = min(first, offset), offset + size
+        offset += size
     return first, last
 
 
@@ -88,26 +88,26 @@ def _round(state: np.uint64, word: np.uint64) -> np.uint64:
 
 
 @kernel
-def _xxh64(at: int, size: int) -> np.uint64:
+def _xxh64(address: int, size: int) -> np.uint64:
     """XXH64 with seed 0, from its specification."""
-    end, state = at + size, _P5
+    end, state = address + size, _P5
     if size >= 32:
         a, b, c, d = _P1 + _P2, _P2, _U(0), _U(0) - _P1
-        while at + 32 <= end:
-            a, b = _round(a, _U(load_int64(at))), _round(b, _U(load_int64(at + 8)))
-            c, d = _round(c, _U(load_int64(at + 16))), _round(d, _U(load_int64(at + 24)))
-            at += 32
+        while address + 32 <= end:
+            a, b = _round(a, _U(load_int64(address))), _round(b, _U(load_int64(address + 8)))
+            c, d = _round(c, _U(load_int64(address + 16))), _round(d, _U(load_int64(address + 24)))
+            address += 32
         state = _rotated(a, 1) + _rotated(b, 7) + _rotated(c, 12) + _rotated(d, 18)
         for lane in (a, b, c, d):
             state = (state ^ _round(_U(0), lane)) * _P1 + _P4
     state += _U(size)
-    while at + 8 <= end:
-        state = _rotated(state ^ _round(_U(0), _U(load_int64(at))), 27) * _P1 + _P4
-        at += 8
-    if at + 4 <= end:
-        state = _rotated(state ^ _U(load_uint32(at)) * _P1, 23) * _P2 + _P3
-        at += 4
-    for byte in range(at, end):
+    while address + 8 <= end:
+        state = _rotated(state ^ _round(_U(0), _U(load_int64(address))), 27) * _P1 + _P4
+        address += 8
+    if address + 4 <= end:
+        state = _rotated(state ^ _U(load_uint32(address)) * _P1, 23) * _P2 + _P3
+        address += 4
+    for byte in range(address, end):
         state = _rotated(state ^ _U(load_uint8(byte)) * _P5, 11) * _P1
     state = (state ^ state >> _U(33)) * _P2
     state = (state ^ state >> _U(29)) * _P3

@@ -7,7 +7,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -19,18 +19,20 @@ from recpod.store.arrangement import arrange
 from recpod.store.changes import NO_KEYS
 from recpod.store.kernels import lookup as kernels
 from recpod.store.ledgers.base import WRITER_PATIENCE, Closed, Ledger, MovedError, RemovedError
-from recpod.store.ledgers.layered import Direct
 from recpod.store.ledgers.rows import NO_INDEX, NO_ROWS
 from recpod.store.locks import Gate, Mutex
 from recpod.store.settings import Tiers, is_redis
 from recpod.store.spec import DTYPES
-from recpod.store.tiers.base import HIT, MISSED, STALE, Tier
+from recpod.store.tiers.base import HIT, MISSED, STALE, Meanwhile, Tier
 from recpod.store.tiers.counters import TierCounts
 from recpod.store.tiers.keeper import Keeper
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+LookupKernel = Callable[..., int]
+"""`gather` or `pool`, which return how many keys got the default."""
 _OVERLAP_BYTES = 1 << 18
+"""From this size of result, Redis is asked for the cache's misses while its hits are copied."""
 
 
 class Chain:
@@ -45,19 +47,23 @@ class Chain:
         """Without `keep`, no tier is filled."""
         spec = self.spec = ledger.spec
         self.ledger, self.config, self._hot_keys = ledger, config, hot_keys
-        self._gate, self._refreshing = Gate(spec.name), Mutex(spec.name)
+        self._gate = Gate(spec.name)
+        self._refreshing = Mutex(spec.name)
         self._keeping = Mutex(spec.name)
-        self._format = DTYPES.index(spec.dtype), frozen(np.array(spec.default, np.float32))
-        self._direct: tuple[Any, ...] | None = None
+        self._kind = DTYPES.index(spec.dtype)
+        self._default = frozen(np.array(spec.default, np.float32))
+        self._direct: tuple[np.ndarray | int, ...] | None = None
+        """A kernel's arguments before the keys, if it can read the first tier by itself."""
         self.tiers: list[Tier] = []
         self.defaulted = 0
         self._keeper = Keeper(spec.name, self.keep)
         _OPEN.add(self)
         try:
             self.tiers.extend(arrange(ledger, config))
-            self.counts = {name: TierCounts() for name in self._names()}
-            self._first = next(iter(self.counts.values()))
-            self._regular = ledger.needs_keeping or any(t.needs_keeping for t in self.tiers)
+            names = [*(tier.name for tier in self.tiers), ledger.tier]
+            self.counts = {name: TierCounts() for name in names}
+            self._first = self.counts[names[0]]
+            self._regular = ledger.needs_keeping or any(tier.needs_keeping for tier in self.tiers)
             self._choose_path()
             if keep:
                 self.keep()
@@ -68,14 +74,21 @@ class Chain:
             self._keeper.regular = True
             self._keeper.wake()
 
-    def run(self, kernel: Any, keys: np.ndarray, out: np.ndarray, *rest: Any) -> None:
-        """Call a lookup kernel. `rest` is its arguments from `found` on."""
+    def run(
+        self,
+        kernel: LookupKernel,
+        keys: np.ndarray,
+        out: np.ndarray,
+        hits: np.ndarray,
+        *pooling: np.ndarray | float,
+    ) -> None:
+        """Call a lookup kernel. `pooling` is the arguments that only `pool` has."""
         if self.ledger.behind():
             self._refresh_for_reader()
         try:
             self._gate.enter()
             if self._direct is not None:
-                absent = kernel(*self._direct, keys, out, *rest)
+                absent = kernel(*self._direct, keys, out, hits, *pooling)
                 hit = len(keys) - absent
                 self._first.hit += hit
                 self._first.missed += absent
@@ -83,30 +96,39 @@ class Chain:
                 return
         finally:
             self._gate.leave()
-        self.at_one_version(lambda: self.run_tiered(kernel, keys, out, *rest), fresh=True)
+        self.at_one_version(lambda: self.run_tiered(kernel, keys, out, hits, *pooling), fresh=True)
 
-    def run_tiered(self, kernel: Any, keys: np.ndarray, out: np.ndarray, *rest: Any) -> None:
-        """The same, within `at_one_version`."""
+    def run_tiered(
+        self,
+        kernel: LookupKernel,
+        keys: np.ndarray,
+        out: np.ndarray,
+        hits: np.ndarray,
+        *pooling: np.ndarray | float,
+    ) -> None:
+        """As `run`, asking the tiers one by one. Call it within `at_one_version`."""
         as_stored = kernel is kernels.gather and self.spec.dtype == "float32"
         rows = out.view(np.uint8) if as_stored else self._scratch(len(keys))
         absent = self._fetch(keys, rows)
-        count = len(absent)
-        self.defaulted += count
+        self.defaulted += len(absent)
         if as_stored:
-            out[absent] = self._format[1]
-            if len(found := rest[0]):
-                found[:], found[absent] = True, False
+            out[absent] = self._default
+            if len(hits):
+                hits[:] = True
+                hits[absent] = False
             return
         places = np.arange(len(keys))
         places[absent] = -1
         stored = NO_INDEX, frozen(rows), NO_INDEX, NO_ROWS
-        kernel(*stored, *self._format, frozen(places), out, *rest)
+        kernel(*stored, self._kind, self._default, frozen(places), out, hits, *pooling)
 
     def prefetch(self, keys: np.ndarray) -> None:
         unique = distinct(np.array(keys))[0]
-        self.at_one_version(lambda: self._fetch(unique, self._scratch(len(unique)), ahead=True))
+        rows = self._scratch(len(unique))
+        self.at_one_version(lambda: self._fetch(unique, rows, prefetching=True))
 
     def at_one_version(self, work: Callable[[], T], fresh: bool = False) -> T:
+        """Repeat `work` until it has met only one version. `fresh` skips the first catching up."""
         deadline = time.monotonic() + self.config.deadline
         while True:
             try:
@@ -120,11 +142,13 @@ class Chain:
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[Ledger]:
+        """The ledger, caught up and held at one version. Keep it short: writers wait."""
         with self._entered(False):
             yield self.ledger
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[Ledger]:
+        """The ledger, while nothing else reads the table."""
         with self._refreshing.held(), self._gate.closed():
             try:
                 yield self.ledger
@@ -153,6 +177,7 @@ class Chain:
             self._keeper.wake()
 
     def refresh(self) -> None:
+        """Catch up with the updates that any process has made."""
         try:
             with self._refreshing.held():
                 ledger = self.ledger
@@ -171,12 +196,12 @@ class Chain:
             raise
 
     def keep(self) -> None:
-        """All slow work that is due, the later tiers first."""
+        """Do the slow work that is due: compaction, then filling the tiers from last to first."""
         with self.steady() as ledger:
             due = ledger.needs_keeping and ledger.compaction_due()
         if due:
             with contextlib.suppress(BusyError), self.writing(0):
-                pass
+                pass  # every write ends with the compaction that is due
         with self._keeping.held(WRITER_PATIENCE):
             for tier in reversed(self.tiers):
                 tier.keep(self)
@@ -185,11 +210,11 @@ class Chain:
         """Free everything, once the lookups under way have finished."""
         self._keeper.stop()
         with self._refreshing.held(), self._gate.closed():
-            ledger, tiers, self.tiers, self._direct = self.ledger, self.tiers, [], None
             if self.closed:
                 return
-            closed: Any = Closed(message or f"The table {self.spec.name} is closed.")
-            self.ledger = closed
+            ledger, tiers = self.ledger, self.tiers
+            self.tiers, self._direct = [], None
+            self.ledger = cast(Ledger, Closed(message or f"The table {self.spec.name} is closed."))
         for tier in tiers:
             tier.close(removed)
         ledger.close()
@@ -198,16 +223,13 @@ class Chain:
     def closed(self) -> bool:
         return isinstance(self.ledger, Closed)
 
-    def _names(self) -> list[str]:
-        return [*(tier.name for tier in self.tiers), self.ledger.tier]
-
     def _scratch(self, count: int) -> np.ndarray:
         return np.empty((count, self.spec.row_bytes), np.uint8)
 
     def _choose_path(self) -> None:
         first: Tier | Ledger = self.tiers[0] if self.tiers else self.ledger
-        arrays: Direct | None = first.direct()
-        self._direct = None if arrays is None else (*arrays, *self._format)
+        arrays = first.direct()
+        self._direct = None if arrays is None else (*arrays, self._kind, self._default)
 
     @contextlib.contextmanager
     def _entered(self, fresh: bool) -> Iterator[None]:
@@ -233,77 +255,91 @@ class Chain:
                 log.warning(f"{self.spec.name} was not compacted, and its log grows: {error}")
             self.refresh()
 
-    def _fetch(self, keys: np.ndarray, out: np.ndarray, ahead: bool = False) -> np.ndarray:
+    def _fetch(self, keys: np.ndarray, out: np.ndarray, prefetching: bool = False) -> np.ndarray:
         """Fill `out` with stored rows. Returns the positions of the keys that do not exist."""
-        if not self.tiers or self.tiers[0].name != "cache":
-            unique, inverse = distinct(np.array(keys))
-            rows, found = self._fetch_distinct(unique, None if ahead else np.bincount(inverse))
-            np.take(rows, inverse, 0, out, "clip")
-            return np.flatnonzero(~found[inverse])
+        if self.tiers and self.tiers[0].name == "cache":
+            return self._fetch_through_cache(keys, out, prefetching)
+        unique, inverse = distinct(np.array(keys))
+        rows, hits = self._fetch_distinct(unique, None if prefetching else np.bincount(inverse))
+        np.take(rows, inverse, 0, out, "clip")
+        return np.flatnonzero(~hits[inverse])
 
-        cache, mark, read = self.tiers[0], self.ledger.mark, list[np.ndarray]()
+    def _fetch_through_cache(
+        self, keys: np.ndarray, out: np.ndarray, prefetching: bool
+    ) -> np.ndarray:
+        cache, mark = self.tiers[0], self.ledger.mark
+        outcomes: np.ndarray | None = None
 
-        def outcomes() -> np.ndarray:
-            if not read:  # with repeats, which is faster than merging them
-                read.append(cache.read(keys, out, mark))
-            return read[0]
+        def read_cache() -> np.ndarray:
+            """It is read once, and with repeated keys, which is faster than merging them."""
+            nonlocal outcomes
+            if outcomes is None:
+                outcomes = cache.read(keys, out, mark)
+            return outcomes
 
-        def below(asked: np.ndarray) -> np.ndarray:
-            if not len(asked):
-                return asked
-            unique, inverse = distinct(keys[asked])
-            repeats = None if ahead else np.bincount(inverse)
-            rows, found = self._fetch_distinct(unique, repeats, outcomes)
-            outcomes()
-            out[asked] = rows[inverse]
-            cache.offer(unique[found], rows if found.all() else rows[found], mark, ahead)
-            return asked[~found[inverse]]
+        def fetch_misses(positions: np.ndarray) -> np.ndarray:
+            """Returns those of the positions whose keys do not exist."""
+            if not len(positions):
+                return positions
+            unique, inverse = distinct(keys[positions])
+            repeats = None if prefetching else np.bincount(inverse)
+            rows, hits = self._fetch_distinct(unique, repeats, meanwhile=read_cache)
+            read_cache()  # before the cache is offered these rows, or they would count as hits
+            out[positions] = rows[inverse]
+            cache.offer(unique[hits], rows if hits.all() else rows[hits], mark, prefetching)
+            return positions[~hits[inverse]]
 
-        # In a large call, Redis works on the misses while the hits are copied.
         overlap = out.size >= _OVERLAP_BYTES and is_redis(self.config.ram)
         early = cache.surely_absent(keys) if overlap else NO_KEYS
-        absent, settled = below(early), outcomes() == HIT
+        absent = fetch_misses(early)
+        settled = read_cache() == HIT
         settled[early] = True
         late = np.flatnonzero(~settled)
         if len(late):
-            absent = np.append(absent, below(late))
-        if not ahead:
-            others = len(early) + len(late)
-            self._first.hit += len(keys) - others
-            if others and outcomes()[0] == STALE:
-                self._first.stale += others
+            absent = np.append(absent, fetch_misses(late))
+        if not prefetching:
+            misses = len(early) + len(late)
+            self._first.hit += len(keys) - misses
+            if misses and read_cache()[0] == STALE:
+                self._first.stale += misses
                 self._keeper.wake()
             else:
-                self._first.missed += others
+                self._first.missed += misses
         return absent
 
     def _fetch_distinct(
-        self, keys: np.ndarray, repeats: np.ndarray | None, meanwhile: Callable[[], object] = tuple
+        self, keys: np.ndarray, repeats: np.ndarray | None, meanwhile: Meanwhile = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """From the RAM tier and the ledger. Without `repeats` it is a prefetch, and not counted."""
-        ledger, rows = self.ledger, self._scratch(len(keys))
+        """Rows from the RAM tier and the ledger, and which keys exist.
+
+        `repeats` is how often each key was asked for. A prefetch has none, and is not counted.
+        """
+        ledger = self.ledger
+        rows = self._scratch(len(keys))
         ram = self.tiers[-1] if self.tiers and self.tiers[-1].name == "ram" else None
         if ram is None:
-            found = ledger.read(keys, rows)
+            hits = ledger.read(keys, rows)
             if repeats is not None:
-                self.counts[ledger.tier].add(found.view(np.uint8), repeats)
-            return rows, found
+                self.counts[ledger.tier].add(hits.view(np.uint8), repeats)
+            return rows, hits
         outcomes = ram.read_while(keys, rows, ledger.mark, meanwhile)
-        found = outcomes == HIT
-        asked = np.flatnonzero(outcomes > HIT if ram.whole else ~found)
+        hits = outcomes == HIT
+        # A miss in a whole tier is final, so only the stale and down keys go on from there.
+        asked = np.flatnonzero(outcomes > HIT if ram.whole else ~hits)
         if len(asked):
-            below = self._scratch(len(asked))
-            found[asked] = there = ledger.read(keys[asked], below)
-            rows[asked] = below
-            if (wanted := there & (outcomes[asked] == MISSED)).any():
-                ram.offer(keys[asked[wanted]], below[wanted], ledger.mark, repeats is None)
+            ledger_rows = self._scratch(len(asked))
+            in_ledger = ledger.read(keys[asked], ledger_rows)
+            hits[asked], rows[asked] = in_ledger, ledger_rows
+            wanted = in_ledger & (outcomes[asked] == MISSED)
+            if wanted.any():
+                ram.offer(keys[asked[wanted]], ledger_rows[wanted], ledger.mark, repeats is None)
             if repeats is not None:
-                self.counts[ledger.tier].add(there.view(np.uint8), repeats[asked])
+                self.counts[ledger.tier].add(in_ledger.view(np.uint8), repeats[asked])
             if ram.cold:
                 self._keeper.wake()
         if repeats is not None:
             self.counts[ram.name].add(outcomes, repeats)
-        return rows, found
+        return rows, hits
 
 
 def _close_all() -> None:

@@ -40,7 +40,8 @@ class Gate(Mutex):
     def reset(self) -> None:
         super().reset()
         self._readers: set[int] = set()
-        self._closed, self._left = False, threading.Event()
+        self._closed = False
+        self._left = threading.Event()
 
     def enter(self) -> None:
         """Call it inside a `try` whose `finally` calls `leave`. It is not reentrant."""
@@ -60,7 +61,8 @@ class Gate(Mutex):
     def closed(self) -> Iterator[None]:
         with self.held():
             try:
-                self._closed, deadline = True, time.monotonic() + PATIENCE
+                self._closed = True
+                deadline = time.monotonic() + PATIENCE
                 while self._readers:
                     if not self._left.wait(deadline - time.monotonic()):
                         raise BusyError(f"{self._name} was read for {PATIENCE:g} seconds on end.")

@@ -4,9 +4,10 @@ import functools
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.kernel_cache import frozen
@@ -15,11 +16,24 @@ from recpod.store.arguments import INT64
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS
 from recpod.store.kernels import lookup as kernels
+from recpod.store.kernels.group import FixedArrays
 from recpod.store.kernels.lookup import COMBINERS
+from recpod.store.ledgers.memory import FixedLedger
 from recpod.store.locks import PATIENCE
+from recpod.store.spec import DTYPES
 
 MOST_PREFETCHES = 16
-_NO_MASK, _NO_WEIGHTS = np.zeros(0, bool), frozen(np.zeros(0, np.float32))
+_NO_MASK = np.zeros(0, bool)
+_NO_WEIGHTS = frozen(np.zeros(0, np.float32))
+
+Combiner = Literal["sum", "mean", "sqrtn"]
+VectorsAndHits = tuple[np.ndarray, np.ndarray]
+
+
+class TableCounters(TypedDict):
+    requested: int
+    defaulted: int
+    tiers: dict[str, dict[str, int | None]]
 
 
 class Table:
@@ -48,34 +62,44 @@ class Table:
         with self.chain.steady() as ledger:
             return ledger.mark.version
 
+    @overload
     def lookup(
-        self, keys: Any, *, max_norm: float | None = None, return_found: bool = False
-    ) -> Any:
+        self, keys: ArrayLike, *, max_norm: float | None = ..., return_found: Literal[False] = ...
+    ) -> np.ndarray: ...
+
+    @overload
+    def lookup(
+        self, keys: ArrayLike, *, max_norm: float | None = ..., return_found: Literal[True]
+    ) -> VectorsAndHits: ...
+
+    def lookup(
+        self, keys: ArrayLike, *, max_norm: float | None = None, return_found: bool = False
+    ) -> np.ndarray | VectorsAndHits:
         """float32 vectors of shape `keys.shape + (width,)`. An absent key gets the default.
 
         A vector longer than `max_norm` is scaled down to it. With `return_found` the result is
         a pair, whose second part says which keys exist.
 
-            vectors, found = table.lookup([7, 2**40], return_found=True)
+            vectors, hits = table.lookup([7, 2**40], return_found=True)
         """
         flat, shape = self.flat_keys(keys)
-        found = np.empty(len(flat), bool) if return_found else _NO_MASK
+        hits = np.empty(len(flat), bool) if return_found else _NO_MASK
         if max_norm is None:
             out = np.empty((len(flat), self.width), np.float32)
-            self.chain.run(kernels.gather, flat, out, found)
+            self.chain.run(kernels.gather, flat, out, hits)
         else:
-            out = self._pool(flat, found, np.arange(len(flat) + 1), _NO_WEIGHTS, "sum", max_norm)
+            out = self._pool(flat, hits, np.arange(len(flat) + 1), _NO_WEIGHTS, "sum", max_norm)
         if len(shape) != 1:
             out = out.reshape(*shape, self.width)
-        return (out, found.reshape(shape)) if return_found else out
+        return (out, hits.reshape(shape)) if return_found else out
 
     def pooled(
         self,
-        keys: Any,
-        offsets: Any = None,
+        keys: ArrayLike,
+        offsets: ArrayLike | None = None,
         *,
-        weights: Any = None,
-        combiner: Literal["sum", "mean", "sqrtn"] = "mean",
+        weights: ArrayLike | None = None,
+        combiner: Combiner = "mean",
         max_norm: float | None = None,
         return_found: bool = False,
     ) -> Any:
@@ -96,12 +120,13 @@ class Table:
             offsets = np.arange(np.prod(bags, dtype=int) + 1) * shape[-1]
         else:
             raise RecpodError("pooled needs an array of keys, not one key.")
-        own = _NO_WEIGHTS if weights is None else frozen(arguments.as_weights(weights, shape))
-        found = np.empty(len(flat), bool) if return_found else _NO_MASK
-        out = self._pool(flat, found, offsets, own, combiner, max_norm).reshape(*bags, self.width)
-        return (out, found.reshape(shape)) if return_found else out
+        weights = _NO_WEIGHTS if weights is None else frozen(arguments.as_weights(weights, shape))
+        hits = np.empty(len(flat), bool) if return_found else _NO_MASK
+        out = self._pool(flat, hits, offsets, weights, combiner, max_norm)
+        out = out.reshape(*bags, self.width)
+        return (out, hits.reshape(shape)) if return_found else out
 
-    def prefetch(self, keys: Any) -> Future[None]:
+    def prefetch(self, keys: ArrayLike) -> Future[None]:
         """Bring these keys into the first tier, in the background. It waits if 16 are queued."""
         flat = self.flat_keys(keys)[0].copy()
         pool, room = _prefetcher(os.getpid())
@@ -111,7 +136,7 @@ class Table:
         future.add_done_callback(lambda _: room.release())
         return future
 
-    def upsert(self, keys: Any, vectors: Any, *, version: int | None = None) -> int:
+    def upsert(self, keys: ArrayLike, vectors: ArrayLike, *, version: int | None = None) -> int:
         """Write these rows at once, and return the table's version when they are durable.
 
         With `version`, the update is that version of the table: repeating it changes nothing, and
@@ -119,17 +144,21 @@ class Table:
         """
         return updates.commit(self.chain, updates.checked(self._spec, keys, vectors), version)
 
-    def delete(self, keys: Any, *, version: int | None = None) -> int:
+    def delete(self, keys: ArrayLike, *, version: int | None = None) -> int:
         """Like `upsert`. A key that does not exist is no error."""
-        return updates.commit(self.chain, updates.checked(self._spec, NO_KEYS, (), keys), version)
+        update = updates.checked(self._spec, NO_KEYS, (), deleted=keys)
+        return updates.commit(self.chain, update, version)
 
-    def counters(self) -> dict[str, Any]:
-        """Since this process opened it: keys `requested` and `defaulted`, and for each of `tiers`
-        those `requested`, `unique`, `hit`, `missed`, `stale` and `down`."""
-        tiers = {name: counts.report() for name, counts in self.chain.counts.items()}
-        requested = next(iter(tiers.values()))["requested"]
-        grouped = sum(int(counts.grouped[0]) for counts in self.chain.counts.values())
-        return {"requested": requested, "defaulted": self.chain.defaulted + grouped, "tiers": tiers}
+    def counters(self) -> TableCounters:
+        """How many keys were `requested` and `defaulted` since this process opened the table.
+
+        Each of `tiers` has the keys `requested`, `unique`, `hit`, `missed`, `stale` and `down`.
+        """
+        counts = self.chain.counts
+        tiers = {name: tier.report() for name, tier in counts.items()}
+        requested = next(iter(tiers.values()))["requested"] or 0
+        defaulted = self.chain.defaulted + sum(int(tier.grouped[0]) for tier in counts.values())
+        return {"requested": requested, "defaulted": defaulted, "tiers": tiers}
 
     def info(self) -> dict[str, Any]:
         """What the table is, and the `rows`, `capacity` and `bytes` of the tiers in front."""
@@ -142,18 +171,30 @@ class Table:
         """Free its memory in this process. What is stored stays."""
         self.chain.close()
 
-    def flat_keys(self, keys: Any) -> tuple[np.ndarray, tuple[int, ...]]:
-        """As the kernels take them, and their shape."""
+    def flat_keys(self, keys: ArrayLike) -> tuple[np.ndarray, tuple[int, ...]]:
+        """The keys as the read-only int64 vector that kernels take, and their shape."""
         if type(keys) is not np.ndarray or keys.dtype is not INT64:
             keys = arguments.as_keys(keys)
         flat = keys.ravel() if self._spec.key_bytes == 8 else self._spec.canonical(keys.ravel())
         flat.setflags(write=False)  # of a view or a copy, and never of the caller's array
         return flat, keys.shape
 
+    def fixed_arrays(self) -> FixedArrays | None:
+        """For a `Group`, which reads a table by itself if it never changes and has no tiers."""
+        ledger, spec = self.chain.ledger, self._spec
+        if self.chain.tiers or not isinstance(ledger, FixedLedger):
+            return None
+        index, rows, _, _ = ledger.direct()
+        return FixedArrays(index, rows, DTYPES.index(spec.dtype), np.array(spec.default, "f4"))
+
+    def count_with(self, tally: np.ndarray) -> None:
+        """Include a `Group`'s misses and hits in the counters."""
+        self.chain.counts[self.chain.ledger.tier].grouped = tally
+
     def _pool(
         self,
         keys: np.ndarray,
-        found: np.ndarray,
+        hits: np.ndarray,
         offsets: np.ndarray,
         weights: np.ndarray,
         combiner: str,
@@ -163,12 +204,15 @@ class Table:
             raise RecpodError(
                 f"Unknown combiner {quote(combiner)}. {suggest(str(combiner), COMBINERS)}"
             )
-        how = COMBINERS.index(combiner), arguments.as_max_norm(max_norm)
+        limit = arguments.as_max_norm(max_norm)
         out = np.empty((len(offsets) - 1, self.width), np.float32)
-        self.chain.run(kernels.pool, keys, out, found, offsets, weights, *how)
+        self.chain.run(
+            kernels.pool, keys, out, hits, offsets, weights, COMBINERS.index(combiner), limit
+        )
         return out
 
 
 @functools.cache
 def _prefetcher(process: int) -> tuple[ThreadPoolExecutor, threading.Semaphore]:
+    """One for each process id, because a forked child has none of its parent's threads."""
     return ThreadPoolExecutor(2, "recpod prefetch"), threading.Semaphore(MOST_PREFETCHES)

@@ -10,11 +10,11 @@ from numba.extending import intrinsic
 
 from recpod.kernel_cache import inlined
 from recpod.keys.buckets import LINE
-from recpod.keys.machine import at_address, emit_prefetch, load_float32, splat
+from recpod.keys.machine import emit_prefetch, load_float32, pointer_to, splat
 
 FLOAT32, FLOAT16, INT8 = range(3)
 ROWS_AHEAD = 24
-"""Rows between asking for one and reading it."""
+"""How many rows ahead a loop prefetches."""
 _FLOAT = ir.FloatType()
 
 
@@ -25,33 +25,34 @@ def _row_operation(element: Any, size: int, add: bool) -> Any:
     def operate(typer: Any, target: Any, source: Any, weight: Any, width: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             target, source, weight, width = arguments
-            number, done = width.type, width.type(0)
+            int64, start = width.type, width.type(0)
             for lanes in (16, 4, 1):
                 floats, weights = ir.VectorType(_FLOAT, lanes), splat(builder, weight, lanes)
-                end = builder.and_(width, number(-lanes))
-                with cgutils.for_range_slice(builder, done, end, number(lanes)) as (at, _):
-                    read = builder.add(source, builder.mul(at, number(size)))
+                end = builder.and_(width, int64(-lanes))
+                with cgutils.for_range_slice(builder, start, end, int64(lanes)) as (column, _):
+                    read = builder.add(source, builder.mul(column, int64(size)))
                     value = builder.load(
-                        at_address(builder, read, ir.VectorType(element, lanes)), align=1
+                        pointer_to(builder, read, ir.VectorType(element, lanes)), align=1
                     )
                     if element != _FLOAT:
                         widen = builder.sitofp if size == 1 else builder.fpext
                         value = widen(value, floats)
                     value = builder.fmul(value, weights)
-                    write = builder.add(target, builder.mul(at, number(4)))
-                    pointer = at_address(builder, write, floats)
+                    write = builder.add(target, builder.mul(column, int64(4)))
+                    pointer = pointer_to(builder, write, floats)
                     if add:
                         value = builder.fadd(builder.load(pointer, align=1), value)
                     builder.store(value, pointer, align=1)
-                done = end
+                start = end
 
         return types.void(types.int64, types.int64, types.float32, types.int64), generate
 
     return operate
 
 
-_KINDS = ((_FLOAT, 4), (ir.HalfType(), 2), (ir.IntType(8), 1))
-set_float32, _set_float16, _set_int8 = (_row_operation(*kind, add=False) for kind in _KINDS)
+set_float32 = _row_operation(_FLOAT, 4, add=False)
+_set_float16 = _row_operation(ir.HalfType(), 2, add=False)
+_set_int8 = _row_operation(ir.IntType(8), 1, add=False)
 add_float32 = _row_operation(_FLOAT, 4, add=True)
 
 
@@ -61,38 +62,39 @@ def sum_rows(
 ) -> Any:
     """The weighted sum of `count` float32 rows, in registers.
 
-    `rows` is where their addresses are, with `ROWS_AHEAD` more. Weights are `step` bytes apart.
+    `rows` points at their addresses, and `ROWS_AHEAD` more must follow those. The weights are
+    `step` bytes apart.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         target, rows, count, weights, step, width = arguments
-        number, done = width.type, width.type(0)
-        addresses = at_address(builder, rows, number)
+        int64, start = width.type, width.type(0)
+        addresses = pointer_to(builder, rows, int64)
         for lanes in (128 if _has_wide_registers(context) else 64, 32, 16, 4, 1):
-            floats, end = ir.VectorType(_FLOAT, lanes), builder.and_(width, number(-lanes))
+            floats, end = ir.VectorType(_FLOAT, lanes), builder.and_(width, int64(-lanes))
             total = cgutils.alloca_once(builder, floats)
-            with cgutils.for_range_slice(builder, done, end, number(lanes)) as (column, _):
-                offset = builder.mul(column, number(4))
+            with cgutils.for_range_slice(builder, start, end, int64(lanes)) as (column, _):
+                offset = builder.mul(column, int64(4))
                 builder.store(ir.Constant(floats, None), total)
                 with cgutils.for_range(builder, count) as loop:
-                    later = builder.add(loop.index, number(ROWS_AHEAD))
+                    later = builder.add(loop.index, int64(ROWS_AHEAD))
                     row, coming = (
-                        builder.add(builder.load(builder.gep(addresses, [at])), offset)
-                        for at in (loop.index, later)
+                        builder.add(builder.load(builder.gep(addresses, [position])), offset)
+                        for position in (loop.index, later)
                     )
                     for line in range(0, 4 * lanes, LINE):
-                        emit_prefetch(builder, builder.add(coming, number(line)))
+                        emit_prefetch(builder, builder.add(coming, int64(line)))
                     factor = builder.add(weights, builder.mul(loop.index, step))
                     weight = splat(
-                        builder, builder.load(at_address(builder, factor, _FLOAT)), lanes
+                        builder, builder.load(pointer_to(builder, factor, _FLOAT)), lanes
                     )
-                    value = builder.load(at_address(builder, row, floats), align=1)
+                    value = builder.load(pointer_to(builder, row, floats), align=1)
                     builder.store(
                         builder.fadd(builder.load(total), builder.fmul(value, weight)), total
                     )
-                write = at_address(builder, builder.add(target, offset), floats)
+                write = pointer_to(builder, builder.add(target, offset), floats)
                 builder.store(builder.load(total), write, align=1)
-            done = end
+            start = end
 
     return types.void(*[types.int64] * 6), generate
 

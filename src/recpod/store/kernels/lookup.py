@@ -20,6 +20,7 @@ from recpod.store.kernels.lanes import (
 )
 
 COMBINERS = ("sum", "mean", "sqrtn")
+_SUM, _MEAN, _SQRTN = range(3)
 
 
 @kernel
@@ -30,32 +31,35 @@ def _locate(
     newer_rows: np.ndarray,
     default: np.ndarray,
     keys: np.ndarray,
-    found: np.ndarray,
+    hits: np.ndarray,
 ) -> tuple[np.ndarray, int]:
     """Each key's row or the default, as an address; and how many got the default."""
-    at = find(index, keys) if len(index) else keys.copy()
-    addresses, size = np.empty(len(keys) + ROWS_AHEAD, np.int64), rows.shape[1]
-    start, fallback, absent = address_of(rows), address_of(default), 0
-    for key in range(len(keys)):
-        there = np.uint64(at[key]) < np.uint64(len(rows))
-        addresses[key] = start + at[key] * size if there else fallback
+    row_numbers = find(index, keys) if len(index) else keys.copy()
+    addresses = np.empty(len(keys) + ROWS_AHEAD, np.int64)
+    size = rows.shape[1]
+    start, fallback = address_of(rows), address_of(default)
+    for position in range(len(keys)):
+        exists = np.uint64(row_numbers[position]) < np.uint64(len(rows))
+        addresses[position] = start + row_numbers[position] * size if exists else fallback
     if len(newer_index):
-        at, start = find(newer_index, keys), address_of(newer_rows)
-        for key in range(len(keys)):
-            if at[key] != ABSENT:
-                addresses[key] = start + at[key] * size if at[key] >= 0 else fallback
+        row_numbers, start = find(newer_index, keys), address_of(newer_rows)
+        for position in range(len(keys)):
+            row = row_numbers[position]
+            if row != ABSENT:
+                addresses[position] = start + row * size if row >= 0 else fallback
     addresses[len(keys) :] = fallback
-    for key in range(len(keys)):
-        absent += addresses[key] == fallback
-    for key in range(len(found)):
-        found[key] = addresses[key] != fallback
-    for key in range(min(ROWS_AHEAD, len(keys))):
-        _ask(addresses[key], size)
+    absent = 0
+    for position in range(len(keys)):
+        absent += addresses[position] == fallback
+    for position in range(len(hits)):
+        hits[position] = addresses[position] != fallback
+    for position in range(min(ROWS_AHEAD, len(keys))):
+        _prefetch_row(addresses[position], size)
     return addresses, absent
 
 
 @inlined
-def _ask(row: int, size: int) -> None:
+def _prefetch_row(row: int, size: int) -> None:
     line, end = row & -LINE, row + min(size, 16 * LINE)
     while line < end:
         prefetch(line)
@@ -72,20 +76,16 @@ def gather(
     default: np.ndarray,
     keys: np.ndarray,
     out: np.ndarray,
-    found: np.ndarray,
+    hits: np.ndarray,
 ) -> int:
-    """Fill `out`, and `found` unless it is empty. Returns how many keys got the default."""
-    addresses, absent = _locate(index, rows, newer_index, newer_rows, default, keys, found)
-    width, size, target, fallback = (
-        len(default),
-        rows.shape[1],
-        address_of(out),
-        address_of(default),
-    )
-    for at in range(len(keys)):
-        _ask(addresses[at + ROWS_AHEAD], size)
-        row = addresses[at]
-        decode(target + 4 * width * at, row, FLOAT32 if row == fallback else kind, width)
+    """Fill `out`, and `hits` unless it is empty. Returns how many keys got the default."""
+    addresses, absent = _locate(index, rows, newer_index, newer_rows, default, keys, hits)
+    width, size = len(default), rows.shape[1]
+    target, fallback = address_of(out), address_of(default)
+    for position in range(len(keys)):
+        _prefetch_row(addresses[position + ROWS_AHEAD], size)
+        row = addresses[position]
+        decode(target + 4 * width * position, row, FLOAT32 if row == fallback else kind, width)
     return absent
 
 
@@ -99,31 +99,36 @@ def pool(
     default: np.ndarray,
     keys: np.ndarray,
     out: np.ndarray,
-    found: np.ndarray,
+    hits: np.ndarray,
     offsets: np.ndarray,
     weights: np.ndarray,
     combiner: int,
     max_norm: float,
 ) -> int:
     """Like `gather`, but `out` has a row for each bag. Empty `weights` are all 1."""
-    addresses, absent = _locate(index, rows, newer_index, newer_rows, default, keys, found)
-    width, scratch = len(default), np.ones(1 + len(default), np.float32)
+    addresses, absent = _locate(index, rows, newer_index, newer_rows, default, keys, hits)
+    width = len(default)
+    scratch = np.ones(1 + width, np.float32)  # a weight of 1, and then room for a decoded row
     first_weight, step = (address_of(weights), 4) if len(weights) else (address_of(scratch), 0)
     for bag in range(len(out)):
-        target, count = address_of(out) + 4 * width * bag, offsets[bag + 1] - offsets[bag]
-        own, factors = address_of(addresses) + 8 * offsets[bag], first_weight + step * offsets[bag]
+        target = address_of(out) + 4 * width * bag
+        count = offsets[bag + 1] - offsets[bag]
+        bag_rows = address_of(addresses) + 8 * offsets[bag]
+        factors = first_weight + step * offsets[bag]
         if kind == FLOAT32 and max_norm == np.inf:
-            sum_rows(target, own, count, factors, step, width)
+            sum_rows(target, bag_rows, count, factors, step, width)
         else:
             out[bag] = 0
             decoded = address_of(scratch) + 4
-            for at in range(count):
-                _ask(load_int64(own + 8 * (at + ROWS_AHEAD)), rows.shape[1])
-                row = load_int64(own + 8 * at)
+            for member in range(count):
+                _prefetch_row(load_int64(bag_rows + 8 * (member + ROWS_AHEAD)), rows.shape[1])
+                row = load_int64(bag_rows + 8 * member)
                 decode(decoded, row, FLOAT32 if row == address_of(default) else kind, width)
-                weight = load_float32(factors + step * at) * _shrinkage(decoded, width, max_norm)
+                weight = load_float32(factors + step * member) * _shrinkage(
+                    decoded, width, max_norm
+                )
                 add_float32(target, decoded, weight, width)
-        if combiner:
+        if combiner != _SUM:
             divisor = _divisor(factors, step, count, combiner)
             set_float32(target, target, np.float32(1 / divisor if divisor else 0), width)
     return absent
@@ -132,10 +137,10 @@ def pool(
 @inlined
 def _divisor(weights: int, step: int, count: int, combiner: int) -> float:
     total = 0.0 if step else float(count)
-    for at in range(count if step else 0):
-        weight = np.float64(load_float32(weights + step * at))
-        total += weight * weight if combiner == 2 else weight
-    return np.sqrt(total) if combiner == 2 else total
+    for member in range(count if step else 0):
+        weight = np.float64(load_float32(weights + step * member))
+        total += weight * weight if combiner == _SQRTN else weight
+    return np.sqrt(total) if combiner == _SQRTN else total
 
 
 @inlined

@@ -20,9 +20,11 @@ from recpod.keys.machine import address_of, copy_bytes, fence, prefetch, scale
 VERSION, STAMP, BUSY, CAPACITY, USED, FREED, TICK, RANDOM, SKETCHED, HAND = range(10)
 STATE_WORDS = 16
 OWNER = np.dtype([("key", "<i8"), ("sequence", "<u4"), ("score", "<u4")])
-LEAST_USED, OLDEST, ANY = range(3)  # in the order of `tiers.POLICIES`
+LEAST_USED, OLDEST, ANY = range(3)  # in the order of `settings.POLICIES`
 
-_TOP_COUNT, _SAMPLES, _LOW = 15, 8, 0xFFFFFFFF
+_TOP_COUNT = 15
+_SAMPLES = 8
+_LOW = 0xFFFFFFFF
 _RING = 2 * AHEAD
 
 
@@ -65,14 +67,15 @@ def read(
     places: np.ndarray,
 ) -> None:
     """Copy the rows that are here into `out`. `places` gets their numbers, and -1 for a miss."""
-    count, size, ring = len(keys), rows.shape[1], np.empty(_RING, np.int64)
+    count, size = len(keys), rows.shape[1]
+    ring = np.empty(_RING, np.int64)  # the rows of keys that are prefetched and not yet copied
     state[TICK] += 1
     tick = np.uint32(state[TICK])
-    for at in range(-2 * AHEAD, count):
-        if at + 2 * AHEAD < count:
-            prefetch(address_of(slots) + 8 * _home(slots, _tag(keys[at + 2 * AHEAD])))
-        if 0 <= at + AHEAD < count:
-            tag = _tag(keys[at + AHEAD])
+    for position in range(-2 * AHEAD, count):
+        if position + 2 * AHEAD < count:
+            prefetch(address_of(slots) + 8 * _home(slots, _tag(keys[position + 2 * AHEAD])))
+        if 0 <= position + AHEAD < count:
+            tag = _tag(keys[position + AHEAD])
             slot = _home(slots, tag)
             entry = slots[slot]
             while entry and entry & ~_LOW != tag:
@@ -83,22 +86,23 @@ def read(
                 prefetch(address_of(owners) + 16 * row)
                 for offset in range(0, min(size, 8 * LINE), LINE):
                     prefetch(address_of(rows) + size * row + offset)
-            ring[(at + AHEAD) & (_RING - 1)] = row
-        if at < 0:
+            ring[(position + AHEAD) & (_RING - 1)] = row
+        if position < 0:
             continue
-        row, places[at] = ring[at & (_RING - 1)], -1
-        if row >= 0 and owners[row].key != keys[at]:  # two keys share the high half of a hash
-            row = _search(slots, owners, keys[at])
+        row = ring[position & (_RING - 1)]
+        places[position] = -1
+        if row >= 0 and owners[row].key != keys[position]:  # two keys share the high half of a hash
+            row = _search(slots, owners, keys[position])
         if row < 0:
             continue
         owner = owners[row]
         sequence = owner.sequence
         fence()
-        if sequence & 3 == 2 and owner.key == keys[at]:
-            copy_bytes(address_of(out) + size * at, address_of(rows) + size * row, size)
+        if sequence & 3 == 2 and owner.key == keys[position]:
+            copy_bytes(address_of(out) + size * position, address_of(rows) + size * row, size)
             fence()
             if owner.sequence == sequence:
-                places[at] = row
+                places[position] = row
                 if policy == LEAST_USED and owner.score < _TOP_COUNT:
                     owner.score += 1
                 elif policy == OLDEST:
@@ -109,14 +113,14 @@ def read(
 def surely_absent(slots: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """The positions of the keys that no slot points at. It reads no row."""
     absent, count = np.empty(len(keys), np.int64), 0
-    for at in range(len(keys)):
-        if at + 2 * AHEAD < len(keys):
-            prefetch(address_of(slots) + 8 * _home(slots, _tag(keys[at + 2 * AHEAD])))
-        tag = _tag(keys[at])
+    for position in range(len(keys)):
+        if position + 2 * AHEAD < len(keys):
+            prefetch(address_of(slots) + 8 * _home(slots, _tag(keys[position + 2 * AHEAD])))
+        tag = _tag(keys[position])
         slot = _home(slots, tag)
         while slots[slot] and slots[slot] & ~_LOW != tag:
             slot = _after(slots, slot)
-        absent[count] = at
+        absent[count] = position
         count += slots[slot] == 0
     return absent[:count]
 
@@ -159,7 +163,7 @@ def _vacate(slots: np.ndarray, owners: np.ndarray, hole: int) -> None:
 
 
 @kernel
-def _sighted(state: np.ndarray, sketch: np.ndarray, key: int) -> int:
+def _count_miss(state: np.ndarray, sketch: np.ndarray, key: int) -> int:
     """Count a miss of `key`, and estimate how many it has had lately."""
     state[SKETCHED] += 1
     if state[SKETCHED] >= sketch.size // 8:
@@ -199,8 +203,8 @@ def _victim(state: np.ndarray, owners: np.ndarray, policy: int) -> int:
 def _age(state: np.ndarray, owners: np.ndarray, repeats: int) -> None:
     """Keys that miss again and again wear the scores down, so yesterday's hot rows give way.
 
-    Two rows for each repeat follow a new hot set in about ten uses of it. Under a steady Zipf law
-    that hits within a point of the best fixed choice of rows.
+    Each repeated miss ages two rows. A new hot set then takes over in about ten uses of it, and
+    under a steady Zipf law the hit rate is within a point of the best fixed choice of rows.
     """
     for _ in range(2 * repeats):
         state[HAND] = state[HAND] + 1 if state[HAND] + 1 < len(owners) else 0
@@ -225,16 +229,17 @@ def admit(
     """Take in the rows that deserve it, or with `insist` all. `places` gets where each went.
 
     Under `LEAST_USED` a key displaces a row only if it missed more often than that row was hit.
-    A key seen once can so displace only a row that was never hit, which is what withstands a scan.
+    So a key seen once displaces only a row that was never hit, and a scan cannot flush the tier.
     """
-    for at in range(len(keys)):
-        if at + AHEAD < len(keys):
-            prefetch(address_of(slots) + 8 * _home(slots, _tag(keys[at + AHEAD])))
-            prefetch(address_of(sketch) + LINE * scale(hashed(keys[at + AHEAD]), len(sketch)))
-        key, places[at] = keys[at], -1
+    for position in range(len(keys)):
+        if position + AHEAD < len(keys):
+            prefetch(address_of(slots) + 8 * _home(slots, _tag(keys[position + AHEAD])))
+            prefetch(address_of(sketch) + LINE * scale(hashed(keys[position + AHEAD]), len(sketch)))
+        key = keys[position]
+        places[position] = -1
         if slots[_slot_of(slots, owners, key)]:
             continue
-        count = 2 if insist or policy != LEAST_USED else _sighted(state, sketch, key)
+        count = 2 if insist or policy != LEAST_USED else _count_miss(state, sketch, key)
         if state[FREED]:
             state[FREED] -= 1
             row = np.int64(free[state[FREED]])
@@ -249,9 +254,10 @@ def admit(
                 if stays:
                     continue
             _vacate(slots, owners, _slot_of(slots, owners, owners[row].key))
-        _write(owners, rows, row, key, address_of(offered) + rows.shape[1] * at)
+        _write(owners, rows, row, key, address_of(offered) + rows.shape[1] * position)
         owners[row].score = count - 1 if policy == LEAST_USED else state[TICK]
-        slots[_slot_of(slots, owners, key)], places[at] = _tag(key) | (row + 1), row
+        slots[_slot_of(slots, owners, key)] = _tag(key) | (row + 1)
+        places[position] = row
 
 
 @kernel
@@ -259,10 +265,10 @@ def overwrite(
     slots: np.ndarray, owners: np.ndarray, rows: np.ndarray, keys: np.ndarray, new: np.ndarray
 ) -> None:
     """Replace the rows of those keys that are here."""
-    for at in range(len(keys)):
-        row = (slots[_slot_of(slots, owners, keys[at])] & _LOW) - 1
+    for position in range(len(keys)):
+        row = (slots[_slot_of(slots, owners, keys[position])] & _LOW) - 1
         if row >= 0:
-            _write(owners, rows, row, keys[at], address_of(new) + rows.shape[1] * at)
+            _write(owners, rows, row, keys[position], address_of(new) + rows.shape[1] * position)
 
 
 @kernel

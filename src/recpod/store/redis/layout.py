@@ -13,10 +13,10 @@ import numpy as np
 
 from recpod.errors import RecpodError
 from recpod.store.changes import NO_KEYS, Chunk, Mark
-from recpod.store.redis.link import DownError, Link, Meanwhile, RedisRequest, pack, pack_hmget
+from recpod.store.redis.link import DownError, Link, RedisRequest, pack, pack_hmget
 from recpod.store.settings import MOST_PARTITIONS
 from recpod.store.spec import TableSpec, from_bytes
-from recpod.store.tiers.base import DOWN, HIT, MISSED, STALE
+from recpod.store.tiers.base import DOWN, HIT, MISSED, STALE, Meanwhile
 
 FORMAT = 1
 EVICTED = 4

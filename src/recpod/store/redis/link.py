@@ -6,7 +6,7 @@ import socket
 import ssl
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
@@ -15,12 +15,11 @@ import numpy as np
 
 from recpod.errors import RecpodError, import_extra, quote, suggest
 from recpod.store.settings import hide_password
+from recpod.store.tiers.base import Meanwhile
 
 redis = import_extra("redis", "redis")
 
 Node = tuple[str, int]
-Meanwhile = Callable[[], object] | None
-"""Work to do between sending requests and reading their replies. No deadline counts its time."""
 _OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_server_name", "ssl_check_hostname")
 
 

@@ -27,10 +27,10 @@ from recpod.store.redis.layout import (
     sample_rows,
     table_key,
 )
-from recpod.store.redis.link import DownError, Link, Meanwhile, RedisRequest, RefusedError, pack
+from recpod.store.redis.link import DownError, Link, RedisRequest, RefusedError, pack
 from recpod.store.settings import Tiers
 from recpod.store.spec import TableSpec
-from recpod.store.tiers.base import HIT, MISSED, Keeping, Tier
+from recpod.store.tiers.base import HIT, MISSED, KeptTable, Meanwhile, Tier
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class RedisTier(Tier):
             marks = (layout.text(mark),) * 2
             self._try(layout.write(p, marks, (keys[at], rows[at])) for p, at in parts)
 
-    def push(self, table: Keeping) -> None:
+    def push(self, table: KeptTable) -> None:
         """A failure leaves it stale, for `keep` to report and mend.
 
         A keeper may be writing this very update, which takes as long as the update is large. The
@@ -96,7 +96,7 @@ class RedisTier(Tier):
             if not self._link.failing:
                 self._update(table, PATIENCE)
 
-    def keep(self, table: Keeping) -> None:
+    def keep(self, table: KeptTable) -> None:
         """On opening, only a mistake by the user is an error."""
         opening, self._opened = not self._opened, True
         try:
@@ -149,7 +149,7 @@ class RedisTier(Tier):
                 states = self._layout.states()
                 self._layout.drop(at for at, state in enumerate(states) if state.mark)
 
-    def _mend(self, table: Keeping, opening: bool) -> None:
+    def _mend(self, table: KeptTable, opening: bool) -> None:
         info = read_info(self._link, self._spec.tag)
         if info and info["partitions"] != self._layout.partitions:
             self._layout = self._lay_out(info["partitions"])
@@ -183,7 +183,7 @@ class RedisTier(Tier):
                 self._pause = self._resume = 0.0
             self._update(table, self._link.deadline)
 
-    def _update(self, table: Keeping, patience: float) -> bool:
+    def _update(self, table: KeptTable, patience: float) -> bool:
         """Bring Redis to the table's version from the log. False if that does not reach."""
         with self._locked("update", patience) as token:
             info = read_info(self._link, self._spec.tag)  # which refuses a later format
@@ -192,7 +192,7 @@ class RedisTier(Tier):
                 self._publish(table, mark, info)
         return mark is not None
 
-    def _check_foreign(self, table: Keeping) -> None:
+    def _check_foreign(self, table: KeptTable) -> None:
         """Rows that HPS left may hold streamed updates that no file has."""
         spec, sample = self._spec, sample_rows(self._link, self._spec.tag)
         if not sample:
@@ -217,7 +217,7 @@ class RedisTier(Tier):
                 )
         self._layout = layout
 
-    def _catch_up(self, table: Keeping, token: str) -> Mark | None:
+    def _catch_up(self, table: KeptTable, token: str) -> Mark | None:
         """Bring on the partitions that the log reaches. Returns the mark if all are there now."""
         layout, behind = self._layout, dict[str, list[int]]()
         for partition, state in enumerate(layout.states()):
@@ -257,7 +257,7 @@ class RedisTier(Tier):
                 return False
         return True
 
-    def _fill(self, table: Keeping, token: str, resized: set[int]) -> None:
+    def _fill(self, table: KeptTable, token: str, resized: set[int]) -> None:
         """Write those partitions afresh that the log does not reach."""
         layout, size, link = self._layout, self._rows_at_once, self._link
         held = [_mark_of(layout, state.mark) for state in layout.states()]
@@ -284,7 +284,7 @@ class RedisTier(Tier):
         link.all([layout.write(p, marks, partial=left < 0) for p, left in room.items()])
         self._rows = sum(state.rows for state in layout.states())
 
-    def _publish(self, table: Keeping, mark: Mark, info: dict[str, Any] | None) -> None:
+    def _publish(self, table: KeptTable, mark: Mark, info: dict[str, Any] | None) -> None:
         """For those who read Redis alone: the version, and the keys that their caches must drop."""
         if info and info["mark"] == str(mark):
             return

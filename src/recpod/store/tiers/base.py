@@ -12,16 +12,18 @@ from recpod.store.ledgers.layered import Direct
 
 OUTCOMES = ("missed", "hit", "stale", "down")
 MISSED, HIT, STALE, DOWN = range(4)
+Meanwhile = Callable[[], object] | None
+"""Work to do while a tier waits for its rows. No deadline counts its time."""
 
 
-class Keeping(Protocol):
+class KeptTable(Protocol):
     """The table, as a tier's slow work sees it."""
 
     def steady(self) -> AbstractContextManager[Ledger]:
         """The ledger, caught up and held at one version. Keep it short: writers wait."""
 
     def alone(self) -> AbstractContextManager[Ledger]:
-        """The same, while nothing else reads."""
+        """The ledger, while nothing else reads the table."""
 
     def hottest(self) -> Iterator[np.ndarray]:
         """The keys to warm with, best first. Some may repeat, or no longer exist."""
@@ -47,9 +49,9 @@ class Tier:
         raise NotImplementedError
 
     def read_while(
-        self, keys: np.ndarray, out: np.ndarray, mark: Mark, meanwhile: Callable[[], object]
+        self, keys: np.ndarray, out: np.ndarray, mark: Mark, meanwhile: Meanwhile
     ) -> np.ndarray:
-        """`read`. A tier that has to wait for its rows may call `meanwhile` first."""
+        """As `read`. A tier that has to wait for its rows may call `meanwhile` first."""
         return self.read(keys, out, mark)
 
     def surely_absent(self, keys: np.ndarray) -> np.ndarray:
@@ -61,15 +63,15 @@ class Tier:
         return None
 
     def offer(self, keys: np.ndarray, rows: np.ndarray, mark: Mark, insist: bool) -> None:
-        """Rows that it missed and a later tier had."""
+        """Take in the worthwhile rows of those that it missed, or with `insist` all of them."""
 
     def follow(self, ledger: Ledger) -> None:
         """Catch up quickly, or else go cold. Nothing reads meanwhile."""
 
-    def push(self, table: Keeping) -> None:
-        """Catching up that is too slow for `follow`, which a writer does before it returns."""
+    def push(self, table: KeptTable) -> None:
+        """Catch up where that is too slow for `follow`. A writer calls it before it returns."""
 
-    def keep(self, table: Keeping) -> None:
+    def keep(self, table: KeptTable) -> None:
         """Fill or repair it, while lookups go on."""
 
     def describe(self) -> dict[str, int | None]:

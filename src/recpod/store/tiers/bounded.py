@@ -10,7 +10,7 @@ from recpod.store.changes import Mark
 from recpod.store.kernels.slots import BUSY, STAMP, VERSION
 from recpod.store.ledgers.base import Ledger
 from recpod.store.locks import Mutex
-from recpod.store.tiers.base import STALE, Keeping, Tier
+from recpod.store.tiers.base import STALE, KeptTable, Tier
 from recpod.store.tiers.segment import Segment
 from recpod.store.tiers.slots import Slots
 
@@ -48,19 +48,25 @@ class BoundedTier(Tier):
         except BusyError:
             self.cold = True
 
-    def keep(self, table: Keeping) -> None:
+    def keep(self, table: KeptTable) -> None:
         if not self.cold:
             return
         with table.steady() as ledger:
             self.follow(ledger)
-        self.cold, slots = False, self._slots
-        for keys in table.hottest() if len(slots) < min(slots.capacity, ledger.count) else ():
-            while len(keys) and (room := min(slots.capacity, ledger.count) - len(slots)) > 0:
-                part, keys = np.split(keys, [max(room, 4096)])
-                if table.stopping or not self._warm(table, part):
+        self.cold = False
+
+        def room() -> int:
+            return min(self._slots.capacity, ledger.count) - len(self._slots)
+
+        if room() <= 0:
+            return
+        for keys in table.hottest():
+            while len(keys):
+                if room() <= 0:
                     return
-            if len(keys):
-                return
+                batch, keys = np.split(keys, [max(room(), 4096)])
+                if table.stopping or not self._warm(table, batch):
+                    return
 
     def describe(self) -> dict[str, int | None]:
         slots = self._slots
@@ -70,22 +76,22 @@ class BoundedTier(Tier):
         if isinstance(self._lock, Segment):
             self._lock.leave()
 
-    def _warm(self, table: Keeping, keys: np.ndarray) -> bool:
+    def _warm(self, table: KeptTable, keys: np.ndarray) -> bool:
         with contextlib.suppress(BusyError), table.steady() as ledger:
             rows = np.empty((len(keys), ledger.spec.row_bytes), np.uint8)
-            found = ledger.read(keys, rows)
+            hits = ledger.read(keys, rows)
             with self._changing(_WAIT):
                 if self._state[STAMP] == ledger.mark.stamp:
-                    self._slots.fill(keys[found], rows if found.all() else rows[found])
+                    self._slots.fill(keys[hits], rows if hits.all() else rows[hits])
             return True
         return False
 
     def _catch_up(self, ledger: Ledger) -> None:
         state = self._state
-        held = Mark(state[VERSION], state[STAMP])
-        if held == ledger.mark:
+        watermark = Mark(state[VERSION], state[STAMP])
+        if watermark == ledger.mark:
             return
-        update = ledger.since(held)
+        update = ledger.since(watermark)
         if update is None and ledger.behind():  # another process has taken it further
             return
         state[STAMP] = 0

@@ -1,14 +1,12 @@
 """What became of the keys that a table was asked for."""
 
-from typing import Any
-
 import numpy as np
 
 from recpod.store.tiers.base import OUTCOMES
 
 
 class TierCounts:
-    """Keys, each repeat counted. `unique` is None until the tier is asked with repeats merged."""
+    """Counts of keys, repeats included. `unique` stays None for a tier that reads every repeat."""
 
     __slots__ = ("down", "grouped", "hit", "missed", "stale", "unique")
 
@@ -26,8 +24,8 @@ class TierCounts:
         self.stale, self.down = self.stale + stale, self.down + down
         self.unique = (self.unique or 0) + unique
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> dict[str, int | None]:
         counts = {name: getattr(self, name) for name in OUTCOMES}
-        for name, more in zip(OUTCOMES, self.grouped.tolist(), strict=False):
-            counts[name] += more
+        for name, grouped in zip(OUTCOMES, self.grouped.tolist(), strict=False):
+            counts[name] += grouped
         return {"requested": sum(counts.values()), "unique": self.unique, **counts}

@@ -19,7 +19,8 @@ class Keeper:
         self._name, self._work = name, weakref.WeakMethod(work)
         self.regular = False
         """Whether it works every second, and not only when woken."""
-        self._woken, self.stopping = threading.Event(), False
+        self.stopping = False
+        self._woken = threading.Event()
         self._thread: threading.Thread | None = None
 
     def wake(self) -> None:
@@ -37,7 +38,8 @@ class Keeper:
             self._thread.join(PATIENCE)
 
     def _run(self) -> None:
-        woken, said = self._woken, ""
+        woken = self._woken
+        last_error = ""
         while woken is self._woken and self._work() is not None:
             due = woken.wait(PERIOD) or self.regular
             woken.clear()
@@ -46,9 +48,9 @@ class Keeper:
             try:
                 if due and (work := self._work()):
                     work()
-                said = ""
+                last_error = ""
             except (RecpodError, OSError) as error:
-                if str(error) != said and not self.stopping:
+                if str(error) != last_error and not self.stopping:
                     log.warning(f"{self._name}: {error}")
-                said = str(error)
-            work = None
+                last_error = str(error)
+            work = None  # or this thread would keep the table alive while it waits

@@ -34,7 +34,7 @@ def shared_folder() -> Path:
 
 
 class Segment:
-    """Those who give the same `name` share `slots`, whose capacity the first of them set."""
+    """Processes that give the same `name` share `slots`. The first of them sets the capacity."""
 
     def __init__(self, name: str, capacity: int, row_bytes: int, eviction: str) -> None:
         folder = shared_folder()
@@ -46,7 +46,8 @@ class Segment:
             try:
                 descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
                 self.leave = weakref.finalize(self, _leave, self._path, descriptor, os.getpid())
-                if first := try_lock(descriptor):
+                is_first = try_lock(descriptor)
+                if is_first:
                     mapping.reserve(self._path, size)
             except OSError as error:
                 self._path.unlink(missing_ok=True)
@@ -57,7 +58,7 @@ class Segment:
             try_lock(descriptor, math.inf, shared=True)  # which says that it is in use
             with self._path.open("r+b") as file:  # a mapping keeps its descriptor's lock alive
                 block = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
-            capacity = capacity if first else int(block.view(np.int64)[CAPACITY])
+            capacity = capacity if is_first else int(block.view(np.int64)[CAPACITY])
             self.slots = Slots(capacity, row_bytes, eviction, block)
 
     def held(self, seconds: float) -> AbstractContextManager[None]:

@@ -1,9 +1,9 @@
-"""A fixed number of rows in one block of memory. `slot_kernels.py` says how it works."""
+"""A fixed number of rows in one block of memory. `kernels/slots.py` says how it works."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from recpod.kernel_cache import frozen
 from recpod.keys.buckets import LINE
@@ -13,13 +13,15 @@ from recpod.store.kernels.slots import CAPACITY, FREED, OWNER, STATE_WORDS, USED
 from recpod.store.ledgers import mapping
 from recpod.store.settings import POLICIES
 
-OVERHEAD, FIXED_BYTES = 52, 8 * STATE_WORDS + 6 * LINE
-"""Bytes beside each row, and at most those beside all of them."""
+OVERHEAD = 52
+"""Bytes beside each row."""
+FIXED_BYTES = 8 * STATE_WORDS + 6 * LINE
+"""The most bytes that it takes besides, whatever its capacity."""
 
 
-def _layout(capacity: int, row_bytes: int) -> list[tuple[tuple[int, ...], Any, int]]:
+def _layout(capacity: int, row_bytes: int) -> list[tuple[tuple[int, ...], DTypeLike, int]]:
     """Each array's shape, type and bytes, in the order of the kernels' arguments."""
-    arrays: list[tuple[tuple[int, ...], Any]] = [
+    arrays: list[tuple[tuple[int, ...], DTypeLike]] = [
         ((STATE_WORDS,), np.int64),
         ((2 * capacity + 1,), np.int64),
         ((capacity,), OWNER),
@@ -27,8 +29,10 @@ def _layout(capacity: int, row_bytes: int) -> list[tuple[tuple[int, ...], Any, i
         ((capacity,), np.uint32),
         ((capacity // 4 + 1, LINE), np.uint8),
     ]
-    sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays]
-    return [(*array, -(-size // LINE) * LINE) for array, size in zip(arrays, sizes, strict=True)]
+    return [
+        (shape, dtype, -(-math.prod(shape) * np.dtype(dtype).itemsize // LINE) * LINE)
+        for shape, dtype in arrays
+    ]
 
 
 def bytes_for(capacity: int, row_bytes: int) -> int:
@@ -43,12 +47,14 @@ class Slots:
     ) -> None:
         self.capacity, self.bytes = capacity, bytes_for(capacity, row_bytes)
         block = mapping.zeros((self.bytes,), np.uint8) if block is None else block
-        arrays, first = [], 0
+        arrays = []
+        offset = 0
         for shape, dtype, size in _layout(capacity, row_bytes):
-            arrays.append(np.ndarray(shape, dtype, block, first))
-            first += size
+            arrays.append(np.ndarray(shape, dtype, block, offset))
+            offset += size
         self.state, self._slots, self._owners, self._rows, self._free, self._sketch = arrays
-        self._arrays, self._policy = arrays, POLICIES.index(eviction)
+        self._arrays = arrays
+        self._policy = POLICIES.index(eviction)
         self.state[CAPACITY] = capacity
 
     def __len__(self) -> int:
@@ -57,7 +63,16 @@ class Slots:
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Copy the rows that are here into `out`. Returns their places, and -1 for the others."""
         places = np.empty(len(keys), np.int64)
-        slot_kernels.read(*self._arrays[:4], self._policy, frozen(keys), out, places)
+        slot_kernels.read(
+            self.state,
+            self._slots,
+            self._owners,
+            self._rows,
+            self._policy,
+            frozen(keys),
+            out,
+            places,
+        )
         return places
 
     def surely_absent(self, keys: np.ndarray) -> np.ndarray:
@@ -65,7 +80,8 @@ class Slots:
 
     def admit(self, keys: np.ndarray, rows: np.ndarray, insist: bool) -> np.ndarray:
         """Returns where each row went, or -1. A later one may have displaced it since."""
-        places, rows = np.empty(len(keys), np.int64), frozen(np.ascontiguousarray(rows))
+        places = np.empty(len(keys), np.int64)
+        rows = frozen(np.ascontiguousarray(rows))
         slot_kernels.admit(*self._arrays, self._policy, frozen(keys), rows, insist, places)
         return places
 
@@ -74,8 +90,8 @@ class Slots:
         places = np.full(len(keys), -1)
         first = 0
         while first < len(keys) and (room := self.capacity - len(self)):
-            part = slice(first, first + room)
-            places[part] = self.admit(keys[part], rows[part], True)
+            batch = slice(first, first + room)
+            places[batch] = self.admit(keys[batch], rows[batch], insist=True)
             first += room
         return places
 
@@ -89,7 +105,7 @@ class Slots:
         slot_kernels.drop(self.state, self._slots, self._owners, self._free, frozen(keys))
 
     def clear(self) -> None:
-        """It also mends whatever a killed writer left."""
+        """Drop every row. That also mends whatever a killed writer left."""
         if self.state[USED]:
             sequences = self._owners["sequence"][: self.state[USED]]
             sequences[:] = (sequences | 3) + 1

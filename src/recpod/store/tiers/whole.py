@@ -6,11 +6,12 @@ from recpod.store.changes import Mark
 from recpod.store.ledgers.base import Ledger
 from recpod.store.ledgers.layered import Direct
 from recpod.store.ledgers.rows import NO_INDEX, NO_ROWS, MutableRows
-from recpod.store.tiers.base import STALE, Keeping, Tier
+from recpod.store.tiers.base import STALE, KeptTable, Tier
 
 
 class WholeTier(Tier):
-    name, whole = "ram", True
+    name = "ram"
+    whole = True
 
     def __init__(self) -> None:
         self._rows: MutableRows | None = None
@@ -26,15 +27,17 @@ class WholeTier(Tier):
         return None if rows is None else (rows.index, rows.rows, NO_INDEX, NO_ROWS)
 
     def follow(self, ledger: Ledger) -> None:
-        rows, self._rows, self.cold = self._rows, None, True  # as it stays if this fails
+        rows = self._rows
+        self._rows, self.cold = None, True  # as it stays if this fails
         if rows is not None and ledger.mark != self._mark:
-            if (update := ledger.since(self._mark)) is None:
+            update = ledger.since(self._mark)
+            if update is None:
                 return
             rows.apply(update)
         self._rows, self.cold = rows, rows is None
         self._mark, self._count = ledger.mark, ledger.count
 
-    def keep(self, table: Keeping) -> None:
+    def keep(self, table: KeptTable) -> None:
         while self.cold and not table.stopping:
             with table.steady() as ledger:
                 mark, count, chunks = ledger.mark, ledger.count, ledger.scan()
@@ -47,5 +50,10 @@ class WholeTier(Tier):
 
     def describe(self) -> dict[str, int | None]:
         rows = self._rows
-        size = 0 if rows is None else rows.index.nbytes + rows.rows.nbytes
-        return {"rows": 0 if rows is None else self._count, "capacity": None, "bytes": size}
+        if rows is None:
+            return {"rows": 0, "capacity": None, "bytes": 0}
+        return {
+            "rows": self._count,
+            "capacity": None,
+            "bytes": rows.index.nbytes + rows.rows.nbytes,
+        }
