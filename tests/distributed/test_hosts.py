@@ -9,14 +9,14 @@ import subprocess
 import pytest
 
 from recpod import RecpodError
-from recpod.distributed.job import LOST, Job
+from recpod.distributed.membership import LOST, Job
 from services import free_port, python
 
 PROGRAM = """
 import time
 from recpod import RecpodError
 from recpod.distributed.hosts import Hosts
-from recpod.distributed.job import Job
+from recpod.distributed.membership import Job
 
 hosts = Hosts(Job.read())
 with hosts.together():

@@ -12,7 +12,7 @@ from recpod import RecpodError
 from recpod.pod import jobset, slurm_script
 
 SHOW = """import json, sys
-from recpod.distributed.job import Job
+from recpod.distributed.membership import Job
 print(json.dumps([vars(Job.read()), sys.argv[1:]]))"""
 WORDS = ["a b", "$(HOME)", "$$", "'"]
 

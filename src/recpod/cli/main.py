@@ -5,7 +5,7 @@ import resource
 import sys
 
 from recpod.cli.commands import app
-from recpod.distributed.job import stopped_status
+from recpod.distributed.membership import stopped_status
 from recpod.errors import RecpodError, TrainingDivergedError, TrainingStoppedError
 from recpod.messages import printable
 

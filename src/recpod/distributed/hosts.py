@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 from recpod.distributed.handshake import authenticate
 from recpod.distributed.hub import QUIET_SECONDS, ROLL_CALL, Hub, Line, follow
-from recpod.distributed.job import LOST, Job, is_loopback, stopped_status
+from recpod.distributed.membership import LOST, Job, is_loopback, stopped_status
 from recpod.errors import RecpodError, TrainingDivergedError, TrainingStoppedError
 from recpod.messages import printable
 

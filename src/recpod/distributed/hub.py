@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from recpod.distributed.handshake import authenticate
-from recpod.distributed.job import LOST, Job, is_loopback
+from recpod.distributed.membership import LOST, Job, is_loopback
 
 ROLL_CALL = "start-up"
 QUIET_SECONDS = 1.5

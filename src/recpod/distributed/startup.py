@@ -15,7 +15,7 @@ from typing import Any
 from recpod.distributed.handshake import new_secret
 from recpod.distributed.hosts import Hosts, listen
 from recpod.distributed.hub import ROLL_CALL
-from recpod.distributed.job import Job, host_and_port, is_loopback
+from recpod.distributed.membership import Job, host_and_port, is_loopback
 from recpod.errors import RecpodError
 from recpod.hardware.compiler import set_start_flags
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recpod.distributed.handshake import new_secret
-from recpod.distributed.job import LOST
+from recpod.distributed.membership import LOST
 from recpod.errors import RecpodError, quote
 from recpod.hardware.accelerators import CHIPS
 

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recpod.distributed.handshake import new_secret
-from recpod.distributed.job import LOST, Job, host_and_port
+from recpod.distributed.membership import LOST, Job, host_and_port
 from recpod.errors import RecpodError
 from recpod.pod.hosts import Host
 from recpod.pod.links import Links, Reply, raise_any
