@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import pyarrow.parquet
 from recpod.config import build
 from recpod.data.events.log import EventLog
 from recpod.data.fingerprint import fingerprint
-from recpod.data.rows.labelled import Cells, Features, LabelledRows
+from recpod.data.rows.labelled import LabelledRows
+from recpod.data.rows.stored import StoredFeatures, record_type
 from recpod.errors import RecpodError
 from recpod.io import rejects, spool
 from recpod.io.cells.id_normalization import Spellings
@@ -22,45 +23,10 @@ from recpod.io.frame import Reject
 from recpod.io.readers.files import PREPARED as MANIFEST
 from recpod.io.roles import Roles
 from recpod.io.settings import AFTER_READING, DataConfig
-from recpod.keys.mapped import fetch_ahead, release
 from recpod.keys.scheme import KEY_SCHEME
 
 FORMAT = "recpod-prepared/1"
 REJECTS = "rejects.parquet"
-
-
-def record_type(roles: Roles) -> np.dtype:
-    """Of a labelled row. A bag's keys are in a file of their column, from its `firsts` on."""
-    ids, bags = (len(roles.categorical),), (len(roles.multi_hot),)
-    fields = [("keys", "<i8", ids), ("firsts", "<i8", bags), ("sizes", "<i4", bags)]
-    return np.dtype([*fields, ("numbers", "<f4", (len(roles.numeric),)), ("present", "u1", ids)])
-
-
-@dataclass(frozen=True)
-class StoredFeatures:
-    """See `FeatureSource`."""
-
-    records: np.ndarray
-    bags: list[np.ndarray]
-    roles: Roles
-
-    def take(self, rows: np.ndarray) -> Features:
-        first, stop = int(rows.min(initial=len(self.records))), int(rows.max(initial=-1)) + 1
-        together = stop - first <= 2 * len(rows)
-        if not together:
-            fetch_ahead(self.records, rows)
-        own, cells = self.records.take(rows), {}
-        release(self.records[first:stop] if together else None)
-        for at, name in enumerate(self.roles.categorical):
-            present = own["present"][:, at]
-            cells[name] = Cells(own["keys"][:, at][present > 0], present.astype(np.int32))
-        for at, (name, keys) in enumerate(zip(self.roles.multi_hot, self.bags, strict=True)):
-            firsts, sizes = own["firsts"][:, at], own["sizes"][:, at].copy()
-            if not together:
-                fetch_ahead(keys, firsts, sizes)
-            cells[name] = Cells.gathered(keys, firsts, sizes)
-            release(keys if together else None)
-        return Features(own["numbers"].copy(), cells)
 
 
 def open_array(file: Path, dtype: Any) -> np.ndarray:

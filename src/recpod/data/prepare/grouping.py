@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from recpod.data.events.reading import in_order, tie_order
+from recpod.data.events.sorting import in_order, tie_order
 from recpod.data.prepare.budget import Budget
 from recpod.io import spool
 from recpod.io.settings import DataConfig

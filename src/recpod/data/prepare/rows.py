@@ -12,8 +12,9 @@ import pyarrow as pa
 from recpod.data.prepare.budget import Budget
 from recpod.data.prepare.journal import Journal
 from recpod.data.prepare.reader import Reader
-from recpod.data.prepared import open_array, open_content, record_type
+from recpod.data.prepared import open_array, open_content
 from recpod.data.rows.labelled import EMPTY, LabelledRows, read_rows, summary_of
+from recpod.data.rows.stored import record_type
 from recpod.errors import RecpodError
 from recpod.io import spool
 from recpod.io.filters import Dropped
