@@ -10,7 +10,7 @@ import pytest
 from recpod import RecpodError
 from recpod.store import Store, Tiers, plan
 from recpod.store.hps import fields as hps_fields
-from recpod.store.hps import opening as hps
+from recpod.store.hps import importing
 from recpod.store.hps.config import read_config
 from recpod.store.ledgers.folder import TableFolder
 from tables import holds, hps_config, hps_folder, hps_rocksdb, made_up, rocksdb_rows
@@ -97,7 +97,7 @@ def test_an_update_that_arrives_while_changed_files_are_imported_is_kept(
     tmp_path, monkeypatch, width
 ):
     Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS)])).close()
-    has_updates = hps._has_updates
+    has_updates = importing._has_updates
     answers = []
 
     def overtaken(*state):
@@ -106,7 +106,7 @@ def test_an_update_that_arrives_while_changed_files_are_imported_is_kept(
             table.upsert([77], np.ones((1, 4)))
         return answers[-1]
 
-    monkeypatch.setattr(hps, "_has_updates", overtaken)
+    monkeypatch.setattr(importing, "_has_updates", overtaken)
     with Store(tmp_path / "dlrm.store") as store:
         table = store.table(NAME)
         with pytest.raises(RecpodError, match="updates that"):

@@ -8,9 +8,9 @@ import pytest
 
 from recpod import RecpodError
 from recpod.store import Store, Tiers, write_delta
-from recpod.store.hps import opening as hps
 from recpod.store.ledgers import disk as disk_ledger
 from recpod.store.ledgers import rocks
+from recpod.store.store import open_config
 from tables import (
     holds,
     hps_config,
@@ -150,7 +150,7 @@ def test_no_database_is_made_over_files_that_rocksdb_would_delete(tmp_path):
 
 def test_rows_that_hps_writes_between_an_import_and_its_loading_stay(tmp_path, caplog):
     config = on_rocksdb(tmp_path)
-    hps.open_config(config, warm=False).close()
+    open_config(config, warm=False).close()
     assert not rocks.is_database(tmp_path / "db")
     before = rocksdb_rows(hps_rocksdb(tmp_path / "db", TAG, KEYS, VECTORS + 1), TAG)
     with Store.from_hps(config) as store:

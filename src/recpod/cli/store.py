@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -12,6 +12,9 @@ from recpod.cli import options, output, store_output
 from recpod.errors import RecpodError
 from recpod.messages import speaking
 from recpod.sigterm import exiting_on_sigterm
+
+if TYPE_CHECKING:
+    from recpod.store import Store, Tiers
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -29,7 +32,9 @@ Ram = Annotated[
 RamSize = Annotated[str | None, Option(metavar="SIZE", help="The RAM tier's capacity.")]
 
 
-def tiers_of(cache: str | None = None, ram: str | None = None, ram_size: str | None = None) -> Any:
+def tiers_of(
+    cache: str | None = None, ram: str | None = None, ram_size: str | None = None
+) -> "Tiers":
     from recpod.store import Tiers
 
     return Tiers(cache=cache, ram=ram, ram_size=ram_size)
@@ -37,12 +42,12 @@ def tiers_of(cache: str | None = None, ram: str | None = None, ram_size: str | N
 
 @contextlib.contextmanager
 def _opened(
-    location: str, tiers: Any, warm: bool = True, discard_updates: bool = False
-) -> Iterator[Any]:
-    """A config is imported if need be. Without `warm`, it gets no tier that is this process's."""
+    location: str, tiers: "Tiers", warm: bool = True, discard_updates: bool = False
+) -> Iterator["Store"]:
+    """An HPS config is imported if need be. Without `warm`, its tables get no tier but Redis."""
     from recpod.store import Store, Tiers
-    from recpod.store.hps import opening as hps
     from recpod.store.settings import is_redis, lasting
+    from recpod.store.store import open_config
     from recpod.store.tools import planning
 
     with speaking():
@@ -53,9 +58,10 @@ def _opened(
         elif tiers != Tiers():
             raise RecpodError("An HPS config sets its own tiers.")
         else:
-            store = hps.open_config(location, warm=False, discard_updates=discard_updates)
-            for name, (own, default) in store.settings.items():
-                store.settings[name] = own if warm else lasting(own), default
+            store = open_config(location, warm=False, discard_updates=discard_updates)
+            if not warm:
+                for name, settings in store.settings.items():
+                    store.settings[name] = settings._replace(tiers=lasting(settings.tiers))
         with store:
             yield store
 
@@ -68,7 +74,7 @@ def import_(
     ],
     to: Annotated[Path | None, Option(metavar="STORE", help="The store's folder.")] = None,
     table: Annotated[str | None, Option(metavar="MODEL/TABLE", help="Its name there.")] = None,
-    width: Annotated[int | None, Option(metavar="N", help="Checked if given.")] = None,
+    width: Annotated[int | None, Option(metavar="N", help="Checked if flags.")] = None,
     dtype: Annotated[
         Literal["float32", "float16", "int8"] | None, Option(help="How rows are held.")
     ] = None,
@@ -89,10 +95,10 @@ def import_(
     """Check a table and copy it into a store, or all the tables of an HPS config."""
     from recpod.store import plan
 
-    given: dict[str, Any] = {"width": width, "dtype": dtype, "default": default, "disk": disk}
-    given |= {"key_bytes": key_bytes, "from_table": from_table}
+    flags: dict[str, Any] = {"width": width, "dtype": dtype, "default": default, "disk": disk}
+    flags |= {"key_bytes": key_bytes, "from_table": from_table}
     if source.lower().endswith(".json"):
-        if any(value is not None for value in (to, table, *given.values())):
+        if any(value is not None for value in (to, table, *flags.values())):
             raise RecpodError(
                 "An HPS config says where and how to import. Give it no flag but --replace."
             )
@@ -106,7 +112,7 @@ def import_(
     if to.is_file():
         raise RecpodError(f"--to {to} is a file. A store is a folder.")
     with _opened(str(to), tiers_of(ram=ram)) as store:
-        chosen = {name: value for name, value in given.items() if value is not None}
+        chosen = {name: value for name, value in flags.items() if value is not None}
         added = store.add(table, source, replace=replace, **chosen)
         output.show(added.info(), store_output.imported, as_json)
 
@@ -140,22 +146,20 @@ def get(
     as_json: options.Json = False,
 ) -> None:
     """Print vectors, and whether each key exists. STORE can also be a Redis URL."""
-    for flag in (key for key in keys if key.startswith("--")):
-        raise RecpodError(f"No such option: {flag}")
+    for key in keys:
+        if key.startswith("--"):
+            raise RecpodError(f"No such option: {key}")
     with _opened(location, tiers_of(ram=ram), warm=False) as store:
-        vectors, found = store.table(name).lookup(_keys(keys), return_found=True)
-    rows = zip(keys, found.tolist(), vectors.tolist(), strict=True)
-    result = [{"key": key, "found": there, "vector": vector} for key, there, vector in rows]
+        vectors, hits = store.table(name).lookup([_key(key) for key in keys], return_found=True)
+    rows = zip(keys, hits.tolist(), vectors.tolist(), strict=True)
+    result = [{"key": key, "found": hit, "vector": vector} for key, hit, vector in rows]
     output.show(result, store_output.vectors, as_json)
 
 
-def _keys(texts: list[str]) -> list[int | str]:
+def _key(text: str) -> int | str:
     """A number of 2^63 or more is a uint64, as in the files that it was imported from."""
-    unsigned = (
-        t.isascii() and t.isdigit() and t[0] != "0" and len(t) < 21 and int(t) < 2**64
-        for t in texts
-    )
-    return [int(text) if number else text for text, number in zip(texts, unsigned, strict=True)]
+    is_number = text.isascii() and text.isdigit() and text[0] != "0" and len(text) <= 20
+    return int(text) if is_number and int(text) < 2**64 else text
 
 
 @app.command()
@@ -186,7 +190,7 @@ def update(
     from recpod.store import updates
 
     direct = upsert is not None or delete is not None
-    if bool(deltas) + direct + (kafka is not None) != 1:
+    if [bool(deltas), direct, kafka is not None].count(True) != 1:
         raise RecpodError("Give one of: delta files; --upsert or --delete; --kafka.")
     if (direct and table is None) or (deltas and table) or (version is not None and not direct):
         raise RecpodError(
@@ -199,14 +203,19 @@ def update(
         if deltas:
             names = list(store.apply(deltas))
         elif kafka is None:
-            chain, names = store.table(table).chain, [table]
-            deleted = _keys([key.strip() for key in (delete or "").split(",") if key.strip()])
+            assert table is not None
+            names = [table]
+            chain = store.table(table).chain
+            deleted = [_key(key.strip()) for key in (delete or "").split(",") if key.strip()]
             updates.commit(chain, updates.from_files(chain.spec, upsert, deleted), version)
         else:
             names = [table] if table else list(store.settings) or store.names()
             with exiting_on_sigterm():
                 feed = store.follow(kafka, names, skip_bad=skip_bad)
-                feed.wait() if follow else feed.catch_up(timeout=86400)
+                if follow:
+                    feed.wait()
+                else:
+                    feed.catch_up(timeout=86400)
             result["kafka"] = feed.counters()
         result["versions"] = {name: store.table(name).version for name in names}
     output.show(result, store_output.updated, as_json)
@@ -220,15 +229,15 @@ def remove(
 ) -> None:
     """Delete tables from a store, and from its Redis."""
     from recpod.store import Store
-    from recpod.store.hps import opening as hps
+    from recpod.store.hps.config import read_config
+    from recpod.store.store import store_of
     from recpod.store.tools import planning
 
     with speaking():
-        store = (
-            hps.unopened(location)
-            if planning.is_config(location)
-            else Store(location, tiers_of(ram=ram))
-        )
+        if planning.is_config(location):
+            store = store_of(read_config(location))
+        else:
+            store = Store(location, tiers_of(ram=ram))
         store.remove(name)
     print(f"Removed {name}.")
 

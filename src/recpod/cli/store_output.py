@@ -36,9 +36,11 @@ def imported(info: dict[str, Any]) -> list[str]:
 
 
 def vectors(rows: list[dict[str, Any]]) -> list[str]:
-    numbers = (" ".join(f"{number:.7g}" for number in row["vector"]) for row in rows)
-    states = ("found" if row["found"] else "absent" for row in rows)
-    return aligned([[row["key"], *rest] for row, *rest in zip(rows, states, numbers, strict=True)])
+    cells = []
+    for row in rows:
+        numbers = " ".join(f"{number:.7g}" for number in row["vector"])
+        cells.append([row["key"], "found" if row["found"] else "absent", numbers])
+    return aligned(cells)
 
 
 def updated(result: dict[str, Any]) -> list[str]:

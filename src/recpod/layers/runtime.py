@@ -11,10 +11,10 @@ import numpy as np
 from recpod.errors import RecpodError, quote, suggest
 from recpod.messages import speaking
 from recpod.store import Store, Table
-from recpod.store.hps import opening as hps
 from recpod.store.hps.config import Config, TableConfig, read_config
 from recpod.store.kernels.lookup import COMBINERS
 from recpod.store.locks import Mutex
+from recpod.store.store import open_config
 from recpod.store.tools.planning import is_config
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def _open(path: Path) -> _Opened:
         raise RecpodError(f"ps_config_file {path} does not exist.")
     config = read_config(path) if is_config(path) else None
     with speaking():
-        opened = _Opened(hps.open_config(config) if config else Store(path), config)
+        opened = _Opened(open_config(config) if config else Store(path), config)
     earlier, _OPENED[path] = _OPENED.pop(path, None), opened
     if earlier:
         earlier.store.close()

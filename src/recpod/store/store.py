@@ -5,7 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError, import_extra, quote, suggest
 from recpod.store import updates
@@ -14,6 +16,8 @@ from recpod.store.arrangement import check_without_disk
 from recpod.store.chain import Chain
 from recpod.store.changes import NO_KEYS
 from recpod.store.delta import Delta, check_deltas, deltas_in
+from recpod.store.hps import importing
+from recpod.store.hps.config import Config, read_config
 from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger, RemovedError
 from recpod.store.ledgers.directory import TableDirectory
 from recpod.store.ledgers.disk import DiskLedger
@@ -22,7 +26,7 @@ from recpod.store.ledgers.memory import MemoryLedger
 from recpod.store.ledgers.source import RowSource
 from recpod.store.locks import Mutex
 from recpod.store.settings import Tiers, is_redis, lasting
-from recpod.store.sources.importing import open_source
+from recpod.store.sources.importing import Source, open_source
 from recpod.store.spec import Dtype, TableSpec, split_name
 from recpod.store.table import Table
 
@@ -31,6 +35,13 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 DISKS = ("files", "rocksdb")
+
+
+class TableSettings(NamedTuple):
+    """What an HPS config gives one table, in place of the store's tiers and the stored default."""
+
+    tiers: Tiers
+    default: float | None = None
 
 
 class Store:
@@ -45,11 +56,10 @@ class Store:
     def __init__(self, path: PathLike | None = None, tiers: Tiers | None = None) -> None:
         self.path = None if path is None else Path(path).expanduser().resolve()
         self.tiers = _checked(tiers or Tiers())
-        self.catalogue = None if self.path is None else TableDirectory(self.path)
+        self.directory = None if self.path is None else TableDirectory(self.path)
         if self.path is None:
             check_without_disk(self.tiers)
-        self.settings: dict[str, tuple[Tiers, Any]] = {}
-        """A table's own tiers, and a default vector in place of the stored one."""
+        self.settings: dict[str, TableSettings] = {}
         self.feeds: list[Feed] = []
         self._open: dict[str, Table] = {}
         self._opening = Mutex("Opening a table")
@@ -57,9 +67,7 @@ class Store:
     @classmethod
     def from_hps(cls, config: PathLike | Mapping[str, Any]) -> "Store":
         """The tables of an HPS `ps_config`, imported if need be, warm, and following its Kafka."""
-        from recpod.store.hps import opening as hps
-
-        return hps.open_config(config)
+        return open_config(config)
 
     def __enter__(self) -> Self:
         return self
@@ -68,24 +76,28 @@ class Store:
         self.close()
 
     def names(self) -> list[str]:
-        """Of every table, open or not."""
-        if self.catalogue:
-            return self.catalogue.names()
+        """The name of every table, open or not."""
+        if self.directory:
+            return self.directory.names()
         if is_redis(self.tiers.ram):
             from recpod.store.redis.ledger import tables_in
 
             return tables_in(self.tiers)
         return sorted(name for name, table in list(self._open.items()) if not table.chain.closed)
 
-    def table(self, name: str, *, tiers: Tiers | None = None, hot_keys: Any = None) -> Table:
+    def table(
+        self, name: str, *, tiers: Tiers | None = None, hot_keys: ArrayLike | None = None
+    ) -> Table:
         """Open a table, or return the open one. It returns once the tiers are warm.
 
         `tiers` replaces the store's for this table. They are warmed with `hot_keys`, and then with
         the first rows of the import. Both apply only on opening.
         """
-        if (table := self._live(name)) is None:
+        table = self._live(name)
+        if table is None:
             with self._opening.held(WRITER_PATIENCE):
-                if (table := self._live(name)) is None:
+                table = self._live(name)
+                if table is None:
                     return self._start(self._ledger(name), tiers, hot_keys)
         if hot_keys is not None or tiers not in (None, table.chain.config):
             raise RecpodError(f"{name} is open already. Close it before giving tiers or hot keys.")
@@ -94,11 +106,11 @@ class Store:
     def add(
         self,
         name: str,
-        source: Any = None,
+        source: Source = None,
         *,
         width: int | None = None,
         dtype: Dtype | None = None,
-        default: Any = None,
+        default: ArrayLike | None = None,
         disk: Literal["files", "rocksdb"] | None = None,
         key_bytes: int | None = None,
         from_table: str | None = None,
@@ -114,10 +126,14 @@ class Store:
         split_name(name)
         if disk not in (None, *DISKS):
             raise RecpodError(f"Unknown disk {quote(disk)}. {suggest(str(disk), DISKS)}")
-        if self.catalogue is None and (disk or is_redis(self.tiers.ram)):
+        if self.directory is None and (disk or is_redis(self.tiers.ram)):
             raise RecpodError("To import to a disk or into Redis, give the store a path.")
         rows = open_source(source, name, from_table, width, key_bytes)
-        given = {"dtype": dtype, "default": default, "key_bytes": key_bytes or rows.key_bytes}
+        given: dict[str, Any] = {
+            "dtype": dtype,
+            "default": default,
+            "key_bytes": key_bytes or rows.key_bytes,
+        }
         given = {field: value for field, value in given.items() if value is not None}
         spec = TableSpec.of(name, rows.width if width is None else width, **given)
         if self._create(spec, rows, disk, tiers):
@@ -132,22 +148,22 @@ class Store:
     def remove(self, name: str) -> None:
         """Delete a table, or all of a model's, from every tier. Other processes let go of it."""
         known = sorted({*self.names(), *self._open})
-        names = [each for each in known if name in (each, each.partition("/")[0])]
+        names = [full for full in known if name in (full, full.partition("/")[0])]
         if not names:
             raise self._unknown(name, known)
-        if self.catalogue is None and is_redis(self.tiers.ram):
+        if self.directory is None and is_redis(self.tiers.ram):
             raise RecpodError(f"Remove {name} through the store that keeps it in Redis.")
-        if self.catalogue:
-            for each in names:
-                self.catalogue.check_removable(each)
-        for each in names:
-            table = self._open.pop(each, None)
-            if self.catalogue:
-                if table is None and is_redis(self._settings(each)[0].ram):
-                    table = self._for_removal(each)
-                self.catalogue.remove(each)
+        if self.directory:
+            for doomed in names:
+                self.directory.check_removable(doomed)
+        for doomed in names:
+            table = self._open.pop(doomed, None)
+            if self.directory:
+                if table is None and is_redis(self._settings(doomed).tiers.ram):
+                    table = self._for_removal(doomed)
+                self.directory.remove(doomed)
             if table:
-                table.chain.close(f"The table {each} was removed.", removed=True)
+                table.chain.close(f"The table {doomed} was removed.", removed=True)
 
     def apply(self, deltas: PathLike | Sequence[PathLike]) -> dict[str, int]:
         """Apply delta files, or folders of them, in the order of their versions.
@@ -159,13 +175,14 @@ class Store:
         for path in paths:
             for delta in deltas_in(Path(path).expanduser()):
                 by_table.setdefault(delta.table, []).append(delta)
-        work = {name: (self.table(name), sorted(own)) for name, own in by_table.items()}
-        for table, own in work.values():
-            check_deltas(table.chain, own)
-        for table, own in work.values():
-            for delta in own:
+        tables = {name: self.table(name) for name in by_table}
+        for name, table in tables.items():
+            by_table[name].sort()
+            check_deltas(table.chain, by_table[name])
+        for name, table in tables.items():
+            for delta in by_table[name]:
                 updates.commit(table.chain, delta.update(table.chain.spec), delta.version)
-        return {name: table.version for name, (table, _) in work.items()}
+        return {name: table.version for name, table in tables.items()}
 
     def follow(
         self,
@@ -181,9 +198,8 @@ class Store:
         """
         from recpod.store.hps.kafka import Feed
 
-        feed = Feed(
-            self, brokers, [tables] if isinstance(tables, str) else tables, skip_bad, options
-        )
+        names = [tables] if isinstance(tables, str) else tables
+        feed = Feed(self, brokers, names, skip_bad, options)
         feed.connect()
         self.feeds.append(feed.start())
         return feed
@@ -200,33 +216,35 @@ class Store:
         if table is None or table.chain.closed:
             return None
         try:
-            if self.catalogue and table.chain.ledger.behind():
+            if self.directory and table.chain.ledger.behind():
                 table.version  # noqa: B018 (catching up shows whether it was removed)
         except RemovedError:
             return None
         return table
 
-    def _settings(self, name: str) -> tuple[Tiers, Any]:
-        return self.settings.get(name, (self.tiers, None))
+    def _settings(self, name: str) -> TableSettings:
+        return self.settings.get(name, TableSettings(self.tiers))
 
     def _ledger(self, name: str) -> Ledger:
         split_name(name)
-        if self.catalogue is None and is_redis(self.tiers.ram):
+        if self.directory is None and is_redis(self.tiers.ram):
             from recpod.store.redis.ledger import RedisLedger
 
             return RedisLedger(name, self.tiers)
-        if self.catalogue is None or not self.catalogue.has(name):
+        if self.directory is None or not self.directory.has(name):
             raise self._unknown(name, self.names())
-        folder, default = TableFolder(self.catalogue.path(name)), self._settings(name)[1]
-        stored = folder.spec.to_json()
-        spec = (
-            folder.spec if default is None else TableSpec.of(name, **stored | {"default": default})
-        )
+        folder = TableFolder(self.directory.path(name))
+        spec, default = folder.spec, self._settings(name).default
+        if default is not None:
+            spec = TableSpec.of(name, **spec.to_json() | {"default": default})
         return DiskLedger(folder, spec)
 
-    def _start(self, ledger: Ledger, tiers: Tiers | None, hot_keys: Any = None) -> Table:
-        spec, config = ledger.spec, _checked(tiers or self._settings(ledger.spec.name)[0])
-        if self.catalogue is None:
+    def _start(
+        self, ledger: Ledger, tiers: Tiers | None, hot_keys: ArrayLike | None = None
+    ) -> Table:
+        spec = ledger.spec
+        config = _checked(tiers or self._settings(ledger.spec.name).tiers)
+        if self.directory is None:
             check_without_disk(config)
             if config.ram != self.tiers.ram and (is_redis(config.ram) or is_redis(self.tiers.ram)):
                 raise RecpodError(
@@ -239,15 +257,17 @@ class Store:
     def _create(
         self, spec: TableSpec, rows: RowSource, disk: str | None, tiers: Tiers | None
     ) -> bool:
-        if self.catalogue is None:
+        """False if the table exists."""
+        if self.directory is None:
             with self._opening.held(WRITER_PATIENCE):
-                if new := self._live(spec.name) is None:
+                is_new = self._live(spec.name) is None
+                if is_new:
                     self._start(MemoryLedger(spec, rows), tiers)
-                return new
+                return is_new
         if disk == "rocksdb":
             import_extra("rocksdict", "rocksdb")
-        rocksdb = self.catalogue.rocksdb() if disk == "rocksdb" else None
-        return self.catalogue.create(
+        rocksdb = self.directory.rocksdb() if disk == "rocksdb" else None
+        return self.directory.create(
             spec, rocksdb, lambda draft: Generation.imported(draft, spec, rows, 0, {})
         )
 
@@ -258,9 +278,9 @@ class Store:
         return contextlib.closing(Chain(self._ledger(name), Tiers()))
 
     def _for_removal(self, name: str) -> Table | None:
-        """Its Redis tier alone, which knows what to delete there."""
+        """The table with only its Redis tier, which knows what to delete there."""
         try:
-            return Table(Chain(self._ledger(name), lasting(self._settings(name)[0]), keep=False))
+            return Table(Chain(self._ledger(name), lasting(self._settings(name).tiers), keep=False))
         except RecpodError:
             return None
 
@@ -270,12 +290,51 @@ class Store:
             state = "does not exist" if self.path and not self.path.exists() else "is empty"
             return RecpodError(f"{where} {state}, so it has no {quote(name)}. Import it first.")
         model = str(name).partition("/")[0]
-        kind = "table" if any(each.startswith(f"{model}/") for each in known) else "model"
+        kind = "table" if any(table.startswith(f"{model}/") for table in known) else "model"
         missing = quote(name if kind == "table" else model)
         return RecpodError(f"{where} has no {kind} {missing}. {suggest(str(name), known)}")
 
 
-def _checked(tiers: Any) -> Tiers:
+def open_config(
+    config: PathLike | Mapping[str, Any] | Config,
+    warm: bool = True,
+    frozen: bool = False,
+    discard_updates: bool = False,
+) -> Store:
+    """The store of an HPS config. `import_tables` explains `frozen` and `discard_updates`.
+
+    Without `warm`, tables open when they are asked for, and Kafka is not followed.
+    """
+    config = config if isinstance(config, Config) else read_config(config)
+    store = store_of(config)
+    assert store.directory
+    importing.import_tables(config, store.directory, frozen, discard_updates)
+    if not warm:
+        return store
+    try:
+        for table in config.tables:
+            store.table(table.name)
+        followed = [table.name for table in config.tables if table.followed]
+        if config.brokers and followed:
+            from recpod.store.hps.kafka import Feed
+
+            # Unlike `follow`, this does not wait for the brokers. The feed keeps trying them.
+            store.feeds.append(Feed(store, config.brokers, followed).start())
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def store_of(config: Config) -> Store:
+    """An HPS config's store with each table's settings, and nothing imported."""
+    store = Store(importing.folder_of(config))
+    for table in config.tables:
+        store.settings[table.name] = TableSettings(table.tiers, table.default)
+    return store
+
+
+def _checked(tiers: object) -> Tiers:
     if not isinstance(tiers, Tiers):
         raise RecpodError(f"tiers must be a recpod.store.Tiers, not a {type(tiers).__name__}.")
     return tiers
@@ -283,11 +342,11 @@ def _checked(tiers: Any) -> Tiers:
 
 def _check_same(chain: Chain, wanted: TableSpec, fields: list[str], disk: str | None) -> None:
     on_rocksdb = isinstance(chain.ledger, DiskLedger) and chain.ledger.folder.rocksdb is not None
-    held = chain.spec.to_json() | {"disk": DISKS[on_rocksdb]}
-    new = wanted.to_json() | {"disk": disk or held["disk"]}
+    stored = chain.spec.to_json() | {"disk": "rocksdb" if on_rocksdb else "files"}
+    new = wanted.to_json() | {"disk": disk or stored["disk"]}
     for field in [*fields, "disk"]:
-        if held[field] != new[field]:
+        if stored[field] != new[field]:
             raise RecpodError(
-                f"{wanted.name} has {field} {quote(held[field])}, which replacing its rows cannot "
+                f"{wanted.name} has {field} {quote(stored[field])}, which replacing its rows cannot "
                 f"change to {quote(new[field])}. Remove the table first."
             )

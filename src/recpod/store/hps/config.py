@@ -77,8 +77,8 @@ def _load(file: Path) -> Any:
             text = raw.decode(json.detect_encoding(raw))
         except UnicodeError:
             text = raw.decode("cp1252", "replace")
-        for extra in (_COMMENT, _LAST_COMMA):
-            text = extra.sub(lambda m: m[1] or re.sub(r"[^\n]", " ", m[0]), text)
+        for pattern in (_COMMENT, _LAST_COMMA):
+            text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
         return json.loads(text, object_pairs_hook=_without_conflicts)
     except OSError as error:
         raise RecpodError(f"it cannot be read: {error.strerror}.") from None
@@ -89,7 +89,7 @@ def _load(file: Path) -> Any:
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     for name, value in pairs:
-        if value != values[name] and value == value:
+        if value != values[name] and value == value:  # a NaN differs from itself
             raise RecpodError(f"the field {quote(name)} is given twice, with different values.")
     return values
 
@@ -112,7 +112,7 @@ def _section(values: Any, kinds: dict[str, Any], where: str) -> dict[str, Any]:
 def _convert(value: Any, kind: Any, where: str) -> Any:
     if isinstance(kind, list):
         listed = value if isinstance(value, list | tuple) else [value]
-        return [_convert(each, kind[0], f"{where}[{at}]") for at, each in enumerate(listed)]
+        return [_convert(item, kind[0], f"{where}[{index}]") for index, item in enumerate(listed)]
     text = str(value).strip().lower()
     if isinstance(kind, dict):
         if text not in kind:
@@ -135,7 +135,8 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
 
 
 def _interpret(raw: Any, file: Path | None, label: str) -> Config:
-    top, beside = _section(raw, fields.TOP, ""), file.resolve().parent if file else Path.cwd()
+    top = _section(raw, fields.TOP, "")
+    beside = file.resolve().parent if file else Path.cwd()
     volatile = _section(top.get("volatile_db", {}), fields.VOLATILE_DB, "volatile_db.")
     persistent = _section(top.get("persistent_db", {}), fields.PERSISTENT_DB, "persistent_db.")
     source = _section(top.get("update_source", {}), fields.UPDATE_SOURCE, "update_source.")
@@ -150,11 +151,18 @@ def _interpret(raw: Any, file: Path | None, label: str) -> Config:
         store = file.resolve().with_suffix(".store")
 
     tiers = _tiers(volatile, beside)
-    used = [volatile] * (tiers.ram is not None) + [persistent] * (rocksdb is not None)
-    filters = [each for part in used or [{}] for each in part.get("update_filters", [".+"])]
+    databases = [volatile] if tiers.ram else []
+    if rocksdb:
+        databases.append(persistent)
+    filters = [
+        pattern
+        for section in databases or [{}]
+        for pattern in section.get("update_filters", [".+"])
+    ]
     models: dict[str, list[TableConfig]] = {}
-    for at, entry in enumerate(top.get("models", [])):
-        model = _section(entry, fields.MODEL, where := f"models[{at}].")
+    for index, entry in enumerate(top.get("models", [])):
+        where = f"models[{index}]."
+        model = _section(entry, fields.MODEL, where)
         for needed in ("model", "sparse_files"):
             if not model.get(needed):
                 raise RecpodError(f"{where}{needed} is missing.")
@@ -165,14 +173,14 @@ def _interpret(raw: Any, file: Path | None, label: str) -> Config:
         raise RecpodError("it lists no models.")
     kafka = source.get("type") == "kafka_message_queue"
     return Config(
-        label,
-        store,
-        models,
-        8 if top.get("supportlonglong", True) else 4,
-        rocksdb,
-        read_only,
-        persistent.get("initialize_after_startup"),
-        source.get("brokers", "127.0.0.1:9092") if kafka else None,
+        label=label,
+        store=store,
+        models=models,
+        key_bytes=8 if top.get("supportlonglong", True) else 4,
+        rocksdb=rocksdb,
+        read_only=read_only,
+        overwrite_rocksdb=persistent.get("initialize_after_startup"),
+        brokers=source.get("brokers", "127.0.0.1:9092") if kafka else None,
     )
 
 
@@ -224,7 +232,12 @@ def _redis_url(volatile: dict[str, Any], beside: Path) -> str:
 
 
 def _tables(
-    model: dict[str, Any], where: str, beside: Path, tiers: Tiers, rocks: bool, filters: list[str]
+    model: dict[str, Any],
+    where: str,
+    beside: Path,
+    tiers: Tiers,
+    has_rocksdb: bool,
+    filters: list[str],
 ) -> list[TableConfig]:
     files = model["sparse_files"]
     names = model.get("embedding_table_names") or [
@@ -251,26 +264,28 @@ def _tables(
     if kind != "dynamic":  # HPS holds these whole, and uses no database for them
         tiers = Tiers(ram="private")
     in_memory = tiers.ram == "private" and tiers.ram_size is None
-    if share and not in_memory and (tiers.ram or rocks):  # else it would only be in the way
+    if share and not in_memory and (tiers.ram or has_rocksdb):  # else it would only be in the way
         tiers = replace(tiers, cache=share)
-    defaults = [*model.get("default_value_for_each_table", []), *[0.0] * len(files)]
-    per_sample = [*model.get("maxnum_catfeature_query_per_table_per_sample", []), *[1] * len(files)]
-    return [
-        TableConfig(
-            name := f"{model['model']}/{check_name('table', names[at])}",
-            _path(files[at], beside),
-            widths[at],
-            defaults[at],
-            "int8" if kind == "static" and model.get("fp8_quant") else "float32",
-            tiers,
-            per_sample[at],
-            model.get("max_batch_size", 64),
-            share,
-            tuple(model.get("deployed_device_list", [0])),
-            any(_selects(each, model["model"], tag_of(name)) for each in filters),
+    defaults = model.get("default_value_for_each_table", [])
+    per_sample = model.get("maxnum_catfeature_query_per_table_per_sample", [])
+    tables = []
+    for index, file in enumerate(files):
+        name = f"{model['model']}/{check_name('table', names[index])}"
+        table = TableConfig(
+            name=name,
+            files=_path(file, beside),
+            width=widths[index],
+            default=defaults[index] if index < len(defaults) else 0.0,
+            dtype="int8" if kind == "static" and model.get("fp8_quant") else "float32",
+            tiers=tiers,
+            keys_per_sample=per_sample[index] if index < len(per_sample) else 1,
+            max_batch_size=model.get("max_batch_size", 64),
+            device_cache=share,
+            devices=tuple(model.get("deployed_device_list", [0])),
+            followed=any(_selects(pattern, model["model"], tag_of(name)) for pattern in filters),
         )
-        for at in range(len(files))
-    ]
+        tables.append(table)
+    return tables
 
 
 def _selects(pattern: str, model: str, topic: str) -> bool:

@@ -7,7 +7,9 @@ Names = dict[str, str]
 
 
 def _names(**spellings: str) -> Names:
-    return {each: name for name, others in spellings.items() for each in [name, *others.split()]}
+    return {
+        spelling: name for name, others in spellings.items() for spelling in [name, *others.split()]
+    }
 
 
 def _unused(names: str) -> dict[str, Any]:

@@ -7,9 +7,9 @@ effect exactly once, whatever is killed and however many processes follow the sa
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -18,26 +18,48 @@ from recpod.store import updates
 from recpod.store.changes import NO_KEYS, Update, merged
 from recpod.store.locks import PATIENCE
 from recpod.store.spec import TableSpec, name_of_tag, tag_of
-
-if TYPE_CHECKING:
-    from recpod.store.store import Store
+from recpod.store.table import Table
 
 kafka = import_extra("confluent_kafka", "kafka")
 log = logging.getLogger(__name__)
 
 BROKER_SECONDS = 10.0
-_MESSAGES_AT_ONCE, _POLL_SECONDS, _DISCOVERY_SECONDS = 256, 0.1, 5.0
+_MESSAGES_AT_ONCE = 256
+_POLL_SECONDS = 0.1
+_DISCOVERY_SECONDS = 5.0
 _DEFAULTS = {"group.id": "recpod", "log_level": 0, "fetch.wait.max.ms": 100}
-_OURS = {"enable.auto.commit": False, "auto.offset.reset": "error", "enable.partition.eof": True}
+_FORCED = {"enable.auto.commit": False, "auto.offset.reset": "error", "enable.partition.eof": True}
 Place = tuple[str, int]
 """A topic and a partition."""
+T = TypeVar("T")
+
+
+class Message(Protocol):
+    """A message that confluent_kafka has delivered without an error."""
+
+    def partition(self) -> int: ...
+
+    def offset(self) -> int: ...
+
+    def key(self) -> bytes | None: ...
+
+    def value(self) -> bytes | None: ...
+
+
+class Tables(Protocol):
+    """A store, as a feed uses it."""
+
+    def names(self) -> list[str]: ...
+
+    def table(self, name: str) -> Table: ...
 
 
 def parse(spec: TableSpec, payload: bytes | None) -> Update:
     """`HCTR`, the bytes of a vector, and pairs of a key and its vector. A beacon has no pairs."""
     if payload is None or len(payload) < 8 or payload[:4] != b"HCTR":
         raise RecpodError("it does not start with HCTR and a size.")
-    size, pair = int.from_bytes(payload[4:8], "little"), spec.key_bytes + 4 * spec.width
+    size = int.from_bytes(payload[4:8], "little")
+    pair = spec.key_bytes + 4 * spec.width
     if len(payload) > 8 and size != 4 * spec.width:
         raise RecpodError(f"its vectors have {size} bytes, and the table's {4 * spec.width}.")
     if (len(payload) - 8) % pair:
@@ -57,20 +79,21 @@ class Feed:
 
     def __init__(
         self,
-        store: "Store",
+        store: Tables,
         brokers: str,
         tables: Sequence[str] | None,
-        skip_bad: bool,
-        options: Mapping[str, Any] | None,
+        skip_bad: bool = False,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         self._store, self._brokers, self._skip_bad = store, brokers, skip_bad
         self._tables = None if tables is None else [store.table(name).name for name in tables]
         self._counts = dict.fromkeys(("messages", "rows", "skipped", "gaps"), 0)
         self._next: dict[Place, int] = {}
         self._identities: dict[str, str] = {}
-        self._stopping, self._discover_at = threading.Event(), 0.0
+        self._stopping = threading.Event()
+        self._discover_at = 0.0
         self.error: Exception | None = None
-        settings = {**_DEFAULTS, **(options or {}), **_OURS}
+        settings = {**_DEFAULTS, **(options or {}), **_FORCED}
         try:
             servers = {"bootstrap.servers": brokers.replace(";", ",")}
             self._consumer = kafka.Consumer(settings | servers)
@@ -90,7 +113,8 @@ class Feed:
 
     def catch_up(self, timeout: float = PATIENCE) -> None:
         """Wait until all that was published before this call is applied, or raise `error`."""
-        deadline, self._discover_at = time.monotonic() + timeout, 0.0
+        deadline = time.monotonic() + timeout
+        self._discover_at = 0.0
         self._check_running()
         ends = self._bounds(self._places())
         while any(self._next.get(place, -1) < high for place, (_, high) in ends.items()):
@@ -100,7 +124,7 @@ class Feed:
             time.sleep(0.01)
 
     def wait(self) -> None:
-        """Until it is stopped, or raises `error`."""
+        """Wait until it stops, and raise `error` if that is why."""
         self._thread.join()
         if self.error:
             raise self.error
@@ -113,6 +137,7 @@ class Feed:
             self._consumer.close()
 
     def connect(self) -> None:
+        """Raise if no broker answers."""
         try:
             self._places()
         except RecpodError:
@@ -128,7 +153,7 @@ class Feed:
             raise self.error or RecpodError("The feed was stopped.")
 
     def _run(self) -> None:
-        said = ""
+        last_error = ""
         while not self._stopping.is_set():
             try:
                 if time.monotonic() >= self._discover_at:
@@ -137,11 +162,15 @@ class Feed:
             except Exception as error:
                 # Whatever was not stored is read again, from the stored offsets.
                 self._identities, self._discover_at = {}, 0.0
-                passing = isinstance(error, RecpodError) and not isinstance(error, _BadStreamError)
-                if str(error) != said:
-                    log.error(f"{error} The feed {'keeps trying' if passing else 'has stopped'}.")
-                said = str(error)
-                if not passing:
+                is_transient = isinstance(error, RecpodError) and not isinstance(
+                    error, _BadStreamError
+                )
+                if str(error) != last_error:
+                    log.error(
+                        f"{error} The feed {'keeps trying' if is_transient else 'has stopped'}."
+                    )
+                last_error = str(error)
+                if not is_transient:
                     self.error = error
                     return
                 self._stopping.wait(1)
@@ -150,7 +179,12 @@ class Feed:
         topics = self._ask(self._consumer.list_topics).topics
         names = set(self._store.names())
         tags = (tag_of(name) for name in names.intersection(self._tables or names))
-        return sorted((tag, at) for tag in tags if tag in topics for at in topics[tag].partitions)
+        return sorted(
+            (tag, partition)
+            for tag in tags
+            if tag in topics
+            for partition in topics[tag].partitions
+        )
 
     def _bounds(self, places: list[Place]) -> dict[Place, tuple[int, int]]:
         """Each one's first offset, and the one after its last."""
@@ -158,12 +192,12 @@ class Feed:
         for end in (kafka.OFFSET_BEGINNING, kafka.OFFSET_END) if places else ():
             asked = [kafka.TopicPartition(*place, end) for place in places]
             answers = self._ask(self._consumer.offsets_for_times, asked)
-            if failed := next((each.error for each in answers if each.error), None):
+            if failed := next((answer.error for answer in answers if answer.error), None):
                 raise RecpodError(f"Kafka: {failed.str()}.")
-            ends.append({(each.topic, each.partition): each.offset for each in answers})
+            ends.append({(answer.topic, answer.partition): answer.offset for answer in answers})
         return {place: (ends[0][place], ends[1][place]) for place in places}
 
-    def _ask(self, call: Any, *arguments: Any) -> Any:
+    def _ask(self, call: Callable[..., T | None], *arguments: object) -> T:
         try:
             if (answer := call(*arguments, timeout=BROKER_SECONDS)) is not None:
                 return answer
@@ -174,7 +208,9 @@ class Feed:
     def _assign(self) -> None:
         """Start again from the stored offsets whenever the tables or their partitions change."""
         self._discover_at = time.monotonic() + _DISCOVERY_SECONDS
-        places, identities, stored = self._places(), {}, dict[str, int]()
+        places = self._places()
+        identities: dict[str, str] = {}
+        stored: dict[str, int] = {}
         for topic in {topic for topic, _ in places}:
             with self._table(topic).chain.steady() as ledger:
                 identities[topic] = ledger.identity
@@ -186,18 +222,22 @@ class Feed:
             starts[place] = stored.get(_key(place), low)
             if not low <= starts[place] <= high:
                 starts[place] = self._gap(place, starts[place], low, high)
-        self._consumer.assign([kafka.TopicPartition(*p, at) for p, at in starts.items()])
+        self._consumer.assign(
+            [kafka.TopicPartition(*place, start) for place, start in starts.items()]
+        )
         self._next, self._identities = starts, identities
 
-    def _table(self, topic: str) -> Any:
+    def _table(self, topic: str) -> Table:
         return self._store.table(str(name_of_tag(topic)))
 
     def _consume(self) -> None:
-        by_topic: dict[str, list[Any]] = {}
-        events: list[Any] = []
+        by_topic: dict[str, list[Message]] = {}
+        events = []
         for message in self._consumer.consume(_MESSAGES_AT_ONCE, _POLL_SECONDS):
-            kind = events if message.error() else by_topic.setdefault(message.topic(), [])
-            kind.append(message)
+            if message.error():
+                events.append(message)
+            else:
+                by_topic.setdefault(message.topic(), []).append(message)
         for topic, messages in by_topic.items():
             self._apply(topic, messages)
         for event in events:
@@ -207,11 +247,12 @@ class Feed:
             elif error.code() == kafka.KafkaError._AUTO_OFFSET_RESET:
                 self._identities, self._discover_at = {}, 0.0  # and `_assign` finds the gap
             else:
-                raise (_BadStreamError if error.fatal() else RecpodError)(f"Kafka: {error.str()}.")
+                failure = _BadStreamError if error.fatal() else RecpodError
+                raise failure(f"Kafka: {error.str()}.")
 
-    def _apply(self, topic: str, messages: list[Any]) -> None:
-        chain, parsed, bad = self._table(topic).chain, [], []
-        with chain.writing() as ledger:
+    def _apply(self, topic: str, messages: list[Message]) -> None:
+        parsed, problems = [], []
+        with self._table(topic).chain.writing() as ledger:
             if ledger.identity != self._identities.get(topic):
                 raise RecpodError(f"{ledger.spec.name} was imported anew.")
             positions: dict[str, int] = {}
@@ -224,16 +265,16 @@ class Feed:
                         raise RecpodError("it has a Kafka key, which HPS's messages never have.")
                     parsed.append(parse(ledger.spec, message.value()))
                 except RecpodError as error:
-                    bad.append(f"The message at offset {offset} of {key} is bad: {error}")
+                    problems.append(f"The message at offset {offset} of {key} is bad: {error}")
                     if not self._skip_bad:
                         break
                 positions[key] = offset + 1
             if positions:
-                whole = merged(parsed, ledger.spec.row_bytes)
-                updates.append(ledger, replace(whole, positions=positions))
+                batch = merged(parsed, ledger.spec.row_bytes)
+                updates.append(ledger, replace(batch, positions=positions))
         self._counts["messages"] += len(parsed)
-        self._counts["rows"] += sum(len(each.keys) for each in parsed)
-        for text in bad:
+        self._counts["rows"] += sum(len(update.keys) for update in parsed)
+        for text in problems:
             self._report("skipped", text)
         for message in messages:
             self._next[topic, message.partition()] = message.offset() + 1
@@ -241,7 +282,8 @@ class Feed:
     def _gap(self, place: Place, wanted: int, low: int, high: int) -> int:
         """Returns the offset to go on from."""
         with self._table(place[0]).chain.writing() as ledger:
-            if (stored := ledger.positions[_key(place)]) != wanted:  # another process went on
+            stored = ledger.positions[_key(place)]
+            if stored != wanted:  # another process went on
                 return stored
             text = f"Updates are missing: {_key(place)} is wanted from offset {wanted}, and Kafka"
             self._report("gaps", f"{text} has {low} up to {high}.")

@@ -1,23 +1,27 @@
 """Telling what kind of source the user gave, and reading HPS's databases as sources."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.store.changes import Chunk
 from recpod.store.ledgers import rocks
+from recpod.store.ledgers.layered import Base
 from recpod.store.ledgers.source import RowSource, from_arrays
 from recpod.store.settings import Tiers, is_redis
 from recpod.store.sources.dumps import from_dump
 from recpod.store.spec import TableSpec, name_of_tag, tag_of
 
+Source = Sequence[ArrayLike] | str | os.PathLike[str] | None
+"""A pair of keys and vectors, a folder, a Redis URL, or None for an empty table."""
+
 
 def open_source(
-    source: Any, name: str, wanted: str | None, width: int | None, key_bytes: int | None
+    source: Source, name: str, wanted: str | None, width: int | None, key_bytes: int | None
 ) -> RowSource:
     """`wanted` picks among a source's tables. In a database it defaults to `name`."""
     if source is None and width is not None:
@@ -25,7 +29,7 @@ def open_source(
     if isinstance(source, tuple | list) and len(source) == 2:
         return from_arrays(source[0], source[1], width)
     if is_redis(source):
-        return _from_redis(source, name, wanted)
+        return _from_redis(str(source), name, wanted)
     if not isinstance(source, str | os.PathLike):
         raise RecpodError(
             "A table's source is a pair of keys and vectors, a folder or a Redis URL; or None, "
@@ -38,10 +42,10 @@ def open_source(
 
 
 def from_rocksdb(path: Path, name: str, wanted: str | None, any_writer: bool = False) -> RowSource:
+    """Rows that another recpod store keeps there are refused, unless `any_writer`."""
     try:
-        chosen = _choose(
-            str(path), filter(None, map(name_of_tag, rocks.families(path))), name, wanted
-        )
+        tables = filter(None, map(name_of_tag, rocks.families(path)))
+        chosen = _choose(str(path), tables, name, wanted)
         pair = rocks.first_pair(path, tag_of(chosen))
         spec = TableSpec.sampled(chosen, pair, str(path))
         family = rocks.snapshot(path, spec)
@@ -76,7 +80,7 @@ def _choose(where: str, tables: Iterable[str], name: str, wanted: str | None) ->
     return chosen
 
 
-def _as_source(label: str, spec: TableSpec, rows: Any) -> RowSource:
+def _as_source(label: str, spec: TableSpec, rows: Base) -> RowSource:
     if spec.dtype != "float32":
         raise RecpodError(f"{label} holds {spec.dtype} rows, and only float32 can be imported.")
 

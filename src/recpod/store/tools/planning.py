@@ -8,8 +8,8 @@ from typing import Any
 
 from recpod.errors import RecpodError
 from recpod.store.arrangement import memory_needed
-from recpod.store.hps import opening as hps
 from recpod.store.hps.config import Config, TableConfig, read_config
+from recpod.store.hps.importing import folder_of, source_of, spec_of
 from recpod.store.ledgers.directory import TableDirectory
 from recpod.store.ledgers.disk import DiskLedger
 from recpod.store.ledgers.folder import TableFolder
@@ -40,11 +40,15 @@ def plan(
         config = read_config(path)
         tables = [_of_config(config, table, keys) for table in config.tables]
     else:
-        catalogue = TableDirectory(Path(path).expanduser())
-        if not catalogue.root.exists():
+        directory = TableDirectory(Path(path).expanduser())
+        if not directory.root.exists():
             raise RecpodError(f"The store {path} does not exist.")
-        stored = [_stored(catalogue, name) for name in catalogue.names()]
-        tables = [_entry(*each, tiers or Tiers(), keys or DEFAULT_KEYS) for each in stored]
+        tables = []
+        for name in directory.names():
+            spec, count, version, disk = _stored(directory, name)
+            tables.append(
+                _entry(spec, count, version, disk, tiers or Tiers(), keys or DEFAULT_KEYS)
+            )
     total: dict[str, int] = {}
     for table in tables:
         for place, parts in table["memory"].items():
@@ -63,31 +67,35 @@ def _entry(
 
 def verify(path: str) -> list[str]:
     """Read all of each stored table, and compare it with its checksums. Returns their names."""
-    root = hps.folder_of(read_config(path)) if is_config(path) else Path(path).expanduser()
-    catalogue = TableDirectory(root)
-    for name in (names := catalogue.names()):
-        folder = TableFolder(catalogue.path(name))
+    root = folder_of(read_config(path)) if is_config(path) else Path(path).expanduser()
+    directory = TableDirectory(root)
+    names = directory.names()
+    for name in names:
+        folder = TableFolder(directory.path(name))
         with contextlib.closing(DiskLedger(folder, folder.spec)) as ledger:
             ledger.verify()
     return names
 
 
-def _stored(catalogue: TableDirectory, name: str) -> tuple[TableSpec, int, int, str]:
-    folder = TableFolder(catalogue.path(name))
+def _stored(directory: TableDirectory, name: str) -> tuple[TableSpec, int, int, str]:
+    """A stored table's spec, rows, version and kind of disk."""
+    folder = TableFolder(directory.path(name))
     log = folder.log()
     return folder.spec, log.count, log.mark.version, "rocksdb" if folder.rocksdb else "files"
 
 
 def _of_config(config: Config, table: TableConfig, keys: int | None) -> dict[str, Any]:
-    catalogue = TableDirectory(hps.folder_of(config))
-    source, version = hps.source_of(config, table, catalogue), None
-    if source is None or catalogue.has(table.name):
-        spec, count, version, _ = _stored(catalogue, table.name)
+    directory = TableDirectory(folder_of(config))
+    source = source_of(config, table, directory)
+    version = None
+    if source is None or directory.has(table.name):
+        spec, count, version, _ = _stored(directory, table.name)
         width = spec.width
     else:
         width = source.width
-        count = source.count or sum(len(own) for own, _ in source.chunks())
-    spec, disk = hps.spec_of(config, table, width), "rocksdb" if config.rocksdb else "files"
+        count = source.count or sum(len(chunk_keys) for chunk_keys, _ in source.chunks())
+    spec = spec_of(config, table, width)
+    disk = "rocksdb" if config.rocksdb else "files"
     planned = _entry(spec, count, version, disk, table.tiers, keys or table.batch_keys)
     if table.device_cache:  # only `recpod.layers.jax` on an accelerator makes one
         rows = rows_within("gpucacheper", table.device_cache, count, 4 * spec.width)
