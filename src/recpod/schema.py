@@ -17,7 +17,12 @@ AnyArray = Any
 
 @dataclass(frozen=True)
 class Field:
-    """One column of the data, whatever the task. Fields that name one `table` share it."""
+    """One column of the data, whatever the task. Fields that name one `table` share it.
+
+    `name` is the key under which the data holds the column. An `outcome` is what a model learns to
+    predict: a row's label, or an event's actions. A field `of` the user has one value for each
+    history, so data with such a field has histories.
+    """
 
     name: str
     kind: Literal["id", "bag", "number", "time", "outcome"]

@@ -14,14 +14,16 @@ import pytest
 import recpod
 from recpod import RecpodError
 from recpod.bundle import heldout
-from recpod.data.prepare import budget, job
+from recpod.data.dataset import load_dataset
+from recpod.data.prepare import budget, events, job, journal
+from recpod.io.settings import DataConfig
 from recpod.tasks.histories.users import read_users
 from samples import SMALL_HSTU, cli, shop_log, shop_rows, vector_of
 
 DYING = """
-import os, sys
+import json, os, sys
 import recpod
-from recpod.preparing import job, reader
+from recpod.data.prepare import job, reader
 
 reader.PIECE_BYTES, job.COMMIT_SECONDS, add = 4096, 0, job._Job._add
 
@@ -34,7 +36,8 @@ def dying(self, piece):
         os.kill(os.getpid(), 9)
 
 job._Job._add = dying
-recpod.prepare(*sys.argv[1:], skip_bad=True)
+data, out, settings = sys.argv[1:]
+recpod.prepare(data, out, skip_bad=True, settings=json.loads(settings))
 """
 
 
@@ -49,19 +52,63 @@ def files_of(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("table", [shop_log, shop_rows])
-def test_a_kill_loses_one_piece_and_changes_no_byte(table, tmp_path, small, monkeypatch):
+def rated_log():
+    log = shop_log()
+    return log.append_column("rating", [np.arange(len(log)) % 5 + 1])
+
+
+LIKED = {"data.actions": ["rating>=4", "rating=1"]}
+
+
+@pytest.mark.parametrize(
+    ("table", "settings"), [(shop_log, {}), (rated_log, LIKED), (shop_rows, {})]
+)
+def test_a_kill_loses_one_piece_and_changes_no_byte(table, settings, tmp_path, small, monkeypatch):
     data, out = in_files(tmp_path / "data", table().to_pandas()), tmp_path / "out"
-    assert subprocess.run([sys.executable, "-c", DYING, data, out]).returncode == -signal.SIGKILL
+    killed = subprocess.run([sys.executable, "-c", DYING, data, out, json.dumps(settings)])
+    assert killed.returncode == -signal.SIGKILL
     with pytest.raises(RecpodError, match="not prepared to the end"):
         recpod.inspect(out)
     small(piece=4096, head=1 << 24)
     add, places = job._Job._add, []
     monkeypatch.setattr(job._Job, "_add", lambda *a: places.append(a[1].place) or add(*a))
-    recpod.prepare(data, out, skip_bad=True)
+    recpod.prepare(data, out, skip_bad=True, settings=settings)
     assert places[0] == (1, 3)
-    recpod.prepare(data, tmp_path / "whole", skip_bad=True)
+    recpod.prepare(data, tmp_path / "whole", skip_bad=True, settings=settings)
     assert files_of(out) == files_of(tmp_path / "whole")
+
+
+def test_work_in_another_layout_is_thrown_away(tmp_path, monkeypatch):
+    data, out = in_files(tmp_path / "data", shop_log().to_pandas()), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "_LAYOUT", 1)
+        patch.setattr(events, "_spill_file", str)
+        patch.setattr(budget, "_SORTING", 10**9)
+        with pytest.raises(RecpodError, match="Sorting the longest history"):
+            recpod.prepare(data, out, skip_bad=True)
+    assert recpod.prepare(data, out, skip_bad=True) == recpod.inspect(data, skip_bad=True)
+
+
+def test_a_folder_gives_the_actions_that_it_holds_and_no_others(tmp_path):
+    recpod.prepare(rated_log(), rated := tmp_path / "rated", settings=LIKED)
+    stored = tuple(LIKED["data.actions"])
+    for config, kind in [
+        (DataConfig(), None),
+        (DataConfig(), "events"),
+        (DataConfig(actions=stored), None),
+    ]:
+        dataset = load_dataset(rated, config, kind)
+        assert dataset.config.actions == stored
+        assert set(dataset.content.actions.tolist()) == {0, 1, 2}
+    for actions in (stored[:1], stored[::-1], ("rating>=3",)):
+        with pytest.raises(
+            RecpodError, match=r"prepared with the actions \['rating>=4', 'rating=1"
+        ):
+            load_dataset(rated, DataConfig(actions=actions))
+    for table in (rated_log, shop_rows):
+        recpod.prepare(table(), plain := tmp_path / table.__name__)
+        with pytest.raises(RecpodError, match="prepared without actions"):
+            load_dataset(plain, DataConfig(actions=stored))
 
 
 def test_too_little_memory_or_disk_is_named_and_the_work_is_kept(tmp_path, small, monkeypatch):
@@ -131,14 +178,20 @@ def test_publishing_that_was_cut_short_is_done_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "table",
+    ("table", "settings"),
     [
-        shop_log,
-        lambda: shop_rows(300).to_pandas(integer_object_nulls=True).assign(time=-np.arange(300)),
+        (shop_log, {}),
+        (rated_log, LIKED),
+        (
+            lambda: (
+                shop_rows(300).to_pandas(integer_object_nulls=True).assign(time=-np.arange(300))
+            ),
+            {"data.time_col": "time"},
+        ),
     ],
 )
-def test_damage_to_any_file_is_noticed(table, tmp_path):
-    recpod.prepare(table(), out := tmp_path / "out", time_col=2 if table is shop_log else "time")
+def test_damage_to_any_file_is_noticed(table, settings, tmp_path):
+    recpod.prepare(table(), out := tmp_path / "out", settings=settings)
     for name, content in files_of(out).items():
         for damaged in (content[:-9], content[:8] + bytes([content[8] ^ 64]) + content[9:]):
             (out / name).write_bytes(damaged)

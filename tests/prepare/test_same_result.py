@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import recpod
@@ -95,6 +95,66 @@ def test_shaping_is_the_same(data, tmp_path, small):
     whole = recpod.inspect(LOG, settings={"data": data})
     small()
     assert both(LOG, tmp_path / "out", settings={"data": data}) == whole
+
+
+ACTIONS = ("rating>=4", "rating=1|5")
+SHAPING = st.fixed_dictionaries(
+    {},
+    optional={
+        "actions": st.sampled_from([ACTIONS, ACTIONS[:1]]),
+        "where": st.just(("rating!=2",)),
+        "since": st.just("2023-11-16"),
+        "duplicates": st.sampled_from(["same_time", "consecutive", "all"]),
+        "min_user_events": st.integers(2, 5),
+        "min_item_events": st.integers(2, 4),
+        "visit_gap": st.just("5h"),
+        "ties": st.just("shuffle"),
+    },
+)
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(shaping=SHAPING, piece=st.integers(500, 5000), part=st.integers(20, 500))
+def test_every_column_is_the_same_under_any_shaping(shaping, piece, part, small):
+    table = LOG.assign(user=LOG.user.where(LOG.index % 23 > 0))
+    small(part=1 << 20)
+    whole = load_dataset(table, DataConfig(**shaping))
+    small(piece=piece, part=part)
+    with tempfile.TemporaryDirectory() as folder:
+        summary = recpod.prepare(table, folder, settings={"data": shaping})
+        stored = load_dataset(folder, DataConfig())
+        assert json.dumps(summary) == json.dumps(whole.summary)
+        assert (stored.config, stored.schema) == (whole.config, whole.schema)
+        np.testing.assert_equal(dict(stored.content.columns), dict(whole.content.columns))
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_each_action_stays_with_its_event(timed, tmp_path, small):
+    small()
+    table = LOG.assign(item=LOG.item * 10 + LOG.rating, user=LOG.user.where(LOG.index % 23 > 0))
+    table = table if timed else table.drop(columns="time")
+    data = {"actions": ACTIONS, "duplicates": "all", "min_item_events": 2, "ties": "shuffle"}
+    assert both(table, tmp_path, settings={"data": data})["ignored"] == []
+    log = load_dataset(tmp_path, DataConfig()).content
+    ratings = log.item_ids.take(log.items).cast(pa.int64()).to_numpy() % 10
+    np.testing.assert_array_equal(log.actions, (ratings >= 4) + 2 * np.isin(ratings, (1, 5)))
+
+
+ACTION_FILES = {
+    "no header": lambda: csv(LOG, header=False),
+    "a label is no feature": lambda: csv(LOG.assign(click=LOG.rating % 2)),
+    "empty at first": lambda: csv(LOG.assign(rating=LOG.rating.where(LOG.index > 300))),
+    "unreadable": lambda: csv(LOG) + b"u,1,good,1700000000\n",
+    "a piece without events": lambda: csv(LOG) + b",,3,\n" * 200,
+}
+
+
+@pytest.mark.parametrize("name", ACTION_FILES)
+def test_actions_are_read_as_in_memory(name, tmp_path, small):
+    small()
+    (path := tmp_path / "data").write_bytes(ACTION_FILES[name]())
+    summary = both(path, tmp_path / "out", skip_bad=True, settings={"data.actions": ACTIONS})
+    assert summary["columns"]["actions"] == list(ACTIONS)
 
 
 def test_events_of_one_second_keep_their_order_with_any_workers_and_pieces(tmp_path, small):

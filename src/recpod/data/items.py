@@ -24,7 +24,7 @@ from recpod.io.cells.values import (
 )
 from recpod.io.filters import filtered
 from recpod.io.frame import Column, Frame
-from recpod.io.roles import Roles, feature_kind, find_column, flagged
+from recpod.io.roles import Roles, check_lacking, feature_kind, find_column, flagged
 from recpod.io.settings import ItemsConfig
 from recpod.keys.ids import check_no_collision, keys_of, mix
 from recpod.keys.index import KeyIndex
@@ -58,16 +58,16 @@ def read_items(data: Any, config: ItemsConfig, item_column: str) -> ItemFile:
     """`item_column` is the log's."""
     try:
         frame = sources.read(data, config, [item_column], "items")
-        for name, file in frame.lacking.items():
-            log.warning(f"{file} lacks the column {name!r} of other files. It is empty there.")
+        check_lacking(frame.lacking, Roles())
         frame, dropped = filtered(frame, Roles(), config)
         read = partial(_read, config=config, item_column=item_column)
-        return rejects.reading(frame, read, config.skip_bad, sum(dropped.values()))
+        _, items = rejects.read_or_skip(frame, read, config.skip_bad, sum(dropped.values()))
     except RecpodError as error:
         raise RecpodError(
             f"{error} For --items, each such setting and flag starts with items., as in "
             "--set items.item_col=sku."
         ) from None
+    return items
 
 
 def _read(frame: Frame, config: ItemsConfig, item_column: str) -> ItemFile:

@@ -7,83 +7,61 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 import pyarrow.parquet
 
 from recpod.config import build
-from recpod.data.events.log import EventLog
 from recpod.data.fingerprint import fingerprint
-from recpod.data.rows.labelled import LabelledRows
-from recpod.data.rows.stored import StoredFeatures, record_type
+from recpod.data.kinds import Content, Summary, kind_of
 from recpod.errors import RecpodError
-from recpod.io import rejects, spool
+from recpod.io import rejects
 from recpod.io.cells.id_normalization import Spellings
 from recpod.io.frame import Reject
-from recpod.io.readers.files import PREPARED as MANIFEST
+from recpod.io.readers.files import PREPARED, is_prepared
 from recpod.io.roles import Roles
 from recpod.io.settings import AFTER_READING, DataConfig
 from recpod.keys.scheme import KEY_SCHEME
 
 FORMAT = "recpod-prepared/1"
 REJECTS = "rejects.parquet"
-
-
-def open_array(file: Path, dtype: Any) -> np.ndarray:
-    with file.open("rb") as opened:
-        return spool.mapped(opened, dtype)
-
-
-def open_ids(folder: Path, name: str) -> pa.Array:
-    ends = open_array(folder / f"{name}.ends", "<i8")
-    text = open_array(folder / f"{name}.text", "u1")
-    return pa.LargeStringArray.from_buffers(len(ends) - 1, pa.py_buffer(ends), pa.py_buffer(text))
-
-
-def open_content(folder: Path, roles: Roles, scratch: Path) -> EventLog | LabelledRows:
-    times = open_array(folder / "times", "<i8") if roles.time else None
-    if not roles.label:
-        arrays = open_array(folder / "starts", "<i8"), open_array(folder / "events", "<i4")
-        return EventLog(
-            open_ids(folder, "users"), open_ids(folder, "items"), *arrays, times, scratch
-        )
-    bags = [open_array(folder / f"bag{at}", "<i8") for at in range(len(roles.multi_hot))]
-    features = StoredFeatures(open_array(folder / "records", record_type(roles)), bags, roles)
-    order = open_array(folder / "order", "<i8") if (folder / "order").exists() else None
-    return LabelledRows(features, open_array(folder / "labels", "<f4"), times, scratch, order)
+_GUARDS = ("skip_bad", "max_expansion")
+"""The settings that only decide whether raw files are refused, and so mean nothing afterwards."""
 
 
 class Prepared:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.manifest = manifest = json.loads((folder / MANIFEST).read_bytes())
+            self.manifest = manifest = json.loads((folder / PREPARED).read_bytes())
             if (manifest["format"], manifest["key_scheme"]) != (FORMAT, KEY_SCHEME):
                 raise RecpodError(
                     f"{folder} has the format {manifest['format']}, and this release reads "
                     f"{FORMAT}. Upgrade recpod, or prepare the data again."
                 )
-            self.summary, self.columns = manifest["summary"], manifest["columns"]
+            self.summary: Summary = manifest["summary"]
+            self.columns: list[dict[str, Any]] = manifest["columns"]
             self.spellings: Spellings = manifest["spellings"]
-            self.roles = build(Roles, self.summary["columns"], "columns")
-            for name, size in manifest["files"].items():
-                if (found := (folder / name).stat().st_size) != size:
-                    raise ValueError(f"{name} has {found:,} of its {size:,} bytes")
+            self.roles = Roles.from_description(self.summary["columns"])
+            self.config = build(DataConfig, manifest["data"], "data")
+            for name, expected in manifest["files"].items():
+                size = (folder / name).stat().st_size
+                if size != expected:
+                    raise ValueError(f"{name} has {size:,} of its {expected:,} bytes")
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(str(error)) from None
+        self.kind = kind_of(self.roles)
 
-    def content(self) -> EventLog | LabelledRows:
-        """Checked against its fingerprint, which reads it once."""
+    def content(self) -> Content:
+        """The data. It is read once here, to check it against its fingerprint."""
         scratch = self.folder if os.access(self.folder, os.W_OK) else Path(tempfile.gettempdir())
-        content = open_content(self.folder, self.roles, scratch)
         try:
-            order = getattr(content, "order", None)
-            for ids in ("user_ids", "item_ids") if isinstance(content, EventLog) else ():
-                getattr(content, ids).validate(full=True)
-            whole = content.fingerprint() == self.summary["fingerprint"]
-        except (IndexError, ValueError, MemoryError):
-            whole = False
-        if not whole or fingerprint(order) != self.manifest["order"]:
+            content = self.kind.open(self.folder, self.roles, self.config, scratch)
+            is_intact = (
+                content.fingerprint() == self.summary["fingerprint"]
+                and fingerprint(content.order) == self.manifest["order"]
+            )
+        except (FileNotFoundError, IndexError, ValueError, MemoryError):
+            is_intact = False
+        if not is_intact:
             raise self._damaged("it is not the data that was written")
         return content
 
@@ -92,43 +70,53 @@ class Prepared:
             return ()
         return rejects.from_table(pyarrow.parquet.read_table(self.folder / REJECTS))
 
-    def under(self, config: DataConfig) -> DataConfig:
-        """With the settings that it was read by. `config` may repeat them, or leave them out."""
-        if config.actions:
-            raise RecpodError(
-                f"{self.folder} is prepared, and so holds no actions. Give the files."
-            )
-        stored, plain = build(DataConfig, self.manifest["data"], "data"), DataConfig()
-        names = [name for name in asdict(config) if name not in AFTER_READING]
-        for name in names:
-            role = getattr(self.roles, name.removesuffix("s").removesuffix("_col"), None)
-            harmless = name in ("skip_bad", "max_expansion") or getattr(config, name) == role
-            if not harmless and getattr(config, name) not in (
-                getattr(stored, name),
-                getattr(plain, name),
-            ):
+    def merge_settings(self, config: DataConfig) -> DataConfig:
+        """`config` with the settings that the folder was read by, which it may repeat or omit."""
+        self._check_actions(config.actions)
+        fixed = {n: value for n, value in asdict(self.config).items() if n not in AFTER_READING}
+        default = DataConfig()
+        for name, stored in fixed.items():
+            # A column flag may also name the column that was chosen without it.
+            chosen = getattr(self.roles, name.removesuffix("s").removesuffix("_col"), None)
+            allowed = (stored, chosen, getattr(default, name))
+            if name not in _GUARDS and getattr(config, name) not in allowed:
                 raise RecpodError(
-                    f"{self.folder} is prepared already, with data.{name}="
-                    f"{json.dumps(getattr(stored, name))}. Give that setting to `recpod prepare`."
+                    f"{self.folder} is prepared already, with data.{name}={json.dumps(stored)}. "
+                    "Give that setting to `recpod prepare`."
                 )
-        return replace(config, **{name: getattr(stored, name) for name in names})
+        return replace(config, **fixed)
 
     def check_spellings(self, earlier: Spellings | None) -> None:
-        """Booleans are the only ids that would get other keys in every row."""
-        for name in self.roles.categorical if earlier is not None else ():
-            if (self.spellings.get(name) == "boolean") != ((earlier or {}).get(name) == "boolean"):
+        """Refuse booleans that an earlier run read as plain text, or the reverse.
+
+        They are the only ids that would then get other keys in every row.
+        """
+        if earlier is None:
+            return
+        for name in self.roles.categorical:
+            if (self.spellings.get(name) == "boolean") != (earlier.get(name) == "boolean"):
                 raise RecpodError(
                     f"Column {name!r} holds booleans in only one of {self.folder} and the earlier "
                     "run's data. Give this run the raw files, or train a new one."
                 )
 
+    def _check_actions(self, wanted: tuple[str, ...]) -> None:
+        stored = self.config.actions
+        if wanted and wanted != stored:
+            held = f"with the actions {list(stored)}" if stored else "without actions"
+            raise RecpodError(
+                f"{self.folder} was prepared {held}, so it cannot give {list(wanted)}. Prepare "
+                "the files again with each --action that you need, or give the files themselves."
+            )
+
     def _damaged(self, why: str) -> RecpodError:
         return RecpodError(f"{self.folder} is damaged: {why}. Copy it or prepare it again.")
 
 
-def find(data: Any) -> Prepared | None:
-    data = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
-    if not isinstance(data, str | os.PathLike):
-        return None
-    folder = Path(data).expanduser()
-    return Prepared(folder) if os.path.isfile(folder / MANIFEST) else None  # noqa: PTH113
+def find(data: object) -> Prepared | None:
+    """The prepared folder that DATA names, if it names one and nothing else."""
+    if isinstance(data, list | tuple) and len(data) == 1:
+        data = data[0]
+    if isinstance(data, str | os.PathLike) and is_prepared(data):
+        return Prepared(Path(data).expanduser())
+    return None

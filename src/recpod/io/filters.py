@@ -16,7 +16,7 @@ from recpod.io.cells.id_normalization import doubt_points
 from recpod.io.cells.times import to_times
 from recpod.io.cells.values import blank, mask, to_ids, to_numbers
 from recpod.io.frame import Column, Frame
-from recpod.io.rejects import reading
+from recpod.io.rejects import read_or_skip
 from recpod.io.roles import Roles, find_column
 from recpod.io.settings import DataConfig
 
@@ -29,29 +29,29 @@ _CONDITION = re.compile(r"\s*(.+?)\s*(>=|<=|!=|==?|>|<)\s*(.*?)\s*")
 
 def filtered(frame: Frame, roles: Roles, config: DataConfig) -> tuple[Frame, Dropped]:
     """The rows that meet `data.where`, from `data.since` up to but without `data.until`."""
-    tests = {f"not {own}": partial(_meeting, roles, config, own) for own in config.where}
-    for name, reason in (("since", "before"), ("until", "not before")):
-        if (written := getattr(config, name)) is not None:
-            tests[f"{reason} {written}"] = partial(_within, roles, config, name)
+    tests: dict[str, Callable[[Frame], np.ndarray]] = {
+        f"not {condition}": partial(_meets, roles, config, condition) for condition in config.where
+    }
+    if config.since is not None:
+        tests[f"before {config.since}"] = partial(_within, roles, config, "since")
+    if config.until is not None:
+        tests[f"not before {config.until}"] = partial(_within, roles, config, "until")
     dropped = dict.fromkeys(tests, 0)
     for reason, test in tests.items():  # a row that one drops need not be readable for the next
         if len(frame.table):
-            tested = partial(_tested, test)
-            frame, wanted = reading(frame, tested, config.skip_bad, sum(dropped.values()))
+            frame, wanted = read_or_skip(frame, test, config.skip_bad, sum(dropped.values()))
             dropped[reason] = int((~wanted).sum())
-            frame = frame.take(pa.array(np.flatnonzero(wanted))) if dropped[reason] else frame
+            if dropped[reason]:
+                frame = frame.take(pa.array(np.flatnonzero(wanted)))
     if frame.choices is None:
         check_filters(dropped, len(frame.table), frame.source, config)
     return frame, dropped
 
 
-def _tested(test: Callable[[Frame], np.ndarray], frame: Frame) -> tuple[Frame, np.ndarray]:
-    return frame, test(frame)
-
-
 def check_filters(dropped: Dropped, left: int, source: str, config: DataConfig) -> None:
-    """Of all the data, and not of a piece."""
-    if not left and (reasons := [reason for reason, count in dropped.items() if count]):
+    """Refuse filters that leave no row of the whole data, and warn of one that did nothing."""
+    reasons = [reason for reason, count in dropped.items() if count]
+    if reasons and not left:
         raise RecpodError(f"Every row of {source} that is left is {reasons[-1]}.")
     for condition in config.where:
         if "!=" in condition and not dropped[f"not {condition}"]:
@@ -61,7 +61,8 @@ def check_filters(dropped: Dropped, left: int, source: str, config: DataConfig) 
 def _within(roles: Roles, config: DataConfig, name: str, frame: Frame) -> np.ndarray:
     if not roles.time:
         raise RecpodError(f"data.{name} needs a time column. Name one with --time-col.")
-    written, limit = getattr(config, name), None
+    written = getattr(config, name)
+    limit = None
     moment = Column(name, pa.array([written], pa.large_string()), str)
     with contextlib.suppress(RecpodError):
         limit = to_times(moment, DataConfig(timezone=config.timezone))[0]
@@ -69,48 +70,55 @@ def _within(roles: Roles, config: DataConfig, name: str, frame: Frame) -> np.nda
         raise RecpodError(
             f"data.{name} must be a date such as 2024-01-31, or a time, not {quote(written)}."
         )
-    wanted = blank(column := frame.column(roles.time))  # to be dropped or refused later
-    if len(timed := np.flatnonzero(~wanted)):
+    column = frame.column(roles.time)
+    wanted = blank(column)  # a row without a time is dropped or refused later
+    timed = np.flatnonzero(~wanted)
+    if len(timed):
         times = to_times(column.take(pa.array(timed)), config)
         wanted[timed] = times >= limit if name == "since" else times < limit
     return wanted
 
 
-def actions_of(frame: Frame, roles: Roles, config: DataConfig) -> tuple[np.ndarray, set[str]]:
-    """For each row, a bit for each of `data.actions` that it meets; and the columns they read."""
-    actions, flag = np.zeros(len(frame.table), np.uint8), "--action"
+def actions_of(frame: Frame, roles: Roles, config: DataConfig) -> np.ndarray:
+    """For each row, a bit for each of `data.actions` that it meets."""
+    actions = np.zeros(len(frame.table), np.uint8)
     for bit, condition in enumerate(config.actions):
-        actions |= _meeting(roles, config, condition, frame, flag).astype(np.uint8) << bit
-    return actions, {_parsed(roles, own, frame, flag)[0].name for own in config.actions}
+        actions |= _meets(roles, config, condition, frame, "--action").astype(np.uint8) << bit
+    return actions
 
 
-def _parsed(roles: Roles, condition: str, frame: Frame, flag: str) -> tuple[Column, str, str]:
-    if not (found := _CONDITION.fullmatch(condition)):
+def ignored_columns(frame: Frame, roles: Roles, config: DataConfig) -> list[str]:
+    """The columns that have no role, and that no action reads."""
+    read = {_parse(roles, condition, frame, "--action")[0] for condition in config.actions}
+    return [name for name in roles.unused(frame.names) if name not in read]
+
+
+def _parse(roles: Roles, condition: str, frame: Frame, flag: str) -> tuple[str, str, str]:
+    """The column that a condition tests, its relation, and the text that it compares with."""
+    match = _CONDITION.fullmatch(condition)
+    if not match:
         raise RecpodError(
             f"{flag} takes a condition such as 'rating>=4' or 'event=buy|cart', not "
             f"{quote(condition)}. Quote it, or the shell takes > for a file to write."
         )
-    name, relation, wanted = found.groups()
+    name, relation, wanted = match.groups()
     spare = roles.unused(frame.names)
     if name == "rating" and not frame.named and len(spare) == 1:
         name = spare[0]
-    column = frame.column(find_column(frame, name, flag))
-    if column.name in frame.lacking:
-        raise RecpodError(f"{flag} needs {name!r}, which {frame.lacking[column.name]} lacks.")
+    column = find_column(frame, name, flag)
+    if column in frame.lacking:
+        raise RecpodError(f"{flag} needs {name!r}, which {frame.lacking[column]} lacks.")
     return column, relation, wanted
 
 
-def _meeting(
+def _meets(
     roles: Roles, config: DataConfig, condition: str, frame: Frame, flag: str = "--where"
 ) -> np.ndarray:
-    column, relation, wanted = _parsed(roles, condition, frame, flag)
+    name, relation, wanted = _parse(roles, condition, frame, flag)
+    column = frame.column(name)
     if relation not in _ORDERS:
-        choices = pa.array([own.strip() for own in wanted.split("|")], pa.large_string())
-        sides = to_ids(column).fill_null(""), choices
-        if {*pc.utf8_lower(choices).to_pylist()} <= {"true", "false"}:
-            sides = pc.utf8_lower(sides[0]), pc.utf8_lower(choices)
-        among = mask(pc.is_in(*(pc.replace_substring_regex(s, r"\.0+$", "") for s in sides)))
-        return among != (relation == "!=")
+        is_listed = _is_among(column, wanted.split("|"))
+        return ~is_listed if relation == "!=" else is_listed
     try:
         limit = float(wanted)
     except ValueError:
@@ -120,5 +128,15 @@ def _meeting(
         ) from None
     if column.is_text and not config.decimal and frame.choices is None:
         doubt_points(column)
-    single = column.values.type == pa.float32()  # or its 0.1 would be above 0.1
-    return _ORDERS[relation](to_numbers(column, config.decimal, "f4" if single else "f8"), limit)
+    dtype = "f4" if column.values.type == pa.float32() else "f8"  # or its 0.1 would be above 0.1
+    return _ORDERS[relation](to_numbers(column, config.decimal, dtype), limit)
+
+
+def _is_among(column: Column, values: list[str]) -> np.ndarray:
+    """`3.0` counts as `3`, and booleans match in any case."""
+    cells = to_ids(column).fill_null("")
+    wanted = pa.array([value.strip() for value in values], pa.large_string())
+    if set(pc.utf8_lower(wanted).to_pylist()) <= {"true", "false"}:
+        cells, wanted = pc.utf8_lower(cells), pc.utf8_lower(wanted)
+    cells, wanted = (pc.replace_substring_regex(text, r"\.0+$", "") for text in (cells, wanted))
+    return mask(pc.is_in(cells, wanted))

@@ -13,6 +13,9 @@ from recpod.errors import RecpodError, quote
 MOST_COLUMNS = 10_000
 SKIP_HINT = "To leave such rows out, add --skip-bad."
 
+Choices = dict[str, str]
+"""How cells were read where a whole column decides it, as in `{"order date": "dmy"}`."""
+
 
 class Reject(NamedTuple):
     """A row that was left out. One that could not be cut into cells names no column."""
@@ -55,8 +58,8 @@ class Frame:
     rejects: tuple[Reject, ...] = ()
     lacking: Mapping[str, str] = field(default_factory=dict)
     """For a column that is not in every file: the first file without it."""
-    choices: dict[str, str] | None = None
-    """If it is one piece of the data: how the others were read, where a whole column decides."""
+    choices: Choices | None = None
+    """Those of the other pieces, if it is one piece of the data. None if it is all of the data."""
 
     def column(self, name: str) -> "Column":
         values = self.table.column(name)
@@ -73,6 +76,13 @@ class Frame:
         """These rows only, which still know where they came from."""
         table = pa.table({name: self.column(name).values.take(rows) for name in self.names})
         return replace(self, table=table, locate=lambda row: self.locate(rows[row].as_py()))
+
+    def describe_columns(self) -> list[dict[str, Any]]:
+        """The `name` of each column, and whether it holds `lists`."""
+        return [
+            {"name": column.name, "lists": pa.types.is_nested(column.type)}
+            for column in self.table.schema
+        ]
 
     def has(self, name: str) -> bool:
         return name in self._name_set
@@ -95,7 +105,7 @@ class Column:
     locate: Callable[[int], str]
     written: pa.Array | None = None
     """The values as the user knows them, if these were made from those."""
-    choices: dict[str, str] | None = None
+    choices: Choices | None = None
 
     @property
     def is_text(self) -> bool:

@@ -12,12 +12,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from recpod.data import prepared
 from recpod.errors import RecpodError
 from recpod.fs.atomic import publishing
 from recpod.io import synthetic
 from recpod.io.frame import Frame
-from recpod.io.readers.files import find_files
+from recpod.io.readers.files import find_files, is_prepared
 
 RECOMMENDATIONS = ["user", "rank", "item", "score"]
 _FORMULA = r"'*[-=+@\t\r\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]"
@@ -44,7 +43,7 @@ def _local_files(data: Any) -> list[Path]:
         file
         for source in (data if isinstance(data, list | tuple) else [data])
         if isinstance(source, str | os.PathLike) and not str(source).startswith(synthetic.PREFIX)
-        if not prepared.find(source)
+        if not is_prepared(source)
         for file in find_files(source)
         if isinstance(file, Path)
     ]

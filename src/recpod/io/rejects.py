@@ -18,17 +18,20 @@ COLUMNS = ["file", "line", "column", "value", "problem", "row"]
 T = TypeVar("T")
 
 
-def reading(frame: Frame, read: Callable[[Frame], T], skip: bool, filtered: int = 0) -> T:
-    """What `read` gives. With `skip`, it is tried again without the rows that it refuses.
+def read_or_skip(
+    frame: Frame, read: Callable[[Frame], T], skip: bool, filtered: int = 0
+) -> tuple[Frame, T]:
+    """The rows that were read, and what `read` made of them.
 
-    `filtered` rows were read well, and dropped before.
+    With `skip`, it is tried again without the rows that it refuses. `filtered` counts the readable
+    rows that were dropped before.
     """
     total = len(frame.table) + len(frame.rejects) + filtered
     while True:
         if frame.choices is None and frame.rejects:
             check_few(len(frame.rejects), total, frame.rejects[-1])
         try:
-            return read(frame)
+            return frame, read(frame)
         except UnreadableError as error:
             if not skip:
                 raise RecpodError(f"{error} {SKIP_HINT}") from None

@@ -2,12 +2,14 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recpod.config import build
 from recpod.errors import RecpodError, quote, suggest
 from recpod.io import column_names as names
 from recpod.io.cells.times import looks_like_times
@@ -46,8 +48,29 @@ class Roles:
         return [name for name in names if name not in used]
 
     def describe(self) -> dict[str, Any]:
-        """Role to name, or to a list of names."""
-        return {role: list(v) if isinstance(v, tuple) else v for role, v in vars(self).items() if v}
+        """Each role that is filled, with its column or its list of columns."""
+        return {
+            role: list(columns) if isinstance(columns, tuple) else columns
+            for role, columns in vars(self).items()
+            if columns
+        }
+
+    @staticmethod
+    def from_description(columns: Mapping[str, Any]) -> "Roles":
+        """The roles in a summary's `columns`. Its actions are conditions, and are no role."""
+        roles = {role: name for role, name in columns.items() if role != "actions"}
+        return build(Roles, roles, "columns")
+
+
+def check_lacking(lacking: Mapping[str, str], roles: Roles) -> None:
+    """Refuse a file that lacks a column which every row needs, and warn of any other column."""
+    for name, file in lacking.items():
+        if name in (roles.user, roles.item, roles.time, roles.label):
+            raise RecpodError(
+                f"{file} lacks the column {name!r} of the other files. Give it that name there, or "
+                "name only files of one log."
+            )
+        log.warning(f"{file} lacks the column {name!r} of other files. It is empty there.")
 
 
 def find_column(frame: Frame, wanted: str, flag: str) -> str:
@@ -63,7 +86,9 @@ def find_column(frame: Frame, wanted: str, flag: str) -> str:
 
 
 def assign_roles(frame: Frame, config: DataConfig, kind: Kind | None = None) -> Roles:
-    """`kind` is what the model needs. Without it, a label makes the data labelled rows."""
+    """`kind` is what the model needs. Without it, actions make an event log, and a label rows."""
+    if kind is None and config.actions:
+        kind = "events"
     given = flagged(frame, config)
     single = {role: name for name, role in given.items() if role in _SINGLE}
     free = [name for name in frame.names if name not in given]

@@ -1,6 +1,6 @@
 """The `data.` settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from recpod.config import bounded, seconds_of
@@ -68,8 +68,9 @@ class DataConfig:
 
     @property
     def shapes_events(self) -> bool:
-        counts = self.min_user_events, self.min_item_events
-        return (self.duplicates, self.visit_gap, *counts) != ("keep", None, 1, 1)
+        """Whether any event is dropped for what other events are, or histories are cut."""
+        drops_rare = self.min_user_events > 1 or self.min_item_events > 1
+        return drops_rare or self.duplicates != "keep" or self.visit_gap is not None
 
 
 AFTER_READING = (
@@ -78,6 +79,13 @@ AFTER_READING = (
 )
 """The settings that do not change what is read, so that prepared data takes any."""
 
+_FOR_ITEM_FILES = (
+    *("item_col", "categorical_cols", "numeric_cols", "multi_hot_cols", "ignore_cols"),
+    *("layout", "separator", "header", "quoted", "encoding", "decimal", "sheet"),
+    *("skip_bad", "max_expansion", "where", "multi_hot_separator"),
+)
+"""The `data.` settings that an item file has too. It has no users, times, labels or split."""
+
 
 @dataclass(frozen=True)
 class ItemsConfig(DataConfig):
@@ -85,3 +93,12 @@ class ItemsConfig(DataConfig):
 
     title_col: str | None = None
     attributes: bool = True
+
+    def __post_init__(self) -> None:
+        for field in fields(DataConfig):
+            if field.name not in _FOR_ITEM_FILES and getattr(self, field.name) != field.default:
+                raise RecpodError(
+                    f"items.{field.name} means nothing for an item file. Leave it out, or set "
+                    f"data.{field.name} if you meant the log."
+                )
+        super().__post_init__()

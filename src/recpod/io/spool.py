@@ -10,9 +10,10 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from recpod.errors import RecpodError
 from recpod.keys.mapped import release
@@ -25,8 +26,10 @@ Scratch = Path | None
 class Spool:
     """An array that grows at its end."""
 
-    def __init__(self, scratch: Scratch, dtype: Any) -> None:
-        self._scratch, self._dtype, self._parts = scratch, np.dtype(dtype), list[np.ndarray]()
+    def __init__(self, scratch: Scratch, dtype: DTypeLike) -> None:
+        self._scratch = scratch
+        self._dtype = np.dtype(dtype)
+        self._parts: list[np.ndarray] = []
         with _writing(scratch):
             self._file = scratch and tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
 
@@ -47,29 +50,38 @@ class Spool:
             return mapped(self._file, self._dtype, mmap.ACCESS_WRITE)
 
 
-def spooled(scratch: Scratch, dtype: Any, parts: Iterable[np.ndarray]) -> np.ndarray:
+def spooled(scratch: Scratch, dtype: DTypeLike, parts: Iterable[np.ndarray]) -> np.ndarray:
     spool = Spool(scratch, dtype)
     for part in parts:
         spool.append(part)
     return spool.finish()
 
 
-def zeros(scratch: Scratch, dtype: Any, count: int) -> np.ndarray:
-    """They are written, since a disk that fills up under a mapping kills the writer."""
+def zeros(scratch: Scratch, dtype: DTypeLike, count: int) -> np.ndarray:
+    """On disk the zeros are really written: a sparse file kills its writer if the disk fills up."""
     if not scratch:
         return np.zeros(count, dtype)
-    return spooled(scratch, dtype, (np.zeros(at.stop - at.start, dtype) for at in slices(count)))
-
-
-def where(scratch: Scratch, count: int, test: Callable[[slice], Any] | None = None) -> np.ndarray:
-    """The positions below `count`, or those of them that `test` marks."""
-    found = (
-        np.arange(at.start, at.stop)[test(at) if test else slice(None)] for at in slices(count)
+    return spooled(
+        scratch, dtype, (np.zeros(span.stop - span.start, dtype) for span in slices(count))
     )
-    return spooled(scratch, np.int64, found)
 
 
-def among(scratch: Scratch, positions: np.ndarray, test: Callable[[np.ndarray], Any]) -> np.ndarray:
+def where(
+    scratch: Scratch, count: int, test: Callable[[slice], np.ndarray] | None = None
+) -> np.ndarray:
+    """The positions below `count`, or those of them that `test` marks."""
+
+    def positions(span: slice) -> np.ndarray:
+        candidates = np.arange(span.start, span.stop)
+        return candidates[test(span)] if test else candidates
+
+    return spooled(scratch, np.int64, map(positions, slices(count)))
+
+
+def among(
+    scratch: Scratch, positions: np.ndarray, test: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Those of `positions` that `test` marks."""
     return spooled(scratch, np.int64, (part[test(part)] for part in parts(positions)))
 
 
@@ -79,10 +91,10 @@ def slices(count: int, size: int | None = None) -> Iterator[slice]:
 
 
 def parts(array: np.ndarray, size: int | None = None) -> Iterator[np.ndarray]:
-    """Each leaves memory when the next is asked for."""
-    for at in slices(len(array), size):
-        yield array[at]
-        release(array[at])
+    """The array in parts. A mapped part leaves memory when the next is asked for."""
+    for span in slices(len(array), size):
+        yield array[span]
+        release(array[span])
 
 
 def thin(array: np.ndarray, most: int = 1 << 20) -> np.ndarray:
@@ -90,7 +102,13 @@ def thin(array: np.ndarray, most: int = 1 << 20) -> np.ndarray:
     return np.array(array[:: max(-(-len(array) // most), 1)])
 
 
-def mapped(file: IO[bytes], dtype: Any, access: int = mmap.ACCESS_READ) -> np.ndarray:
+def open_array(path: Path, dtype: DTypeLike) -> np.ndarray:
+    """A file of raw values as a read-only array."""
+    with path.open("rb") as file:
+        return mapped(file, dtype)
+
+
+def mapped(file: IO[bytes], dtype: DTypeLike, access: int = mmap.ACCESS_READ) -> np.ndarray:
     if not os.fstat(file.fileno()).st_size:
         return np.zeros(0, dtype)
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), dtype)

@@ -1,13 +1,15 @@
 """An event log: each user's items in the order they happened."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recpod.data.events.columns import ACTIONS, ITEMS, TIMES
 from recpod.data.fingerprint import fingerprint
 from recpod.io import spool
 from recpod.keys.ids import keys_of
@@ -26,14 +28,31 @@ class EventLog:
     user_ids: pa.Array
     item_ids: pa.Array
     starts: np.ndarray
-    items: np.ndarray  # positions in `item_ids`
-    times: np.ndarray | None  # nanoseconds
+    columns: Mapping[str, np.ndarray]
+    """An array for each of the schema's fields of an event, in the schema's order."""
     scratch: spool.Scratch = None
-    actions: np.ndarray | None = None  # uint8, with a bit for each of `data.actions`
+
+    order: ClassVar[None] = None
+    """Unlike labelled rows, events always lie in the order in which they are used."""
+
+    @property
+    def items(self) -> np.ndarray:
+        """Positions in `item_ids`."""
+        return self.columns[ITEMS]
+
+    @property
+    def times(self) -> np.ndarray | None:
+        """Nanoseconds since 1970."""
+        return self.columns.get(TIMES)
+
+    @property
+    def actions(self) -> np.ndarray | None:
+        """uint8, with a bit for each of `data.actions`."""
+        return self.columns.get(ACTIONS)
 
     @property
     def users(self) -> np.ndarray:
-        """Each event's user, for a block."""
+        """Each event's user. It is made in memory, so ask it of a block and not of a large log."""
         return np.repeat(np.arange(len(self.user_ids)), np.diff(self.starts))
 
     def users_at(self, events: np.ndarray) -> np.ndarray:
@@ -43,11 +62,11 @@ class EventLog:
         return None if self.times is None else self.times[events] // SECOND
 
     def tied(self, events: np.ndarray) -> np.ndarray:
-        """Whether each has the time of its user's event before."""
+        """Whether each of these has the same time as its user's previous event."""
         if self.times is None:
             return np.zeros(len(events), bool)
-        later = events > self.starts[self.users_at(events)]
-        return later & (self.times[events] == self.times[events - 1])
+        has_previous = events > self.starts[self.users_at(events)]
+        return has_previous & (self.times[events] == self.times[events - 1])
 
     @functools.cached_property
     def people(self) -> np.ndarray:
@@ -61,32 +80,30 @@ class EventLog:
 
     def blocks(self) -> Iterator[tuple[int, "EventLog"]]:
         """The log as smaller ones of whole people, each with the position of its first event."""
-        first, ids = 0, self.user_ids
+        ids = self.user_ids
+        first = 0
         while first < len(ids):
             stop = max(int(self.users_at(self.starts[first] + spool.PART)), first + 1)
             while stop < len(ids) and ids[stop] == ids[stop - 1]:
                 stop += 1
-            own = slice(begin := int(self.starts[first]), int(self.starts[stop]))
-            items, times = self.items[own], None if self.times is None else self.times[own]
+            begin, end = int(self.starts[first]), int(self.starts[stop])
+            columns = {name: column[begin:end] for name, column in self.columns.items()}
             starts = self.starts[first : stop + 1] - begin
-            actions = None if self.actions is None else self.actions[own]
-            yield (
-                begin,
-                EventLog(ids[first:stop], self.item_ids, starts, items, times, None, actions),
-            )
-            release(items, times)
+            yield begin, EventLog(ids[first:stop], self.item_ids, starts, columns)
+            release(*columns.values())
             first = stop
 
     def in_visits(self, gap: int) -> "EventLog":
-        """Cut wherever over `gap` nanoseconds pass."""
-        found = []
+        """The log with each history cut wherever over `gap` nanoseconds pass."""
+        visit_starts = []
         for first, block in self.blocks():
             assert block.times is not None
-            late = np.flatnonzero(np.diff(block.times) > gap) + 1
-            found.append(first + np.union1d(block.starts[:-1], late))
-        starts = np.concatenate([*found, [len(self.items)]])
+            after_pause = np.flatnonzero(np.diff(block.times) > gap) + 1
+            visit_starts.append(first + np.union1d(block.starts[:-1], after_pause))
+        starts = np.concatenate([*visit_starts, [len(self.items)]])
         return replace(self, user_ids=self.user_ids.take(self.users_at(starts[:-1])), starts=starts)
 
     def fingerprint(self) -> str:
-        columns = self.user_ids, self.item_ids, self.starts, self.items, self.times
-        return fingerprint(*columns, *(() if self.actions is None else [self.actions]))
+        # Runs store this digest. In it the times come second, even in a log that has none.
+        columns = {ITEMS: None, TIMES: None, **self.columns}
+        return fingerprint(self.user_ids, self.item_ids, self.starts, *columns.values())

@@ -1,68 +1,104 @@
 """Putting events in order: by user, and then by time."""
 
-import numpy as np
+from collections.abc import Mapping
 
+import numpy as np
+import pyarrow as pa
+
+from recpod.data.events.columns import ITEMS, TIMES
+from recpod.io.settings import DataConfig
 from recpod.kernel_cache import frozen, kernel
 from recpod.keys.buckets import AHEAD
-from recpod.keys.ids import mix
+from recpod.keys.ids import keys_of, mix
 from recpod.keys.machine import address_of, prefetch
 
 _SHORT = 48
 """Up to so many events, insertion is the quickest sort."""
 
 
-def tie_order(users: np.ndarray, items: np.ndarray, times: np.ndarray, seed: int) -> np.ndarray:
-    """A hash of each event's keys and time, so that rows added to a log reorder none it had."""
-    return mix(mix(mix(times ^ seed) ^ users.view(np.uint64)) ^ items.view(np.uint64))
+class EventSorter:
+    """Events of one user and one time stay as they came, unless `data.ties` shuffles them."""
+
+    def __init__(self, user_ids: pa.Array, item_ids: pa.Array, config: DataConfig) -> None:
+        self._seed = config.seed
+        self._keys = (keys_of(user_ids), keys_of(item_ids)) if config.ties == "shuffle" else None
+
+    def sort(
+        self,
+        starts: np.ndarray,
+        users: np.ndarray,
+        columns: Mapping[str, np.ndarray],
+        first_user: int = 0,
+    ) -> dict[str, np.ndarray]:
+        """The sorted columns, in which the events of `first_user + u` begin at `starts[u]`."""
+        times = columns.get(TIMES)
+        # The kernel moves one int32 with each time. Where that is not enough, it moves positions.
+        only_items = columns.keys() <= {ITEMS, TIMES}
+        payload = columns[ITEMS] if only_items else np.arange(len(users), dtype=np.int32)
+        if self._keys and times is not None:
+            order = _shuffled_order(
+                self._keys[0][users], self._keys[1][columns[ITEMS]], times, self._seed
+            )
+            users, payload, times = users[order], payload[order], times[order]
+        if times is None:
+            times = np.zeros(0, np.int64)
+        # NumPy allocates these, and not the kernel, because it asks for huge pages.
+        sorted_payload = np.empty(len(users), np.int32)
+        sorted_times = np.empty(len(times), np.int64)
+        users = frozen(users - first_user if first_user else users)
+        _sort(starts, users, frozen(payload), frozen(times), sorted_payload, sorted_times)
+        moved = (
+            {TIMES: sorted_times, ITEMS: sorted_payload} if only_items else {TIMES: sorted_times}
+        )
+        return {
+            name: moved[name] if name in moved else column[sorted_payload]
+            for name, column in columns.items()
+        }
 
 
-def in_order(
-    starts: np.ndarray,
-    users: np.ndarray,
-    items: np.ndarray,
-    times: np.ndarray | None,
-    ties: np.ndarray | None,
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Items and times by user, then by time, then by `ties`, and then as they came."""
-    if ties is not None and times is not None:
-        order = np.argsort(ties, kind="stable")
-        users, items, times = users[order], items[order], times[order]
-    given = np.zeros(0, np.int64) if times is None else times
-    ordered = np.empty(len(users), np.int32), np.empty(len(given), np.int64)  # in huge pages
-    _group(starts, frozen(users), frozen(items), frozen(given), *ordered)
-    return ordered[0], None if times is None else ordered[1]
+def _shuffled_order(
+    user_keys: np.ndarray, item_keys: np.ndarray, times: np.ndarray, seed: int
+) -> np.ndarray:
+    """The order of a hash of each event, so that rows added to a log reorder none that it had."""
+    hashes = mix(mix(mix(times ^ seed) ^ user_keys.view(np.uint64)) ^ item_keys.view(np.uint64))
+    return np.argsort(hashes, kind="stable")
 
 
 @kernel
-def _group(
+def _sort(
     starts: np.ndarray,
     users: np.ndarray,
-    given_items: np.ndarray,
-    given_times: np.ndarray,
-    items: np.ndarray,
+    raw_values: np.ndarray,
+    raw_times: np.ndarray,
+    values: np.ndarray,
     times: np.ndarray,
 ) -> None:
-    ends, items_at, times_at = starts[:-1].copy(), address_of(items), address_of(times)
-    for at, user in enumerate(users):
-        soon = ends[users[min(at + AHEAD, len(users) - 1)]]
-        prefetch(items_at + 4 * soon)
-        prefetch(times_at + 8 * soon * (len(times) > 0))
-        items[ends[user]] = given_items[at]
+    """Fill `values` and `times`: a counting sort by user, then a stable sort of each history."""
+    ends = starts[:-1].copy()
+    values_address, times_address = address_of(values), address_of(times)
+    for event, user in enumerate(users):
+        upcoming = ends[users[min(event + AHEAD, len(users) - 1)]]
+        prefetch(values_address + 4 * upcoming)
+        prefetch(times_address + 8 * upcoming * (len(times) > 0))
+        values[ends[user]] = raw_values[event]
         if len(times):
-            times[ends[user]] = given_times[at]
+            times[ends[user]] = raw_times[event]
         ends[user] += 1
-    for user in range(len(ends) if len(times) else 0):
+    if not len(times):
+        return
+    for user in range(len(ends)):
         first, stop = starts[user], ends[user]
-        for at in range(first + 1, stop):
-            if times[at] >= times[at - 1]:
+        for event in range(first + 1, stop):
+            if times[event] >= times[event - 1]:
                 continue
             if stop - first > _SHORT:
                 order = first + np.argsort(times[first:stop], kind="mergesort")
-                for place, (item, time) in enumerate(zip(items[order], times[order]), first):  # noqa: B905
-                    items[place], times[place] = item, time
+                for place, (value, time) in enumerate(zip(values[order], times[order]), first):  # noqa: B905
+                    values[place], times[place] = value, time
                 break
-            item, time, place = items[at], times[at], at
+            value, time = values[event], times[event]
+            place = event
             while place > first and times[place - 1] > time:
-                items[place], times[place] = items[place - 1], times[place - 1]
+                values[place], times[place] = values[place - 1], times[place - 1]
                 place -= 1
-            items[place], times[place] = item, time
+            values[place], times[place] = value, time

@@ -13,33 +13,39 @@ _WORKER = 120_000_000
 """A piece at its largest, which is as Python's objects from JSON."""
 _MOST_WORKERS = 8
 """One thread reads the files and numbers the ids, and keeps no more of them busy."""
-_SORTING, _PER_ID = 56, 40
-"""Bytes for each event of a bucket, and for each id besides its text once all are numbered."""
+_SORTING, _SORTING_COPIES = 20, 3
+"""Sorting takes so many bytes for each event of a bucket, and so many copies of its columns."""
+_PER_ID = 40
+"""Bytes for each id besides its text, once all are numbered."""
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 
 class Budget:
     def __init__(self, memory: str | int, workers: int | None, shaping: bool) -> None:
-        self.cap, self._copies = _bytes_of(memory), 3 if shaping else 1
+        """`shaping` is whether events are dropped or cut into visits, which copies the ids."""
+        self.cap = _bytes_of(memory)
         self.free = self.cap - _LIBRARIES
         if workers is not None and workers < 1:
             raise RecpodError(f"--workers must be 1 or more, not {workers}.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         wanted = workers or min(cores or 1, _MOST_WORKERS)
-        self.workers, self._ids = max(min(wanted, self.free // 2 // _WORKER), 1), 0
+        self.workers = max(min(wanted, self.free // 2 // _WORKER), 1)
+        self._text_copies = 3 if shaping else 1
+        self._id_bytes = 0
 
     def hold_ids(self, count: int, numbering: int, text: int) -> None:
-        """For `count` ids: the bytes that numbering them takes, and those of their text."""
-        self._ids = count * _PER_ID + text * self._copies
-        needed = max(numbering + self.workers * _WORKER, self._ids + _WORKER)
+        """Make room for `count` ids, given the bytes of their numbering and of their text."""
+        self._id_bytes = count * _PER_ID + text * self._text_copies
+        needed = max(numbering + self.workers * _WORKER, self._id_bytes + _WORKER)
         self._check(needed, f"The {count:,} users and items that were read so far need")
         if count >= 2**31 - 2**24:
             raise RecpodError("A log may have 2.1 billion users and items. Prepare a part of it.")
 
-    def sorters(self, events: int) -> int:
-        """How many buckets of up to so many events can be sorted at once."""
-        self._check(self._ids + events * _SORTING, "Sorting the longest history needs")
-        return min(self.workers, (self.free - self._ids) // (events * _SORTING))
+    def sorters(self, events: int, event_bytes: int) -> int:
+        """How many buckets can be sorted at once, if each has up to so many events of this size."""
+        bucket = events * (_SORTING + _SORTING_COPIES * event_bytes)
+        self._check(self._id_bytes + bucket, "Sorting the longest history needs")
+        return min(self.workers, (self.free - self._id_bytes) // bucket)
 
     def _check(self, needed: int, what: str) -> None:
         if needed > self.free:
@@ -50,10 +56,12 @@ class Budget:
 
 
 def _bytes_of(memory: str | int) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", str(memory).strip().lower())
-    if not found:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", str(memory).strip().lower())
+    if not match:
         raise RecpodError(f"--memory takes a size such as 2GB or 800MB, not {quote(memory)}.")
-    unit = 1024 ** list(_UNITS).index(found[2]) if found[3] else _UNITS[found[2]]
-    if (size := int(float(found[1]) * unit)) < LEAST:
+    number, prefix, binary = match.groups()
+    unit = 1024 ** list(_UNITS).index(prefix) if binary else _UNITS[prefix]
+    size = int(float(number) * unit)
+    if size < LEAST:
         raise RecpodError(f"--memory must be {size_text(LEAST)} or more, not {size_text(size)}.")
     return size

@@ -1,5 +1,6 @@
 """Files that only grow, and a record of how far they are whole, so that a kill loses little."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,31 +14,40 @@ import pyarrow as pa
 from recpod.fs import atomic
 
 _RECORD = "journal.json"
+_LAYOUT = 2
+"""Raise this when the working files or the state change, so that older work is thrown away."""
 
 
 class Journal:
     """`state` is what the last `commit` was given. What was appended after that is cut off."""
 
-    def __init__(self, folder: Path, identity: Any) -> None:
-        """Work on another `identity`, or on None, is thrown away."""
-        self.folder, self._identity = folder, identity
-        try:
-            found = json.loads((folder / _RECORD).read_bytes())
-            sizes = found["sizes"] if identity and found["identity"] == identity else None
-            whole = sizes and all((folder / n).stat().st_size >= size for n, size in sizes.items())
-        except (OSError, ValueError, KeyError):
-            whole = False
-        self.state: dict[str, Any] = found["state"] if whole else {}
-        self.sizes: dict[str, int] = found["sizes"] if whole else {}
+    def __init__(self, folder: Path, identity: str | None) -> None:
+        """The work in the folder is thrown away if it has another `identity`, or that is None."""
+        self.folder = folder
+        self._identity = identity and f"{identity}/{_LAYOUT}"
+        record = self._resumable_record()
+        self.state: dict[str, Any] = record.get("state", {})
+        self.sizes: dict[str, int] = record.get("sizes", {})
         folder.mkdir(exist_ok=True)
         for path in folder.iterdir():
             if path.name in self.sizes:
                 os.truncate(path, self.sizes[path.name])
-            elif not (whole and path.name == _RECORD):
+            elif not (record and path.name == _RECORD):
                 atomic.remove(path)
         self._files: dict[str, IO[bytes]] = {}
-        self._syncer, self._synced = ThreadPoolExecutor(1, "recpod-sync"), Future[None]()
+        self._syncer = ThreadPoolExecutor(1, "recpod-sync")
+        self._synced = Future[None]()
         self._synced.set_result(None)
+
+    def _resumable_record(self) -> dict[str, Any]:
+        """The last commit, if it is of this job and its files are whole. Otherwise it is empty."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            record: dict[str, Any] = json.loads((self.folder / _RECORD).read_bytes())
+            sizes = record["sizes"]
+            is_whole = all((self.folder / name).stat().st_size >= sizes[name] for name in sizes)
+            if self._identity and record["identity"] == self._identity and sizes and is_whole:
+                return record
+        return {}
 
     def append(self, name: str, data: np.ndarray | pa.Buffer) -> None:
         if name not in self._files:
@@ -70,7 +80,7 @@ class Journal:
     def commit(self, state: dict[str, Any]) -> None:
         """It takes effect a moment later, once the disk has the files."""
         self._synced.result()
-        paths = list(map(self.flushed, self._files))
+        paths = [self.flushed(name) for name in self._files]
         record = atomic.json_bytes(
             {"identity": self._identity, "sizes": self.sizes, "state": state}
         )

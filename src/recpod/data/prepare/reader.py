@@ -1,164 +1,218 @@
-"""Reading the sources piece by piece on several threads, with the result of reading them whole."""
+"""Reading the sources piece by piece on several threads, with the result of reading them whole.
+
+Some things are decided by a whole column, such as whether its dates have the day first. The first
+piece that shows one records it in `choices`, which binds the pieces after it.
+"""
 
 import contextlib
-import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from recpod.data.dataset import check_drift, check_shaping, columns_of
 from recpod.errors import RecpodError
 from recpod.io import rejects, sources
-from recpod.io.cells.id_normalization import learn_spellings
+from recpod.io.cells.id_normalization import Spellings, learn_spellings
 from recpod.io.cells.values import blank
-from recpod.io.filters import Dropped, filtered
-from recpod.io.frame import Frame, Reject, UndecidedError
+from recpod.io.filters import Dropped, filtered, ignored_columns
+from recpod.io.frame import Choices, Frame, Reject, UndecidedError
 from recpod.io.readers.files import File
-from recpod.io.readers.joining import known_as
-from recpod.io.roles import Roles, assign_roles
+from recpod.io.readers.joining import match_names
+from recpod.io.roles import Roles, assign_roles, check_lacking
 from recpod.io.settings import DataConfig
 
 log = logging.getLogger(__name__)
 
 PIECE_BYTES = 1 << 22
 _HEAD_BYTES = 1 << 24
-"""Of the first cells, from which the columns' roles are told."""
+"""So many bytes of the first cells decide the columns' roles."""
 
 Place = tuple[int, int]
-"""A source, and a piece of it."""
-Convert = Callable[[Frame], Any]
+"""The number of a source, and of a piece of it."""
+T = TypeVar("T")
 
 
-class Converted(NamedTuple):
-    """`content` is what `Convert` gave. It has `dropped`."""
+class Head(NamedTuple):
+    """What the first rows of the data show."""
 
+    header: Frame
+    """The columns, without any rows."""
+    roles: Roles
+    ignored: list[str]
+    empty: set[str]
+    """The ignored columns that have no value in those rows."""
+    spellings: Spellings
+
+    @property
+    def source(self) -> str:
+        return self.header.source
+
+
+@dataclass(frozen=True)
+class Converted(Generic[T]):
     place: Place
     share: float
-    content: Any
+    """How much of its source has been read with it."""
+    content: T
     filtered: Dropped
-    left: int  # rows that the filters passed
+    dropped: Dropped
+    """Of the rows that the filters passed."""
+    passed: int
     rejects: tuple[Reject, ...]
-    choices: dict[str, str]
-    passed_over: list[str]  # columns with values that the first rows did not show
+    choices: Choices
+    late_columns: list[str]
+    """Columns with values here, of which the head showed none."""
 
 
-class Reader:
-    def __init__(self, found: list[File | Frame], config: DataConfig) -> None:
-        self._sources, self._config = found, config
-        self._head = head = self._read_head()
-        self.source, self.columns = head.source, columns_of(head)
-        self.roles: Roles = assign_roles(head, config)
-        check_shaping(self.roles, config)
-        if config.actions:
-            raise RecpodError("`prepare` keeps no actions. Give the files to `train` itself.")
-        self.ignored = self.roles.unused(head.names)
-        self._blank = {name for name in self.ignored if blank(head.column(name)).all()}
-        self.spellings = learn_spellings(self._wanted(head), self.roles, config.decimal)
-        self._head = replace(head, table=head.table.schema.empty_table(), locate=str, rejects=())
-        self._names: dict[int, dict[str, str]] = {}
+class _Task(NamedTuple):
+    place: Place
+    piece: sources.Piece
+
+
+def read_head(inputs: Sequence[File | Frame], config: DataConfig) -> Head:
+    frames = []
+    size = 0
+    for piece in (piece for source in inputs for piece in _pieces(source, config)):
+        frames.append(piece.read())
+        size += frames[-1].table.nbytes
+        if size >= _HEAD_BYTES:
+            break
+    frame = sources.joined(frames)
+    roles = assign_roles(frame, config)
+    ignored = ignored_columns(frame, roles, config)
+    return Head(
+        header=replace(frame, table=frame.table.schema.empty_table(), locate=str, rejects=()),
+        roles=roles,
+        ignored=ignored,
+        empty={name for name in ignored if blank(frame.column(name)).all()},
+        spellings=learn_spellings(_passing_rows(frame, roles, config), roles, config.decimal),
+    )
+
+
+def _passing_rows(frame: Frame, roles: Roles, config: DataConfig) -> Frame:
+    """The rows that the filters pass, or all if that is none or cannot be told yet."""
+    with contextlib.suppress(UndecidedError):
+        passing, _ = filtered(replace(frame, choices={}), roles, config)
+        if len(passing.table):
+            return passing
+    return frame
+
+
+def _pieces(source: File | Frame, config: DataConfig) -> Iterator[sources.Piece]:
+    return sources.pieces(source, config, PIECE_BYTES)
+
+
+class Reader(Generic[T]):
+    def __init__(
+        self,
+        inputs: Sequence[File | Frame],
+        head: Head,
+        config: DataConfig,
+        convert: Callable[[Frame], tuple[T, Dropped]],
+    ) -> None:
+        self._inputs, self._head, self._config, self._convert = inputs, head, config, convert
+        self._renames: dict[int, dict[str, str]] = {}
+        """For each source, the name that each of its columns has in the head."""
 
     def converted(
-        self, first: Place, convert: Convert, choices: dict[str, str], workers: int
-    ) -> Generator[Converted, None, None]:
-        """In order, from `first` on. `choices` gains what each decides for those after it."""
+        self, first: Place, choices: Choices, workers: int
+    ) -> Generator[Converted[T], None, None]:
+        """The pieces in order, from `first` on. `choices` gains what each of them decides."""
         with ThreadPoolExecutor(workers, "recpod-prepare") as pool:
-            running: deque[tuple[Callable[..., Converted], Future[Converted]]] = deque()
-            tasks, failure = self._tasks(first, convert), None
+            running: deque[tuple[_Task, Future[Converted[T]]]] = deque()
+            tasks = self._tasks(first)
+            failure = None
             while True:
                 try:
-                    while not failure and len(running) <= workers and (task := next(tasks, None)):
-                        running.append((task, pool.submit(task, dict(choices))))
+                    while not failure and len(running) <= workers:
+                        task = next(tasks, None)
+                        if task is None:
+                            break
+                        running.append((task, pool.submit(self._run, task, dict(choices))))
                 except RecpodError as error:  # a fault in an earlier piece comes first
                     failure = error
                 if not running:
                     break
-                yield self._settled(*running.popleft(), convert, choices)
+                task, future = running.popleft()
+                piece = None if future.exception() else future.result()
+                if piece is None or piece.choices != choices:
+                    # It began before earlier pieces had chosen, and that could matter.
+                    piece = self._run_until_decided(task, choices)
+                choices |= piece.choices
+                yield piece
             if failure:
                 raise failure
 
-    def _settled(
-        self, task: Any, future: Future[Converted], convert: Convert, choices: dict[str, str]
-    ) -> Converted:
-        """A piece that began before others had chosen is read again if that could matter."""
-        done = None if future.exception() else future.result()
-        if not done or done.choices != choices:
-            done = self._decided(task, convert, choices)
-        choices |= done.choices
-        return done
-
-    def _decided(self, task: Any, convert: Convert, choices: dict[str, str]) -> Converted:
+    def _run_until_decided(self, task: _Task, choices: Choices) -> Converted[T]:
+        """Where a piece can be read in two ways, later pieces may tell which."""
         while True:
             try:
-                return task(dict(choices))
+                return self._run(task, dict(choices))
             except UndecidedError as error:
                 log.info(f"Reading on to settle the {error.choice.replace(' ', ' of ', 1)}.")
-                with contextlib.closing(self._tasks(task.args[0], convert)) as later:
-                    found = (_choice_of(own, choices, error.choice) for own in later)
-                    if not (how := next(filter(None, found), None)):
-                        raise
-                choices[error.choice] = how
+                answer = self._look_ahead(task.place, choices, error.choice)
+                if not answer:
+                    raise
+                choices[error.choice] = answer
 
-    def _tasks(self, first: Place, convert: Convert) -> Generator[Any, None, None]:
-        for at in range(first[0], len(self._sources)):
-            for number, piece in enumerate(self._pieces(at)):
-                if not number:  # here, so that its columns are matched once, and in order
-                    piece = piece._replace(read=functools.partial(replace, piece.read()))
-                    self._match(at, piece.read())
-                if (at, number) >= first:
-                    yield functools.partial(self._convert, (at, number), piece, convert)
+    def _look_ahead(self, first: Place, choices: Choices, question: str) -> str | None:
+        with contextlib.closing(self._tasks(first)) as tasks:
+            for task in tasks:
+                trial = dict(choices)
+                with contextlib.suppress(UndecidedError):
+                    self._run(task, trial)
+                if trial.get(question):
+                    return trial[question]
+        return None
 
-    def _pieces(self, at: int) -> Iterator[sources.Piece]:
-        return sources.pieces(self._sources[at], self._config, PIECE_BYTES)
+    def _tasks(self, first: Place) -> Generator[_Task, None, None]:
+        for source in range(first[0], len(self._inputs)):
+            for number, piece in enumerate(_pieces(self._inputs[source], self._config)):
+                if number == 0:  # it is read here, so that columns are matched once, and in order
+                    piece = piece._replace(read=partial(replace, piece.read()))
+                    self._match_columns(source, piece.read())
+                if (source, number) >= first:
+                    yield _Task((source, number), piece)
 
-    def _read_head(self) -> Frame:
-        frames, size = [], 0
-        for piece in (own for at in range(len(self._sources)) for own in self._pieces(at)):
-            frames.append(piece.read())
-            if (size := size + frames[-1].table.nbytes) >= _HEAD_BYTES:
-                break
-        return sources.joined(frames)
+    def _match_columns(self, source: int, frame: Frame) -> None:
+        if source in self._renames or not len(frame.table):
+            return
+        header = self._head.header
+        matched = match_names(frame, header.names, header)
+        self._renames[source] = dict(zip(frame.names, matched, strict=True))
+        present = set(matched)
+        lacking = {name: frame.source for name in header.names if name not in present}
+        check_lacking(lacking, self._head.roles)
 
-    def _wanted(self, head: Frame) -> Frame:
-        """The rows that the filters pass, or all if that is none or cannot be told yet."""
-        with contextlib.suppress(UndecidedError):
-            kept = filtered(replace(head, choices={}), self.roles, self._config)[0]
-            return kept if len(kept.table) else head
-        return head
-
-    def _match(self, at: int, frame: Frame) -> None:
-        if len(frame.table) and at not in self._names:
-            known = known_as(frame, self._head.names, self._head)
-            self._names[at] = dict(zip(frame.names, known, strict=True))
-            present = set(known)
-            check_drift({n: frame.source for n in self._head.names if n not in present}, self.roles)
-
-    def _convert(
-        self, place: Place, piece: sources.Piece, convert: Convert, choices: dict[str, str]
-    ) -> Converted:
-        frame, config = piece.read(), self._config
-        known = self._names.get(place[0], {})
-        table = frame.table.rename_columns([known.get(name, name) for name in frame.names])
+    def _run(self, task: _Task, choices: Choices) -> Converted[T]:
+        head, config = self._head, self._config
+        frame = task.piece.read()
+        renames = self._renames.get(task.place[0], {})
+        table = frame.table.rename_columns([renames.get(name, name) for name in frame.names])
         frame = replace(frame, table=table)
-        new = [n for n in frame.names if not self._head.has(n) or n in self._blank]
-        lacking = {n: frame.source for n in self._head.names if known and not frame.has(n)}
-        cells = {n: table[n] if frame.has(n) else pa.nulls(len(table)) for n in self._head.names}
-        late = [n for n in new if not blank(frame.column(n)).all()]
-        own = replace(
-            frame, table=pa.table(cells), named=self._head.named, lacking=lacking, choices=choices
+        unseen = [name for name in frame.names if not head.header.has(name) or name in head.empty]
+        late_columns = [name for name in unseen if not blank(frame.column(name)).all()]
+        names = head.header.names
+        cells = {name: table[name] if frame.has(name) else pa.nulls(len(table)) for name in names}
+        lacking = {name: frame.source for name in names if renames and not frame.has(name)}
+        frame = replace(
+            frame, table=pa.table(cells), named=head.header.named, lacking=lacking, choices=choices
         )
-        own, dropped = filtered(own, self.roles, config)
-        own, content = rejects.reading(own, lambda rest: (rest, convert(rest)), config.skip_bad)
+        frame, filtered_out = filtered(frame, head.roles, config)
+        frame, (content, dropped) = rejects.read_or_skip(frame, self._convert, config.skip_bad)
         return Converted(
-            place, piece.share, content, dropped, len(own.table), own.rejects, choices, late
+            place=task.place,
+            share=task.piece.share,
+            content=content,
+            filtered=filtered_out,
+            dropped=dropped,
+            passed=len(frame.table),
+            rejects=frame.rejects,
+            choices=choices,
+            late_columns=late_columns,
         )
-
-
-def _choice_of(task: Any, choices: dict[str, str], wanted: str) -> str | None:
-    with contextlib.suppress(UndecidedError):
-        task(choices := dict(choices))
-    return choices.get(wanted)

@@ -10,93 +10,83 @@ import numpy as np
 import pyarrow as pa
 
 from recpod.data.prepare.budget import Budget
-from recpod.data.prepare.journal import Journal
-from recpod.data.prepare.reader import Reader
-from recpod.data.prepared import open_array, open_content
+from recpod.data.prepare.writer import Workspace
 from recpod.data.rows.labelled import EMPTY, LabelledRows, read_rows, summary_of
-from recpod.data.rows.stored import record_type
+from recpod.data.rows.stored import LABELS, ORDER, RECORDS, TIMES, as_files, bag_file, open_rows
 from recpod.errors import RecpodError
 from recpod.io import spool
 from recpod.io.filters import Dropped
 from recpod.io.frame import Frame
-from recpod.io.settings import DataConfig
 from recpod.keys.ids import collision
 
 _IDS = pa.schema([("place", pa.int32()), ("key", pa.int64()), ("id", pa.large_string())])
 _TIMES = pa.schema([("time", pa.int64()), ("position", pa.int64())])
 
 
-class Piece(NamedTuple):
+class RowPiece(NamedTuple):
     files: dict[str, np.ndarray]
-    ids: pa.Table  # each column's distinct ones
-    dropped: Dropped
+    ids: pa.Table
+    """The distinct ids of each column, with their keys and the column's place."""
 
 
 class RowWriter:
-    """See `Writer`."""
+    """A `Writer`. The journal holds the final files, and the ids until their keys are checked."""
 
     growth = 1.5
 
-    def __init__(
-        self, reader: Reader, config: DataConfig, journal: Journal, budget: Budget
-    ) -> None:
-        self._reader, self._config, self._journal, self._budget = reader, config, journal, budget
-        self._roles = roles = reader.roles
-        self._columns = (*roles.categorical, *roles.multi_hot)
-        self._places = {name: at for at, name in enumerate(self._columns)}
+    def __init__(self, workspace: Workspace) -> None:
+        self._head, self._config, self._journal, self._budget = workspace
+        self._roles = self._head.roles
+        self._id_columns = (*self._roles.categorical, *self._roles.multi_hot)
+        self._places = {name: place for place, name in enumerate(self._id_columns)}
 
-    def convert(self, frame: Frame) -> Piece:
-        roles, ids = self._roles, [_IDS.empty_table()]
+    def convert(self, frame: Frame) -> tuple[RowPiece, Dropped]:
+        ids = [_IDS.empty_table()]
 
-        def met(column: str, distinct: pa.Array, keys: np.ndarray) -> None:
+        def record_ids(column: str, distinct: pa.Array, keys: np.ndarray) -> None:
             places = np.full(len(keys), self._places[column], np.int32)
             ids.append(pa.table([places, keys, distinct], schema=_IDS))
 
-        rows, summary = read_rows(frame, roles, self._config, self._reader.spellings, met)
-        features = rows.features.take(np.arange(len(rows.labels)))
-        records = np.zeros(len(rows.labels), record_type(roles))
-        records["numbers"], files = features.numbers, {"records": records, "labels": rows.labels}
-        for at, cells in enumerate(map(features.cells.__getitem__, roles.categorical)):
-            records["present"][:, at] = cells.counts
-            records["keys"][cells.counts > 0, at] = cells.keys
-        for at, cells in enumerate(map(features.cells.__getitem__, roles.multi_hot)):
-            records["firsts"][:, at], records["sizes"][:, at] = cells.firsts, cells.counts
-            files[f"bag{at}"] = cells.keys
-        files |= {} if rows.times is None else {"times": rows.times}
-        dropped = {EMPTY: summary["dropped"].get(EMPTY, 0)}
-        return Piece(files, pa.concat_tables(ids).combine_chunks(), dropped)
+        rows, summary = read_rows(
+            frame, self._roles, self._config, self._head.spellings, record_ids
+        )
+        piece = RowPiece(as_files(rows, self._roles), pa.concat_tables(ids).combine_chunks())
+        return piece, {EMPTY: summary["dropped"].get(EMPTY, 0)}
 
-    def append(self, piece: Piece) -> None:
-        for at in range(len(self._roles.multi_hot)):
-            piece.files["records"]["firsts"][:, at] += self._journal.sizes.get(f"bag{at}", 0) // 8
+    def append(self, piece: RowPiece) -> None:
+        for index in range(len(self._roles.multi_hot)):
+            earlier_keys = self._journal.sizes.get(bag_file(index), 0) // 8
+            piece.files[RECORDS]["firsts"][:, index] += earlier_keys
         for name, array in piece.files.items():
             self._journal.append(name, array)
         self._journal.append_table("ids", piece.ids)
 
     def finish(self, folder: Path, dropped: Dropped) -> tuple[LabelledRows, dict[str, Any]]:
-        journal, reader = self._journal, self._reader
-        if not journal.sizes.get("labels"):
-            raise RecpodError(f"{reader.source} is empty: it has no rows of data.")
+        journal = self._journal
+        if not journal.sizes.get(LABELS):
+            raise RecpodError(f"{self._head.source} is empty: it has no rows of data.")
         for name in journal.sizes.keys() - {"ids", "rejects"}:
             journal.keep(name, folder)
         with _database(journal.folder, self._budget) as database:
             self._check_keys(database)
-            if self._roles.time and not _rises(times := open_array(folder / "times", "<i8")):
-                _write_order(database, times, folder / "order")
-        rows = open_content(folder, self._roles, journal.folder)
-        assert isinstance(rows, LabelledRows)
-        return rows, summary_of(rows, self._roles, reader.ignored, dropped)
+            if self._roles.time:
+                times = spool.open_array(folder / TIMES, "<i8")
+                if not _is_sorted(times):
+                    _write_order(database, times, folder / ORDER)
+        rows = open_rows(folder, self._roles, journal.folder)
+        return rows, summary_of(rows, self._roles, self._head.ignored, dropped)
 
-    def _check_keys(self, database: Any) -> None:
-        """Hashes are compared, since DuckDB cannot spill an aggregate of text."""
+    def _check_keys(self, database: duckdb.DuckDBPyConnection) -> None:
+        """Refuse two ids of one key. It uses hashes, as DuckDB cannot spill aggregates of text."""
         database.register("ids", _Stream(self._journal.batches("ids")))
         shared = "min(hash(id)) <> max(hash(id))"
         query = f"select place, key from ids group by all having {shared} order by all limit 1"
-        if found := database.execute(query).fetchall():
+        if clashes := database.execute(query).fetchall():
+            [(place, key)] = clashes
             database.register("ids", _Stream(self._journal.batches("ids")))
             query = "select min(id), max(id) from ids where place = ? and key = ?"
-            [ids] = database.execute(query, found[0]).fetchall()
-            raise collision(self._columns[found[0][0]], *ids)
+            [(first, second)] = database.execute(query, (place, key)).fetchall()
+            raise collision(self._id_columns[place], first, second)
 
 
 class _Stream:
@@ -105,15 +95,15 @@ class _Stream:
     def __init__(self, batches: pa.RecordBatchReader) -> None:
         self._batches = batches
 
-    def __arrow_c_schema__(self) -> Any:
+    def __arrow_c_schema__(self) -> object:
         return self._batches.schema.__arrow_c_schema__()
 
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self._batches.__arrow_c_stream__(requested_schema)
 
 
 @contextlib.contextmanager
-def _database(folder: Path, budget: Budget) -> Iterator[Any]:
+def _database(folder: Path, budget: Budget) -> Iterator[duckdb.DuckDBPyConnection]:
     settings: dict[str, Any] = {
         "memory_limit": f"{budget.free * 2 // 3}B",  # it counts only its own buffers
         "threads": budget.workers,
@@ -132,7 +122,7 @@ def _database(folder: Path, budget: Budget) -> Iterator[Any]:
         ) from None
 
 
-def _rises(times: np.ndarray) -> bool:
+def _is_sorted(times: np.ndarray) -> bool:
     last = times[0]
     for part in spool.parts(times):
         if last > part[0] or (part[1:] < part[:-1]).any():
@@ -141,10 +131,11 @@ def _rises(times: np.ndarray) -> bool:
     return True
 
 
-def _write_order(database: Any, times: np.ndarray, target: Path) -> None:
-    spans = zip(spool.parts(times), spool.slices(len(times)), strict=True)
+def _write_order(database: duckdb.DuckDBPyConnection, times: np.ndarray, target: Path) -> None:
+    parts = zip(spool.parts(times), spool.slices(len(times)), strict=True)
     batches = (
-        pa.record_batch([own.copy(), np.arange(at.start, at.stop)], _TIMES) for own, at in spans
+        pa.record_batch([part.copy(), np.arange(span.start, span.stop)], _TIMES)
+        for part, span in parts
     )
     database.register("times", _Stream(pa.RecordBatchReader.from_batches(_TIMES, batches)))
     ordered = database.sql("select position from times order by time, position")

@@ -20,11 +20,12 @@ from recpod.io.settings import DataConfig
 from recpod.io.spool import Scratch, parts, slices
 from recpod.keys.ids import check_no_collision, keys_of
 from recpod.keys.mapped import fetch_ahead, release
+from recpod.schema import Field, Schema
 
 BLOCK = 1 << 15
 """Rows at a time."""
-Met = Callable[[str, pa.Array, np.ndarray], None]
-"""Is told a column's distinct ids, and their keys."""
+OnIds = Callable[[str, pa.Array, np.ndarray], None]
+"""It is called with a column's name, its distinct ids and their keys."""
 EMPTY = "empty row"
 MAX_BAG = 1024
 """The most ids in one multi-hot cell."""
@@ -66,7 +67,9 @@ class Features:
         return len(self.numbers)
 
     def take(self, rows: np.ndarray) -> "Features":
-        return Features(self.numbers[rows], {name: c.take(rows) for name, c in self.cells.items()})
+        return Features(
+            self.numbers[rows], {name: column.take(rows) for name, column in self.cells.items()}
+        )
 
 
 class FeatureSource(Protocol):
@@ -84,37 +87,58 @@ class LabelledRows:
     times: np.ndarray | None
     scratch: Scratch = None
     order: np.ndarray | None = None
-    """Of rows on disk that are not in time order: their positions by time."""
+    """The positions in time order, for rows on disk that do not lie in that order."""
 
     def positives(self, rows: np.ndarray) -> int:
         return int(sum(np.count_nonzero(self.labels[part]) for part in parts(rows)))
 
     def fingerprint(self) -> str:
-        def block(at: slice) -> list[np.ndarray | None]:
-            own = self.features.take(np.arange(at.start, at.stop))
-            cells = [part for c in own.cells.values() for part in (c.keys, c.counts)]
-            labels, times = self.labels[at], None if self.times is None else self.times[at]
-            found = [labels.copy(), None if times is None else times.copy(), own.numbers, *cells]
-            release(labels, times)
-            return found
+        return fingerprint_of_blocks(map(self._block, slices(len(self.labels), BLOCK)))
 
-        return fingerprint_of_blocks(map(block, slices(len(self.labels), BLOCK)))
+    def _block(self, span: slice) -> list[np.ndarray | None]:
+        """A copy of these rows of every column."""
+        features = self.features.take(np.arange(span.start, span.stop))
+        labels = self.labels[span]
+        times = None if self.times is None else self.times[span]
+        columns = [labels.copy(), None if times is None else times.copy(), features.numbers]
+        release(labels, times)
+        for cells in features.cells.values():
+            columns += [cells.keys, cells.counts]
+        return columns
+
+
+def row_schema(roles: Roles) -> Schema:
+    """The fields have the names of their columns, and each column of ids has its own table."""
+    assert roles.label
+    fields = [Field(roles.label, "outcome")]
+    if roles.time:
+        fields.append(Field(roles.time, "time"))
+    fields += [Field(name, "number") for name in roles.numeric]
+    fields += [Field(name, "id", table=name) for name in roles.categorical]
+    fields += [Field(name, "bag", table=name) for name in roles.multi_hot]
+    return tuple(fields)
 
 
 def read_features(
-    frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings, met: Met | None = None
+    frame: Frame,
+    roles: Roles,
+    config: DataConfig,
+    spellings: Spellings,
+    on_ids: OnIds | None = None,
 ) -> Features:
     """The one way raw columns are read, in training, `predict` and the server."""
     numbers = np.empty((len(frame.table), len(roles.numeric)), np.float32)
-    cells, errors = {}, list[UnreadableError]()
-    for at, name in enumerate(roles.numeric):
+    cells = {}
+    errors: list[UnreadableError] = []
+    for index, name in enumerate(roles.numeric):
         with _collecting(errors):
-            numbers[:, at] = to_numbers(frame.column(name), config.decimal or spellings.get(name))
+            decimal = config.decimal or spellings.get(name)
+            numbers[:, index] = to_numbers(frame.column(name), decimal)
     for name in roles.categorical:
         with _collecting(errors):
             ids = respell(to_ids(frame.column(name)), spellings.get(name))
             counts = mask(ids.is_valid()).astype(np.int32)
-            cells[name] = Cells(_keys(ids.drop_null(), name, met), counts)
+            cells[name] = Cells(_keys(ids.drop_null(), name, on_ids), counts)
     for name in roles.multi_hot:
         with _collecting(errors):
             column = frame.column(name)
@@ -122,7 +146,7 @@ def read_features(
             column.require(
                 counts <= MAX_BAG, f"has more ids than the {MAX_BAG:,} that a cell may have."
             )
-            cells[name] = Cells(_keys(ids, name, met), counts.astype(np.int32))
+            cells[name] = Cells(_keys(ids, name, on_ids), counts.astype(np.int32))
     if errors:
         errors[0].others = errors[1:]
         raise errors[0]
@@ -152,15 +176,20 @@ def without_empty_rows(frame: Frame, label: str) -> Frame:
 
 
 def read_rows(
-    frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings, met: Met | None = None
+    frame: Frame,
+    roles: Roles,
+    config: DataConfig,
+    spellings: Spellings,
+    on_ids: OnIds | None = None,
 ) -> tuple[LabelledRows, dict[str, Any]]:
     """The rows, and what `recpod inspect` says of them."""
     assert roles.label
-    given, frame = len(frame.table), without_empty_rows(frame, roles.label)
+    total = len(frame.table)
+    frame = without_empty_rows(frame, roles.label)
     labels = to_labels(frame.column(roles.label))
     times = None if roles.time is None else to_times(frame.column(roles.time), config)
-    rows = LabelledRows(read_features(frame, roles, config, spellings, met), labels, times)
-    return rows, summary_of(rows, roles, roles.unused(frame.names), {EMPTY: given - len(labels)})
+    rows = LabelledRows(read_features(frame, roles, config, spellings, on_ids), labels, times)
+    return rows, summary_of(rows, roles, roles.unused(frame.names), {EMPTY: total - len(labels)})
 
 
 def summary_of(
@@ -177,10 +206,10 @@ def summary_of(
     }
 
 
-def _keys(ids: pa.Array, column: str, met: Met | None) -> np.ndarray:
+def _keys(ids: pa.Array, column: str, on_ids: OnIds | None) -> np.ndarray:
     encoded = ids.dictionary_encode()
-    keys = keys_of(encoded.dictionary, more=bool(met))
+    keys = keys_of(encoded.dictionary, more=bool(on_ids))
     check_no_collision(encoded.dictionary, keys, column)
-    if met:
-        met(column, encoded.dictionary, keys)
+    if on_ids:
+        on_ids(column, encoded.dictionary, keys)
     return keys[encoded.indices.to_numpy()]

@@ -26,6 +26,11 @@ def is_data(parts: Sequence[str]) -> bool:
     return not any(map(_NOT_DATA.search, parts))
 
 
+def is_prepared(folder: str | os.PathLike[str]) -> bool:
+    # Unlike Path.is_file, this is simply false for a name that is too long or may not be read.
+    return os.path.isfile(Path(folder).expanduser() / PREPARED)  # noqa: PTH113
+
+
 def find_files(name: str | os.PathLike[str], part: published.Part = "log") -> Sequence[File]:
     """The files of a path, folder or glob, in natural order: `day_2` before `day_10`.
 

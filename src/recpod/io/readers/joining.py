@@ -24,7 +24,7 @@ def join(frames: list[Frame]) -> Frame:
     first = frames[0]
     known, aligned = list(first.names), [first]
     for frame in frames[1:]:
-        own = known_as(frame, known, first)
+        own = match_names(frame, known, first)
         known = list(dict.fromkeys([*known, *own]))
         aligned.append(replace(frame, table=frame.table.rename_columns(own)))
     columns = {name: _join_column(name, aligned) for name in known}
@@ -39,7 +39,7 @@ def join(frames: list[Frame]) -> Frame:
     return Frame(pa.table(columns), source, locate, first.named, rejects, lacking)
 
 
-def known_as(frame: Frame, known: list[str], first: Frame) -> list[str]:
+def match_names(frame: Frame, known: list[str], first: Frame) -> list[str]:
     """Its columns' names in the files before it, where they had them."""
     if first.named and frame.named:
         found = {name: name for name in known if frame.has(name)}

@@ -1,0 +1,126 @@
+"""All that differs between event logs, which have histories, and labelled rows, which have none.
+
+`kind_of` chooses between them. The code that reads, prepares and opens data does not ask again.
+"""
+
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from recpod.data.events.columns import event_schema
+from recpod.data.events.log import EventLog
+from recpod.data.events.reading import read_events
+from recpod.data.events.stored import open_log
+from recpod.data.prepare.events import EventWriter
+from recpod.data.prepare.writer import Workspace, Writer
+from recpod.data.rows.labelled import LabelledRows, read_rows, row_schema
+from recpod.data.rows.stored import open_rows
+from recpod.errors import RecpodError
+from recpod.io.cells.id_normalization import Spellings
+from recpod.io.column_names import role_of
+from recpod.io.frame import Frame
+from recpod.io.roles import Kind, Roles
+from recpod.io.settings import DataConfig
+from recpod.schema import Schema
+
+Content: TypeAlias = EventLog | LabelledRows
+Summary: TypeAlias = dict[str, Any]
+"""What `recpod inspect` reports."""
+
+
+class DataKind(Protocol):
+    name: Kind
+    noun: str
+    """What messages call such data."""
+
+    def schema(self, roles: Roles, config: DataConfig) -> Schema: ...
+
+    def check_settings(self, roles: Roles, config: DataConfig) -> None:
+        """Refuse the settings that cannot apply to this data."""
+
+    def could_use(self, column: str, roles: Roles) -> bool:
+        """Whether a column that was left out might have had a role."""
+
+    def read(
+        self, frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
+    ) -> tuple[Content, Summary]: ...
+
+    def writer(self, workspace: Workspace) -> Writer[Any]:
+        """What writes a prepared folder."""
+
+    def open(self, folder: Path, roles: Roles, config: DataConfig, scratch: Path) -> Content:
+        """Map a prepared folder's files. Damage to them may raise a ValueError."""
+
+    def describe(self, summary: Summary) -> str:
+        """The words that follow the number of rows in a message."""
+
+
+def kind_of(roles: Roles) -> DataKind:
+    return _Rows() if roles.label else _Events()
+
+
+class _Events:
+    name: Kind = "events"
+    noun = "an event log"
+
+    def schema(self, roles: Roles, config: DataConfig) -> Schema:
+        return event_schema(roles, config)
+
+    def check_settings(self, roles: Roles, config: DataConfig) -> None:
+        if not roles.time and (config.visit_gap or config.duplicates == "same_time"):
+            setting = "visit_gap" if config.visit_gap else "duplicates=same_time"
+            raise RecpodError(f"data.{setting} needs a time column. Name one with --time-col.")
+
+    def could_use(self, column: str, roles: Roles) -> bool:
+        return not roles.time and role_of(column) == "time"
+
+    def read(
+        self, frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
+    ) -> tuple[EventLog, Summary]:
+        return read_events(frame, roles, config)
+
+    def writer(self, workspace: Workspace) -> Writer[Any]:
+        return EventWriter(workspace)
+
+    def open(self, folder: Path, roles: Roles, config: DataConfig, scratch: Path) -> EventLog:
+        log = open_log(folder, self.schema(roles, config), scratch)
+        log.user_ids.validate(full=True)
+        log.item_ids.validate(full=True)
+        return log
+
+    def describe(self, summary: Summary) -> str:
+        counted = [name for name in ("users", "items", "visits") if name in summary]
+        return "events, " + ", ".join(f"{summary[name]:,} {name}" for name in counted)
+
+
+class _Rows:
+    name: Kind = "rows"
+    noun = "labelled rows"
+
+    def schema(self, roles: Roles, config: DataConfig) -> Schema:
+        return row_schema(roles)
+
+    def check_settings(self, roles: Roles, config: DataConfig) -> None:
+        if config.shapes_events or config.actions:
+            raise RecpodError(
+                "data.actions, data.duplicates, data.visit_gap and the minimum numbers of events "
+                "are for event logs."
+            )
+
+    def could_use(self, column: str, roles: Roles) -> bool:
+        return True
+
+    def read(
+        self, frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
+    ) -> tuple[LabelledRows, Summary]:
+        return read_rows(frame, roles, config, spellings)
+
+    def writer(self, workspace: Workspace) -> Writer[Any]:
+        from recpod.data.prepare.rows import RowWriter  # here, since DuckDB is slow to import
+
+        return RowWriter(workspace)
+
+    def open(self, folder: Path, roles: Roles, config: DataConfig, scratch: Path) -> LabelledRows:
+        return open_rows(folder, roles, scratch)
+
+    def describe(self, summary: Summary) -> str:
+        return f"labelled rows, {summary['positives'] / summary['rows']:.1%} positive"
