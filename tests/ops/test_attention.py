@@ -28,17 +28,17 @@ INTERPRETED = {
     "gpu": functools.partial(attention_gpu.attention, interpret=True, block=32),
 }
 CPU = Target("cpu", "kernel")
-WAYS = {"blockwise": blockwise_attention, **INTERPRETED}
+METHODS = {"blockwise": blockwise_attention, **INTERPRETED}
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
 
 
-def assert_plain(way, shape, precision, timed, cuts):
+def assert_plain(method, shape, precision, timed, cuts):
     inputs = made_up(shape, jnp.dtype(precision), timed, cuts)
-    assert largest_error(WAYS[way], *inputs) < TOLERANCE[precision]
+    assert largest_error(METHODS[method], *inputs) < TOLERANCE[precision]
 
 
-def lowered(way, device, shape, precision):
-    both = jax.jit(functools.partial(with_gradients, way))
+def lowered(method, device, shape, precision):
+    both = jax.jit(functools.partial(with_gradients, method))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         traced = both.trace(*made_up(shape, jnp.dtype(precision)))
         return traced.lower(lowering_platforms=(device.platform,)).as_text()
@@ -54,35 +54,35 @@ def test_the_cpu_kernel_of_the_whole_block_equals_the_reference(case):
     assert target_error(CPU, *inputs) < max(TOLERANCE[precision], 2e-4)
 
 
-@pytest.mark.parametrize("way", ["blockwise", *INTERPRETED])
-def test_packed_rows_of_several_blocks_equal_the_reference(way):
-    assert_plain(way, (2, 300, 2, 20), "float32", True, 0.01)
+@pytest.mark.parametrize("method", ["blockwise", *INTERPRETED])
+def test_packed_rows_of_several_blocks_equal_the_reference(method):
+    assert_plain(method, (2, 300, 2, 20), "float32", True, 0.01)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["blockwise", *INTERPRETED])
+@pytest.mark.parametrize("method", ["blockwise", *INTERPRETED])
 @settings(max_examples=3)
 @given(case=attention_cases(400))
 @example(case=((1, 257, 2, 16), "bfloat16", False, 0.0))
-def test_any_shape_equals_the_reference(way, case):
-    assert_plain(way, *case)
+def test_any_shape_equals_the_reference(method, case):
+    assert_plain(method, *case)
 
 
-@pytest.mark.parametrize("way", INTERPRETED)
-def test_a_masked_block_is_never_read(way):
+@pytest.mark.parametrize("method", INTERPRETED)
+def test_a_masked_block_is_never_read(method):
     """A masked weight is 0, and 0 times NaN would show."""
     (q, k, v, by_position, _), layout = made_up((1, 384, 1, 8), np.float32)
     layout = layout._replace(positions=np.arange(384, dtype=np.int32)[None] % 128)
     for part in (q, k, v):
         part[:, :128] = part[:, 256:] = np.nan
-    both = jax.jit(functools.partial(with_gradients, WAYS[way]))
+    both = jax.jit(functools.partial(with_gradients, METHODS[method]))
     for array in both((q, k, v, by_position, None), layout)[:4]:
         assert np.isfinite(array[0]).all((1, 2)).tolist() == [n // 128 == 1 for n in range(384)]
 
 
 def test_blockwise_memory_is_linear_in_the_length():
-    def temporary(way, length):
-        both = jax.jit(functools.partial(with_gradients, way))
+    def temporary(method, length):
+        both = jax.jit(functools.partial(with_gradients, method))
         compiled = both.lower(*made_up((1, length, 1, 8), np.float32)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 

@@ -17,7 +17,7 @@ from recpod.ops.interaction import interaction, plain_interaction
 from recpod.ops.norms import layer_norm, unit
 from recpod.ops.scan import causal_convolution, selective_scan
 from recpod.ops.scores import SoftmaxInputs, total_softmax_loss
-from recpod.ops.sums import NOTHING, sum_by_row
+from recpod.ops.sums import NO_ROW, sum_by_row
 from recpod.ops.target import PORTABLE, Target, targeting
 from recpod.schema import REPEAT_SIGNALS, Repeats
 
@@ -33,8 +33,8 @@ def assert_same_with_gradients(fast, plain, inputs):
             )
         return results
 
-    for found, expected in zip(*both(inputs), strict=True):
-        np.testing.assert_allclose(found, expected, atol=2e-5 * max(np.abs(expected).max(), 1))
+    for actual, expected in zip(*both(inputs), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5 * max(np.abs(expected).max(), 1))
 
 
 @settings(max_examples=10)
@@ -46,9 +46,9 @@ def test_the_interaction_kernel_equals_the_reference(batch, count, width):
 
 
 def assert_as_without_kernels(function, inputs):
-    def plain(*own):
+    def plain(*arrays):
         with targeting(PORTABLE):
-            return function(*own)
+            return function(*arrays)
 
     assert_same_with_gradients(function, plain, inputs)
 
@@ -75,7 +75,7 @@ def test_the_softmax_kernel_equals_the_reference(shape, shared, excludes, recenc
     sets, slots = 1 if shared else rows, (rows, length)
     codes = random.integers(1, 99, (3, *slots, count)) * (random.random((*slots, count)) < 0.2)
     had, age, gap = codes.astype(np.uint8)
-    rest = (
+    constants = (
         (random.random(slots) < 0.8).astype(np.float32),
         *(random.integers(0, count, size) for size in (slots, (sets, count))),
         Repeats(had, age, gap) if recency else Repeats(had, None, None),
@@ -83,7 +83,7 @@ def test_the_softmax_kernel_equals_the_reference(shape, shared, excludes, recenc
     by_signal = normal(*slots, REPEAT_SIGNALS) / 4 if recency else None
     floats = normal(*slots, width), normal(*slots), by_signal, normal(sets, count, width)
     assert_as_without_kernels(
-        lambda *own: total_softmax_loss(SoftmaxInputs(*own, *rest), excludes),
+        lambda *arrays: total_softmax_loss(SoftmaxInputs(*arrays, *constants), excludes),
         (*floats, normal(sets, count)),
     )
 
@@ -94,7 +94,7 @@ def test_the_scan_kernel_equals_the_reference(rows, length, channels, state):
     positions = np.broadcast_to(np.arange(length) % 11, (rows, length))
     x, steps = normal(2, rows, length, channels)
     floats = x, abs(steps), abs(normal(state, channels)), *normal(2, rows, length, state)
-    assert_as_without_kernels(lambda *own: selective_scan(*own, positions), floats)
+    assert_as_without_kernels(lambda *arrays: selective_scan(*arrays, positions), floats)
 
 
 def test_mambas_operations_are_their_recurrences_in_each_window():
@@ -103,12 +103,12 @@ def test_mambas_operations_are_their_recurrences_in_each_window():
     taps, steps, h = normal(3, 4), abs(steps), 0
     scanned = selective_scan(x, steps, rates, write, read, positions)[0]
     convolved = causal_convolution(x, taps, positions)[0]
-    for at, place in enumerate(positions[0]):
-        kept = np.exp(-steps[0, at] * rates) * h if place else 0
-        h = kept + np.outer(write[0, at], steps[0, at] * x[0, at])
-        np.testing.assert_allclose(scanned[at], read[0, at] @ h, atol=1e-5)
-        window = sum(taps[back] * x[0, at - back] for back in range(min(place + 1, 3)))
-        np.testing.assert_allclose(convolved[at], window, atol=1e-5)
+    for event, position in enumerate(positions[0]):
+        retained = np.exp(-steps[0, event] * rates) * h if position else 0
+        h = retained + np.outer(write[0, event], steps[0, event] * x[0, event])
+        np.testing.assert_allclose(scanned[event], read[0, event] @ h, atol=1e-5)
+        window = sum(taps[back] * x[0, event - back] for back in range(min(position + 1, 3)))
+        np.testing.assert_allclose(convolved[event], window, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -117,8 +117,8 @@ def test_the_kernels_hold_on_a_processor_with_narrow_vectors(tmp_path):
     narrow = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     chosen = "-k", "_kernel and _equal", Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-q", *chosen]
-    done = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    process = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr
 
 
 def test_dropout_is_unbiased_and_keyed_by_row():
@@ -136,12 +136,12 @@ def test_vectors_are_summed_by_row(device):
     add = jax.jit(lambda rows, vectors: sum_by_row(rows, vectors, 16))
     vectors = 2.0 ** np.arange(12, dtype=np.float32)[:, None]
 
-    @given(st.lists(st.integers(0, 9) | st.just(NOTHING), min_size=12, max_size=12))
+    @given(st.lists(st.integers(0, 9) | st.just(NO_ROW), min_size=12, max_size=12))
     def check(rows):
         with targeting(Target(device, "plain")):
             unique, sums = jax.device_get(add(rows := np.array(rows, np.int32), vectors))
-        wanted = {row: vectors[rows == row].sum() for row in set(rows) - {NOTHING}}
+        wanted = {row: vectors[rows == row].sum() for row in set(rows) - {NO_ROW}}
         assert dict(zip(unique[: len(wanted)], sums[:, 0], strict=False)) == wanted
-        assert (unique[len(wanted) :] == NOTHING).all()
+        assert (unique[len(wanted) :] == NO_ROW).all()
 
     check()

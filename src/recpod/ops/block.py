@@ -2,19 +2,22 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from recpod.ops import dropout as noise
 from recpod.ops import target
 from recpod.ops.attention import attention
 from recpod.ops.cpu import block as block_cpu
-from recpod.ops.cpu import calling as cpu
+from recpod.ops.cpu import calling
+from recpod.ops.dropout import Dropout
 from recpod.ops.norms import layer_norm
 from recpod.schema import Layout
+
+_Arrays = tuple[jax.Array, ...]
+_Residuals = tuple[_Arrays, _Arrays, jax.Array]
 
 
 class Weights(NamedTuple):
@@ -26,9 +29,9 @@ class Weights(NamedTuple):
 
 
 def hstu_block(
-    x: jax.Array, weights: Weights, heads: int, layout: Layout, drop: noise.Dropout, name: str
+    x: jax.Array, weights: Weights, heads: int, layout: Layout, drop: Dropout, name: str
 ) -> jax.Array:
-    """`x` and the result are `[rows, length, width]`. `name` is for remat."""
+    """`x` and the result are `[rows, length, width]`. Remat knows the block by its `name`."""
     if len(weights.by_position) < x.shape[1]:  # the kernels check no bounds
         raise ValueError("a row is longer than the position bias")
     x = checkpoint_name(x, f"{name}/input")
@@ -46,52 +49,62 @@ def around_attention(
     weights: Weights,
     heads: int,
     attend: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
-    drop: noise.Dropout,
+    drop: Dropout,
     name: str,
 ) -> jax.Array:
     """The block, with `attend(q, k, v)` as its attention."""
     u, v, q, k = projections(x, weights, name)
-    mixed = attend(*(part.reshape(*x.shape[:2], heads, -1) for part in (q, k, v)))
+    by_head = (*x.shape[:2], heads, -1)
+    mixed = attend(q.reshape(by_head), k.reshape(by_head), v.reshape(by_head))
     mixed = checkpoint_name(mixed.reshape(x.shape), f"{name}/attention")
     mixed /= len(weights.by_position)  # the model's own limit, so padding cannot change a score
     return x + (drop(u * layer_norm(mixed)) @ weights.out + weights.out_bias)
 
 
 def projections(x: jax.Array, weights: Weights, name: str) -> list[jax.Array]:
-    """U, V, Q and K."""
-    normed, names = layer_norm(x), (f"{name}/{letter}" for letter in "uvqk")
-    return [jax.nn.silu(y) for y in map(checkpoint_name, (normed @ w for w in weights.uvqk), names)]
+    """The block's U, V, Q and K, in that order."""
+    normed = layer_norm(x)
+    return [
+        jax.nn.silu(checkpoint_name(normed @ matrix, f"{name}/{letter}"))
+        for letter, matrix in zip("uvqk", weights.uvqk, strict=True)
+    ]
 
 
-def _on_cpu(
-    x: jax.Array, weights: Weights, heads: int, layout: Layout, drop: noise.Dropout
-) -> jax.Array:
-    given = x, *weights[:4], jnp.zeros(0) if weights.by_time is None else weights.by_time
+def _on_cpu(x: jax.Array, weights: Weights, heads: int, layout: Layout, drop: Dropout) -> jax.Array:
+    if weights.by_time is None:
+        weights = weights._replace(by_time=jnp.zeros(0))
     positions = jnp.clip(layout.positions, 0, jnp.arange(x.shape[1]))
-    times = (own[..., half] for own in (layout.times, layout.request_times) for half in (0, 1))
-    places = jnp.stack([own.astype(jnp.int32).ravel() for own in (positions, *times, layout.timed)])
-    floats = tuple(own.astype(jnp.float32) for own in given)
-    return _fused(heads, drop.rate * drop.on, floats, (places, drop.streams(x.shape).ravel()))
+    halves = [times[..., half] for times in (layout.times, layout.request_times) for half in (0, 1)]
+    layout_rows = [row.astype(jnp.int32).ravel() for row in (positions, *halves, layout.timed)]
+    floats = tuple(jnp.asarray(array, jnp.float32) for array in (x, *weights))
+    integers = jnp.stack(layout_rows), drop.streams(x.shape).ravel()
+    return _fused(heads, float(drop.rate) if drop.on else 0.0, floats, integers)
 
 
-def _forward(heads: int, rate: float, floats: Any, integers: Any, saves: bool = True) -> Any:
-    shape, threads = floats[0].shape, min(cpu.cores(), len(floats[0]))
-    shapes = [shape, block_cpu.saved_shape(threads, *shape) if saves else (0,)]
-    kernel = functools.partial(block_cpu.forward, heads, float(rate))
-    y, saved = cpu.call(kernel, shapes, *floats, *integers, threads=threads)
+def _forward(
+    heads: int, rate: float, floats: _Arrays, integers: _Arrays, saves: bool = True
+) -> tuple[jax.Array, _Residuals]:
+    x = floats[0]
+    threads = min(calling.cores(), len(x))
+    shapes = [x.shape, block_cpu.saved_shape(threads, *x.shape) if saves else (0,)]
+    kernel = functools.partial(block_cpu.forward, heads, rate)
+    y, saved = calling.call(kernel, shapes, *floats, *integers, threads=threads)
     return y, (floats, integers, saved)
 
 
-def _backward(heads: int, rate: float, kept: Any, d_y: jax.Array) -> Any:
-    floats, integers, saved = kept
-    shapes = [d_y.shape, *((len(saved), *weight.shape) for weight in floats[1:])]
-    kernel = functools.partial(block_cpu.backward, heads, float(rate))
-    d_x, *by_thread = cpu.call(kernel, shapes, *floats, *integers, saved, d_y, threads=len(saved))
-    return (d_x, *(own.sum(0) for own in by_thread)), None
+def _backward(
+    heads: int, rate: float, residuals: _Residuals, d_y: jax.Array
+) -> tuple[_Arrays, None]:
+    floats, integers, saved = residuals
+    threads = len(saved)
+    shapes = [d_y.shape, *((threads, *weight.shape) for weight in floats[1:])]
+    kernel = functools.partial(block_cpu.backward, heads, rate)
+    d_x, *by_thread = calling.call(kernel, shapes, *floats, *integers, saved, d_y, threads=threads)
+    return (d_x, *(gradient.sum(0) for gradient in by_thread)), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _fused(heads: int, rate: float, floats: Any, integers: Any) -> jax.Array:
+def _fused(heads: int, rate: float, floats: _Arrays, integers: _Arrays) -> jax.Array:
     return _forward(heads, rate, floats, integers, saves=False)[0]
 
 

@@ -52,7 +52,7 @@ class Dropout(NamedTuple):
         return jnp.where(self.keeps(x.shape), x / (1 - self.rate), 0) if self.on else x
 
     def at(self, salt: int) -> "Dropout":
-        """For another use, inside this one."""
+        """The dropout for another use inside this one, with a mask of its own."""
         return self._replace(salt=64 * self.salt + salt)
 
     def keeps(self, shape: tuple[int, ...]) -> jax.Array:
@@ -60,7 +60,7 @@ class Dropout(NamedTuple):
         return bits(fold(self.seeds, self.salt), shape[1:]) >= jnp.uint32(int(self.rate * 2**32))
 
     def streams(self, shape: tuple[int, ...]) -> jax.Array:
-        """For a kernel: what `bits` mixes for the first number of each vector of `shape`."""
+        """What `bits` hashes at the start of each vector. A kernel counts on from there."""
         seeds = jnp.zeros(shape[0], jnp.uint32) if self.seeds is None else self.seeds
         counter = jnp.arange(shape[1], dtype=jnp.uint32) * shape[2]
         return fold(seeds, self.salt)[:, None] + counter * jnp.uint32(0x9E3779B9)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from recpod.ops import target
-from recpod.ops.cpu import calling as cpu
+from recpod.ops.cpu import calling
 from recpod.ops.cpu import interaction as interaction_cpu
 
 
@@ -27,11 +27,12 @@ def interaction(vectors: jax.Array) -> jax.Array:
 def _fused(vectors: jax.Array) -> jax.Array:
     batch, count, width = vectors.shape
     shape = (batch, width + count * (count - 1) // 2)
-    return cpu.call(interaction_cpu.forward, [shape], vectors)[0]
+    return calling.call(interaction_cpu.forward, [shape], vectors)[0]
 
 
 def _fused_backward(vectors: jax.Array, d_out: jax.Array) -> tuple[jax.Array]:
-    return tuple(cpu.call(interaction_cpu.backward, [vectors.shape], vectors, d_out))
+    (d_vectors,) = calling.call(interaction_cpu.backward, [vectors.shape], vectors, d_out)
+    return (d_vectors,)
 
 
 _fused.defvjp(lambda vectors: (_fused(vectors), vectors), _fused_backward)

@@ -1,21 +1,26 @@
 """The logits of candidates after a history, and the softmax loss over them."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from recpod.ops import target
-from recpod.ops.cpu import calling as cpu
+from recpod.ops.cpu import calling
 from recpod.ops.cpu import softmax as softmax_cpu
 from recpod.schema import LOG_STEPS, Repeats
 
+_Arrays = tuple[jax.Array, ...]
+
 
 def repeat_signals(repeats: Repeats) -> tuple[jax.Array, ...]:
-    """Whether the user had an item, how often, how many events and how long ago, and whether at
-    this very moment. A table of buckets would cost a scatter as large as the logits."""
+    """Whether a user had an item, how often, how many events ago, how long ago, and if just now.
+
+    These are numbers and not buckets, because a table of buckets would cost a scatter as large as
+    the logits.
+    """
     had, age, gap = (code.astype(jnp.float32) / LOG_STEPS for code in repeats)
     return had > 0, had, age / 4, gap / 16, gap == 1
 
@@ -33,8 +38,9 @@ def logits_of(
     """
     dots = jnp.einsum("...td,...nd->...tn", states, vectors, preferred_element_type="float32")
     logits = checkpoint_name(dots, "logits") + bias[..., None, :]
-    for at, signal in enumerate(() if by_signal is None else repeat_signals(repeats)):
-        logits += by_signal[..., at, None] * signal  # type: ignore[index]
+    if by_signal is not None:
+        for index, signal in enumerate(repeat_signals(repeats)):
+            logits += by_signal[..., index, None] * signal
     return logits
 
 
@@ -47,12 +53,12 @@ class SoftmaxInputs(NamedTuple):
     vectors: jax.Array
     offsets: jax.Array  # each rival's bias, less the log of how often a sample has it
     weights: jax.Array
-    targets: jax.Array  # as catalogue positions, like the next
+    targets: jax.Array  # these and the rivals are positions in the catalogue
     rivals: jax.Array
     repeats: Repeats
 
     def rival_logits(self, excludes: bool) -> jax.Array:
-        """-inf for the target's own item, and if `excludes` for whatever the user had."""
+        """They are -inf for the target's own item, and with `excludes` for all the user had."""
         competes = self.rivals[:, None, :] != self.targets[:, :, None]
         if excludes:
             competes &= self.repeats.had == 0
@@ -67,33 +73,44 @@ def softmax_loss(target: jax.Array, rivals: jax.Array) -> jax.Array:
     return jnp.log(total) + peak - target
 
 
-def total_softmax_loss(contest: SoftmaxInputs, excludes: bool) -> jax.Array:
-    """The weighted sum over the targets, by the fused kernel on a CPU."""
+def total_softmax_loss(inputs: SoftmaxInputs, excludes: bool) -> jax.Array:
+    """The weighted sum of the targets' losses. A CPU computes it in the fused kernel."""
     if not target.current().on_cpu:
-        losses = softmax_loss(contest.target_logits, contest.rival_logits(excludes))
-        return (losses * contest.weights).sum()
-    none = jnp.zeros((*contest.weights.shape, 0), jnp.uint8)
-    floats = (none if own is None else own for own in contest[:5])
-    codes = (none if own is None else own for own in contest.repeats)
-    items = contest.targets.astype(jnp.int32), contest.rivals.astype(jnp.int32)
-    rest = contest.weights, *items, *codes
-    return _fused(excludes, tuple(own.astype(jnp.float32) for own in floats), rest)
+        losses = softmax_loss(inputs.target_logits, inputs.rival_logits(excludes))
+        return (losses * inputs.weights).sum()
+    empty = jnp.zeros((*inputs.weights.shape, 0), jnp.uint8)
+    by_signal = empty if inputs.by_signal is None else inputs.by_signal
+    floats = inputs.states, inputs.target_logits, by_signal, inputs.vectors, inputs.offsets
+    repeats = [empty if codes is None else codes for codes in inputs.repeats]
+    targets, rivals = inputs.targets.astype(jnp.int32), inputs.rivals.astype(jnp.int32)
+    constants = inputs.weights, targets, rivals, *repeats
+    return _fused(excludes, tuple(array.astype(jnp.float32) for array in floats), constants)
 
 
-def _forward(excludes: bool, floats: Any, rest: Any) -> tuple[jax.Array, list[jax.Array]]:
-    (rows, length), shared = floats[1].shape, len(floats[3]) == 1
-    threads = min(cpu.cores(), -(-rows * length // 64) if shared else rows)
-    shapes = [own.shape for own in (floats[1], *floats[:3])]
-    shapes += [(threads if shared else rows, *own.shape[1:]) for own in floats[3:]]
+def _forward(excludes: bool, floats: _Arrays, constants: _Arrays) -> tuple[jax.Array, _Arrays]:
+    """The loss, and the gradients of `floats`, which the kernel computes in the same pass."""
+    states, target_logits, by_signal, vectors, offsets = floats
+    rows, length = target_logits.shape
+    shared = len(vectors) == 1
+    threads = min(calling.cores(), -(-rows * length // 64) if shared else rows)
+    sets = threads if shared else rows
+    shapes = [target_logits.shape, states.shape, target_logits.shape, by_signal.shape]
+    shapes += [(sets, *vectors.shape[1:]), (sets, *offsets.shape[1:])]
     kernel = functools.partial(softmax_cpu.run, excludes)
-    losses, *gradients = cpu.call(kernel, shapes, *floats, *rest, threads=threads)
-    gradients[3:] = [own.sum(0, keepdims=True) if shared else own for own in gradients[3:]]
-    return losses.sum(), gradients
+    results = calling.call(kernel, shapes, *floats, *constants, threads=threads)
+    losses, d_states, d_logits, d_by_signal, d_vectors, d_offsets = results
+    if shared:
+        d_vectors, d_offsets = d_vectors.sum(0, keepdims=True), d_offsets.sum(0, keepdims=True)
+    return losses.sum(), (d_states, d_logits, d_by_signal, d_vectors, d_offsets)
+
+
+def _backward(excludes: bool, gradients: _Arrays, d_loss: jax.Array) -> tuple[_Arrays, None]:
+    return tuple(gradient * d_loss for gradient in gradients), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(excludes: bool, floats: Any, rest: Any) -> jax.Array:
-    return _forward(excludes, floats, rest)[0]
+def _fused(excludes: bool, floats: _Arrays, constants: _Arrays) -> jax.Array:
+    return _forward(excludes, floats, constants)[0]
 
 
-_fused.defvjp(_forward, lambda _, gradients, scale: (tuple(g * scale for g in gradients), None))
+_fused.defvjp(_forward, _backward)

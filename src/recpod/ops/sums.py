@@ -5,7 +5,7 @@ So off the CPU, each function sorts once, itself.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,62 +13,74 @@ import numpy as np
 
 from recpod.keys import index
 from recpod.ops import target
-from recpod.ops.cpu import calling as cpu
+from recpod.ops.cpu import calling
 
-NOTHING = np.iinfo(np.int32).max
+NO_ROW = np.iinfo(np.int32).max
+"""Fills up an array of rows. It sorts last, and is outside every table."""
 
 
 class Terms(NamedTuple):
-    """A vector for each place. Or with `weights`, one for each bag on the places' last axis."""
+    """Vectors to add, and the index in the result that each is added to.
 
-    places: jax.Array
+    With `weights`, the last axis of `indices` is a bag, whose members all take its one vector.
+    """
+
+    indices: jax.Array
     vectors: jax.Array
     weights: jax.Array | None = None
 
 
 def sum_at(count: int, width: int, terms: Sequence[Terms]) -> jax.Array:
-    """`[count, width]`: at each place, the sum of its vectors."""
+    """`[count, width]`: at each index, the sum of its vectors."""
     total = jnp.zeros((count, width))
     if target.current().platform == "cpu":
-        for places, vectors, weights in terms:
-            own = vectors if weights is None else vectors[..., None, :] * weights[..., None]
-            total = _add(total, places.ravel(), own.reshape(-1, width))
+        for indices, vectors, weights in terms:
+            weighted = vectors if weights is None else vectors[..., None, :] * weights[..., None]
+            total = _add(total, indices.ravel(), weighted.reshape(-1, width))
         return total
-    flat, sources, shares = [own.vectors.reshape(-1, width) for own in terms], [], []
-    for at, (places, _, weights) in enumerate(terms):
-        first, bag = sum(map(len, flat[:at])), places.size // len(flat[at])
-        sources.append(first + jnp.arange(places.size) // bag)
-        shares.append(jnp.ones(places.size) if weights is None else weights.ravel())
-    places, order = _sorted(jnp.concatenate([own.places.ravel() for own in terms]))
-    vectors = jnp.concatenate(flat)[jnp.concatenate(sources)[order]]
-    return _add(total, places, vectors * jnp.concatenate(shares)[order, None], rising=True)
+    flat_vectors = [term.vectors.reshape(-1, width) for term in terms]
+    sources, factors, first = [], [], 0
+    for (indices, _, weights), vectors in zip(terms, flat_vectors, strict=True):
+        bag_size = indices.size // len(vectors)
+        sources.append(first + jnp.arange(indices.size) // bag_size)
+        factors.append(jnp.ones(indices.size) if weights is None else weights.ravel())
+        first += len(vectors)
+    indices, order = _sort(jnp.concatenate([term.indices.ravel() for term in terms]))
+    vectors = jnp.concatenate(flat_vectors)[jnp.concatenate(sources)[order]]
+    return _add(total, indices, vectors * jnp.concatenate(factors)[order, None], is_sorted=True)
 
 
 def sum_by_row(rows: jax.Array, vectors: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The distinct `rows` in some order, filled up to `count` with `NOTHING`, and their sums."""
+    """The distinct `rows` in some order, filled up to `count` with `NO_ROW`, and their sums."""
     total = jnp.zeros((count, vectors.shape[1]))
     if target.current().platform == "cpu":  # XLA sorts slowly there
-        unique, places = cpu.call(_hashed, [(count,), rows.shape], rows, dtype=jnp.int32, threads=1)
-        return unique, _add(total, places, vectors)
-    rows, order = _sorted(rows)
-    places = jnp.append(True, rows[1:] != rows[:-1]).cumsum() - 1
-    unique = jnp.full(count, NOTHING).at[places].set(rows, indices_are_sorted=True)
-    return unique, _add(total, places, vectors[order], rising=True)
+        shapes = [(count,), rows.shape]
+        unique, inverse = calling.call(_unique_by_hash, shapes, rows, dtype=jnp.int32, threads=1)
+        return unique, _add(total, inverse, vectors)
+    rows, order = _sort(rows)
+    inverse = jnp.append(True, rows[1:] != rows[:-1]).cumsum() - 1
+    unique = jnp.full(count, NO_ROW).at[inverse].set(rows, indices_are_sorted=True)
+    return unique, _add(total, inverse, vectors[order], is_sorted=True)
 
 
-def _sorted(values: jax.Array) -> Any:
+def _sort(values: jax.Array) -> Sequence[jax.Array]:
+    """The sorted values, and the index that each had."""
     return jax.lax.sort((values, jnp.arange(len(values))), num_keys=1, is_stable=False)
 
 
-def _add(total: jax.Array, places: jax.Array, vectors: jax.Array, rising: bool = False) -> Any:
-    return total.at[places].add(
-        vectors, mode="promise_in_bounds", wrap_negative_indices=False, indices_are_sorted=rising
+def _add(
+    total: jax.Array, indices: jax.Array, vectors: jax.Array, is_sorted: bool = False
+) -> jax.Array:
+    return total.at[indices].add(
+        vectors, mode="promise_in_bounds", wrap_negative_indices=False, indices_are_sorted=is_sorted
     )
 
 
-def _hashed(
-    share: int, shares: int, values: np.ndarray, unique: np.ndarray, places: np.ndarray
+def _unique_by_hash(
+    thread: int, threads: int, rows: np.ndarray, unique: np.ndarray, inverse: np.ndarray
 ) -> None:
-    real = values != NOTHING
-    found, places[real] = index.distinct(values[real])
-    unique[: len(found)], unique[len(found) :], places[~real] = found, NOTHING, len(found)
+    is_row = rows != NO_ROW
+    distinct, inverse[is_row] = index.distinct(rows[is_row])
+    unique[: len(distinct)] = distinct
+    unique[len(distinct) :] = NO_ROW
+    inverse[~is_row] = len(distinct)

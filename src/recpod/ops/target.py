@@ -28,7 +28,7 @@ _CHOSEN = contextvars.ContextVar[Target | None]("target", default=None)
 
 
 def current() -> Target:
-    """Unless one was chosen, that of JAX's own device, with no kernel that it might refuse."""
+    """The chosen target. By default it is JAX's device, with no kernel that it might refuse."""
     if chosen := _CHOSEN.get():
         return chosen
     platform = jax.default_backend()
@@ -37,7 +37,7 @@ def current() -> Target:
 
 @contextlib.contextmanager
 def targeting(target: Target) -> Iterator[None]:
-    """It holds for what this thread traces. What JAX has traced before stays as it is."""
+    """Choose the target of all that this thread traces. What JAX traced before stays as it is."""
     token = _CHOSEN.set(target)
     try:
         yield

@@ -11,11 +11,10 @@ import numpy as np
 
 from recpod.embedding.optimizers import RowOptimizer
 from recpod.ops import dropout as noise
-from recpod.ops.sums import NOTHING
+from recpod.ops.sums import NO_ROW as NO_ROW
 
 CHUNK = 2048
 """Distinct rows updated at a time. The loop runs only as far as a batch has any."""
-NO_ROW = NOTHING
 
 State = dict[str, Any]
 

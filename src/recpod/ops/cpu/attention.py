@@ -4,7 +4,7 @@ Every work array has its events along the lanes. The queries meet only the tiles
 oldest window's start on, one at a time and in cache. The backward pass computes the weights again.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from recpod.ops.cpu.simd import (
     get,
     inlined,
     log,
-    part,
     product,
     put,
     round_up,
     scratch,
     sigmoid,
+    subroutine,
     transpose,
 )
 from recpod.ops.cpu.vectors import (
@@ -39,10 +39,14 @@ from recpod.schema import BUCKET_WIDTH, LAST_BUCKET, LOW_SECONDS, UNTIMED_BUCKET
 
 POSITION, TIME, REQUEST, TIMED = 0, 1, 3, 5
 """The rows of the int32 `layout[:, event]`. A time takes two."""
+KEYS, VALUES, D_KEYS, D_VALUES = range(4)
+"""What a slot of the ring holds for one tile of events."""
 _HIDDEN = -(2.0**100)  # the bias of a key that a query may not see
 
 
-class Work(NamedTuple):
+class AttentionBuffers(NamedTuple):
+    """What one thread's attention reads, works in, and adds the biases' gradients to."""
+
     heads: int
     layout: Array
     by_position: Array  # after `LANES` zeros
@@ -52,15 +56,15 @@ class Work(NamedTuple):
     d_position: Array
     d_time: Array  # with a column for each lane, so that no add waits for the one before it
 
-    @staticmethod
-    def of(heads: int, layout: Array, by_position: Array, by_time: Array) -> "Work":
+    @classmethod
+    def allocate(cls, heads: int, layout: Array, by_position: Array, by_time: Array) -> Self:
         padded, d_position = scratch(2, round_up(len(by_position)) + 3 * LANES)
         padded[LANES : LANES + len(by_position)] = by_position
         pairs, buckets = scratch(5, LANES, LANES), scratch(LANES, LANES, dtype=np.int32)
         d_time = scratch(len(by_time), LANES)
-        return Work(heads, layout, padded, by_time, pairs, buckets, d_position, d_time)
+        return cls(heads, layout, padded, by_time, pairs, buckets, d_position, d_time)
 
-    def gradients(self, positions: int) -> tuple[Array, Array]:
+    def bias_gradients(self, positions: int) -> tuple[Array, Array]:
         return self.d_position[LANES : LANES + positions], self.d_time.sum(1)
 
 
@@ -72,62 +76,70 @@ def oldest_key(layout: Array, tile: int) -> int:
     return oldest
 
 
-@part
-def _find_bias(work: Work, tile: int, keys: int, skipped: int) -> None:
-    """Of the queries of `tile` for the tile `keys`, but not for its first `skipped`."""
-    layout, bias, first = work.layout, work.pairs[0], tile * LANES
+@subroutine
+def _fill_bias(buffers: AttentionBuffers, tile: int, key_tile: int, skipped: int) -> None:
+    """Put in `pairs[0]` the bias of `tile`'s queries for the keys of `key_tile` from `skipped`."""
+    layout, bias = buffers.layout, buffers.pairs[0]
+    first = tile * LANES
     count = layout.shape[1] - first
     positions, timed = load(layout[POSITION], first, count), load(layout[TIMED], first, count)
     high, low = load(layout[REQUEST], first, count), load(layout[REQUEST + 1], first, count)
     for row in range(skipped, LANES):
-        key = keys * LANES + row
-        own = load(work.by_position, LANES + first - key, LANES)
-        if len(work.by_time):
-            real = min(key, layout.shape[1] - 1)
-            apart = to_floats(high - layout[TIME, real]) * LOW_SECONDS
-            apart += to_floats(low - layout[TIME + 1, real])
+        key = key_tile * LANES + row
+        key_bias = load(buffers.by_position, LANES + first - key, LANES)
+        if len(buffers.by_time):
+            event = min(key, layout.shape[1] - 1)
+            apart = to_floats(high - layout[TIME, event]) * LOW_SECONDS
+            apart += to_floats(low - layout[TIME + 1, event])
             level = truncated(log(at_least(at_least(apart, 0 - apart), 1)) / BUCKET_WIDTH)
             bucket = where(
                 timed > 0, where(level < LAST_BUCKET, level, LAST_BUCKET), UNTIMED_BUCKET
             )
-            put(work.buckets, row, bucket)
-            own += gather(work.by_time, bucket)
+            put(buffers.buckets, row, bucket)
+            key_bias += gather(buffers.by_time, bucket)
         back = lane_numbers() + (first - key)
-        put(bias, row, where((back >= 0) & (back <= positions), own, _HIDDEN))
+        put(bias, row, where((back >= 0) & (back <= positions), key_bias, _HIDDEN))
 
 
-@part
-def forward(work: Work, tile: int, q: Array, ring: Array, out: Array) -> None:
+@subroutine
+def forward(buffers: AttentionBuffers, tile: int, q: Array, ring: Array, out: Array) -> None:
     """`ring[t % len(ring)]` has the keys and the values of the tile `t`, each `[width, LANES]`."""
-    oldest, size = oldest_key(work.layout, tile), len(q) // work.heads
-    bias, scores = work.pairs[0], work.pairs[1]
+    oldest = oldest_key(buffers.layout, tile)
+    head_width = len(q) // buffers.heads
+    bias, scores = buffers.pairs[0], buffers.pairs[1]
     clear(out)
-    for keys in range(oldest // LANES, tile + 1):
-        skipped, own = max(oldest - keys * LANES, 0), ring[keys % len(ring)]
-        _find_bias(work, tile, keys, skipped)
-        for start in range(0, len(q), size):
-            head = slice(start, start + size)
-            product(scores[skipped:], own[0, head, skipped:].T, q[head])
+    for key_tile in range(oldest // LANES, tile + 1):
+        skipped = max(oldest - key_tile * LANES, 0)
+        slot = ring[key_tile % len(ring)]
+        _fill_bias(buffers, tile, key_tile, skipped)
+        for start in range(0, len(q), head_width):
+            head = slice(start, start + head_width)
+            product(scores[skipped:], slot[KEYS, head, skipped:].T, q[head])
             for row in range(skipped, LANES):
                 x = get(scores, row) + get(bias, row)
                 put(scores, row, where(get(bias, row) == _HIDDEN, 0, x * sigmoid(x)))
-            add_product(out[head], own[1, head, skipped:], scores[skipped:])
+            add_product(out[head], slot[VALUES, head, skipped:], scores[skipped:])
 
 
-@part
-def backward(work: Work, tile: int, q: Array, ring: Array, d_out: Array, d_q: Array) -> None:
-    """Each entry of `ring` also has the gradients of its two, which this adds to."""
-    oldest, size, pairs = oldest_key(work.layout, tile), len(q) // work.heads, work.pairs
-    bias, scores, d_scores, d_bias, turned = pairs[0], pairs[1], pairs[2], pairs[3], pairs[4]
+@subroutine
+def backward(
+    buffers: AttentionBuffers, tile: int, q: Array, ring: Array, d_out: Array, d_q: Array
+) -> None:
+    """Each slot of `ring` also has the gradients of its keys and values, which this adds to."""
+    oldest = oldest_key(buffers.layout, tile)
+    head_width = len(q) // buffers.heads
+    pairs, d_position = buffers.pairs, buffers.d_position
+    bias, scores, d_scores, d_bias, transposed = pairs[0], pairs[1], pairs[2], pairs[3], pairs[4]
     clear(d_q)
-    for keys in range(oldest // LANES, tile + 1):
-        skipped, own = max(oldest - keys * LANES, 0), ring[keys % len(ring)]
-        _find_bias(work, tile, keys, skipped)
+    for key_tile in range(oldest // LANES, tile + 1):
+        skipped = max(oldest - key_tile * LANES, 0)
+        slot = ring[key_tile % len(ring)]
+        _fill_bias(buffers, tile, key_tile, skipped)
         clear(pairs[1:4] if skipped else pairs[3:4])
-        for start in range(0, len(q), size):
-            head = slice(start, start + size)
-            product(scores[skipped:], own[0, head, skipped:].T, q[head])
-            product(d_scores[skipped:], own[1, head, skipped:].T, d_out[head])
+        for start in range(0, len(q), head_width):
+            head = slice(start, start + head_width)
+            product(scores[skipped:], slot[KEYS, head, skipped:].T, q[head])
+            product(d_scores[skipped:], slot[VALUES, head, skipped:].T, d_out[head])
             for row in range(skipped, LANES):
                 x = get(scores, row) + get(bias, row)
                 gate = where(get(bias, row) == _HIDDEN, 0, sigmoid(x))
@@ -135,14 +147,14 @@ def backward(work: Work, tile: int, q: Array, ring: Array, d_out: Array, d_q: Ar
                 put(scores, row, x * gate)
                 put(d_scores, row, gradient)
                 add(d_bias, row, gradient)
-            add_product(d_q[head], own[0, head, skipped:], d_scores[skipped:])
-            transpose(turned, d_scores)
-            add_product(own[2, head], q[head], turned)
-            transpose(turned, scores)
-            add_product(own[3, head], d_out[head], turned)
+            add_product(d_q[head], slot[KEYS, head, skipped:], d_scores[skipped:])
+            transpose(transposed, d_scores)
+            add_product(slot[D_KEYS, head], q[head], transposed)
+            transpose(transposed, scores)
+            add_product(slot[D_VALUES, head], d_out[head], transposed)
         for row in range(skipped, LANES):
-            at = LANES + (tile - keys) * LANES - row
-            store(work.d_position, at, LANES, load(work.d_position, at, LANES) + get(d_bias, row))
-            if len(work.d_time):
+            offset = LANES + (tile - key_tile) * LANES - row
+            store(d_position, offset, LANES, load(d_position, offset, LANES) + get(d_bias, row))
+            if len(buffers.d_time):
                 for lane in range(LANES):
-                    work.d_time[np.uint32(work.buckets[row, lane]), lane] += d_bias[row, lane]
+                    buffers.d_time[np.uint32(buffers.buckets[row, lane]), lane] += d_bias[row, lane]

@@ -14,26 +14,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
+from jax.typing import DTypeLike
 
 
 def call(
     kernel: Callable[..., None],
     shapes: Sequence[tuple[int, ...]],
-    *inputs: Any,
-    dtype: Any = jnp.float32,
+    *inputs: jax.Array,
+    dtype: DTypeLike = jnp.float32,
     threads: int | None = None,
-) -> Any:
-    """The arrays of `shapes`, as `kernel(share, shares, *inputs, *outputs)` fills them.
+) -> list[jax.Array]:
+    """The arrays of `shapes`, as `kernel(thread, threads, *inputs, *outputs)` fills them.
 
-    One call runs on each thread, and does its own share of the batch's rows.
+    One call runs on each thread, and does that thread's share of the batch's rows.
     """
 
     def run(context: Any, outputs: Any, *buffers: Any) -> None:
         arrays = [np.asarray(buffer) for buffer in (*buffers, *outputs)]
-        shares = threads or max(1, min(cores(), len(arrays[0])))
-        others = [_pool().start(kernel, share, shares, *arrays) for share in range(1, shares)]
+        count = threads or max(1, min(cores(), len(arrays[0])))
+        others = [_pool().start(kernel, thread, count, *arrays) for thread in range(1, count)]
         try:
-            kernel(0, shares, *arrays)
+            kernel(0, count, *arrays)
         finally:
             for other in others:  # XLA frees the buffers as soon as this returns
                 other.result()
@@ -57,21 +58,21 @@ class _Pool:
     """
 
     def __init__(self) -> None:
-        self._avoided: dict[int, int] = {}  # by thread
+        self._avoided_core: dict[int, int] = {}  # by thread
         self._threads = ThreadPoolExecutor(max(cores() - 1, 1), "recpod-kernel", self._enrol)
-        self._core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+        self._current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
-    def start(self, *call: Any) -> Future[None]:
-        core = self._core() if self._core else -1
-        for thread, avoided in list(self._avoided.items()):
+    def start(self, kernel: Callable[..., None], *arguments: object) -> Future[None]:
+        core = self._current_core() if self._current_core else -1
+        for thread, avoided in list(self._avoided_core.items()):
             if avoided != core:
-                self._avoided[thread] = core
+                self._avoided_core[thread] = core
                 with contextlib.suppress(OSError):  # no other core is left
                     os.sched_setaffinity(thread, os.sched_getaffinity(0) - {core})
-        return self._threads.submit(*call)
+        return self._threads.submit(kernel, *arguments)
 
     def _enrol(self) -> None:
-        self._avoided[threading.get_native_id()] = -1
+        self._avoided_core[threading.get_native_id()] = -1
 
 
 _pool = functools.cache(_Pool)

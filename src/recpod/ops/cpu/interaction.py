@@ -9,23 +9,23 @@ from recpod.ops.cpu.simd import (
     product,
     round_up,
     scratch,
+    thread_share,
     transpose,
 )
 
 
-def forward(share: int, shares: int, vectors: Array, out: Array) -> None:
+def forward(thread: int, threads: int, vectors: Array, out: Array) -> None:
     batch, count, width = vectors.shape
-    own = slice(share * batch // shares, (share + 1) * batch // shares)
-    _forward(
-        vectors[own], out[own], scratch(width, round_up(count)), scratch(count, round_up(count))
-    )
+    rows = thread_share(batch, thread, threads)
+    right, dots = scratch(width, round_up(count)), scratch(count, round_up(count))
+    _forward(vectors[rows], out[rows], right, dots)
 
 
-def backward(share: int, shares: int, vectors: Array, d_out: Array, d_vectors: Array) -> None:
+def backward(thread: int, threads: int, vectors: Array, d_out: Array, d_vectors: Array) -> None:
     batch, count, width = vectors.shape
-    own = slice(share * batch // shares, (share + 1) * batch // shares)
-    work = scratch(count, count), *scratch(2, count, round_up(width))
-    _backward(vectors[own], d_out[own], d_vectors[own], *work)
+    rows = thread_share(batch, thread, threads)
+    right, result = scratch(2, count, round_up(width))
+    _backward(vectors[rows], d_out[rows], d_vectors[rows], scratch(count, count), right, result)
 
 
 @kernel
@@ -35,10 +35,10 @@ def _forward(vectors: Array, out: Array, right: Array, dots: Array) -> None:
         transpose(right, vectors[row])
         product(dots, vectors[row], right)
         copy(out[row], 0, vectors[row], 0, width)
-        at = width
+        offset = width
         for i in range(1, count):
-            copy(out[row], at, dots[i], 0, i)
-            at += i
+            copy(out[row], offset, dots[i], 0, i)
+            offset += i
 
 
 @kernel
@@ -47,11 +47,11 @@ def _backward(
 ) -> None:
     batch, count, width = vectors.shape
     for row in range(batch):
-        at = width
+        offset = width
         for i in range(count):
-            copy(d_dots[i], 0, d_out[row], at, i)
+            copy(d_dots[i], 0, d_out[row], offset, i)
             copy(right[i], 0, vectors[row, i], 0, width)
-            at += i
+            offset += i
         clear(result)
         copy(result, 0, d_out[row], 0, width)
         add_product(result, d_dots, right)

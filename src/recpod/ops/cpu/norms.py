@@ -11,24 +11,31 @@ def forward(
     centres: bool,
     epsilon: float,
     length: float,
-    share: int,
-    shares: int,
+    thread: int,
+    threads: int,
     x: Array,
     y: Array,
     factors: Array,
 ) -> None:
     rows, width = x.shape
-    for row in range(share * rows // shares, (share + 1) * rows // shares):
+    for row in range(thread * rows // threads, (thread + 1) * rows // threads):
         sums = squares = spread(0)
-        for at in range(0, width * centres, LANES):
-            sums += load(x[row], at, width - at)
+        for column in range(0, width if centres else 0, LANES):
+            sums += load(x[row], column, width - column)
         mean = total(sums) / np.float32(width)
-        for at in range(0, width, LANES):
-            own = where(lane_numbers() < width - at, load(x[row], at, width - at) - mean, 0)
-            squares += own * own
+        for column in range(0, width, LANES):
+            centred = where(
+                lane_numbers() < width - column, load(x[row], column, width - column) - mean, 0
+            )
+            squares += centred * centred
         factor = np.float32(length) / np.sqrt(total(squares) + np.float32(epsilon))
-        for at in range(0, width, LANES):
-            store(y[row], at, width - at, (load(x[row], at, width - at) - mean) * factor)
+        for column in range(0, width, LANES):
+            store(
+                y[row],
+                column,
+                width - column,
+                (load(x[row], column, width - column) - mean) * factor,
+            )
         factors[row] = factor
 
 
@@ -37,20 +44,25 @@ def backward(
     centres: bool,
     epsilon: float,
     length: float,
-    share: int,
-    shares: int,
+    thread: int,
+    threads: int,
     y: Array,
     factors: Array,
     d_y: Array,
     d_x: Array,
 ) -> None:
     rows, width = y.shape
-    for row in range(share * rows // shares, (share + 1) * rows // shares):
+    for row in range(thread * rows // threads, (thread + 1) * rows // threads):
         sums = dots = spread(0)
-        for at in range(0, width, LANES):
-            sums += load(d_y[row], at, width - at)
-            dots += load(d_y[row], at, width - at) * load(y[row], at, width - at)
-        mean, along = total(sums) * (centres / width), total(dots) * (1 / length**2)
-        for at in range(0, width, LANES):
-            own = load(d_y[row], at, width - at) - mean - along * load(y[row], at, width - at)
-            store(d_x[row], at, width - at, own * factors[row])
+        for column in range(0, width, LANES):
+            sums += load(d_y[row], column, width - column)
+            dots += load(d_y[row], column, width - column) * load(y[row], column, width - column)
+        mean = total(sums) * (1 / width if centres else 0.0)
+        along = total(dots) * (1 / length**2)
+        for column in range(0, width, LANES):
+            gradient = (
+                load(d_y[row], column, width - column)
+                - mean
+                - along * load(y[row], column, width - column)
+            )
+            store(d_x[row], column, width - column, gradient * factors[row])

@@ -16,10 +16,10 @@ from recpod.ops.cpu.vectors import (
     Vector,
     bits_as_floats,
     bits_of,
-    built_in,
-    lanes_of,
+    call_llvm,
     load,
     repeated,
+    shuffle,
     spread,
     store,
     to_floats,
@@ -29,14 +29,15 @@ from recpod.ops.cpu.vectors import (
 Array = np.ndarray
 
 kernel = cached_njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
-"""It allocates nothing, so its slices count no references."""
+"""A kernel allocates nothing, so its slices need not count references."""
 _INNER: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _INNER |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-part, inlined = numba.njit(**_INNER), numba.njit(**_INNER, forceinline=True)
-"""For functions that only kernels call."""
+subroutine = numba.njit(**_INNER)
+"""For a function that only kernels call."""
+inlined = numba.njit(**_INNER, forceinline=True)
 
 _BLOCK_ROWS = (8, 4, 2, 1) if REGISTER == 16 else (6, 4, 2, 1)
-"""Of the part of a product that stays in registers."""
+"""The heights of the blocks of a product that are summed in registers, largest first."""
 _FLOAT, _SIZE = ir.FloatType(), ir.IntType(64)
 
 
@@ -47,8 +48,13 @@ def scratch(*shape: int, dtype: Any = np.float32) -> Array:
     return room[-room.ctypes.data % 64 // 4 :][:size].reshape(shape)
 
 
+def thread_share(count: int, thread: int, threads: int) -> slice:
+    """The part of `range(count)` that one thread takes."""
+    return slice(thread * count // threads, (thread + 1) * count // threads)
+
+
 def round_up(count: int) -> int:
-    """To whole vectors."""
+    """`count`, rounded up to a whole number of vectors."""
     return -(-count // LANES) * LANES
 
 
@@ -74,7 +80,7 @@ def at_least(x: Vector, low: Any) -> Vector:
 
 @inlined
 def exp(x: Vector) -> Vector:
-    """To float32 accuracy between -80 and 80, and wrong beyond."""
+    """It has float32 accuracy between -80 and 80, and is wrong beyond."""
     shifted = x * 1.4426950408889634 + 12582912.0  # whose last bits are the nearest whole number
     whole = shifted - 12582912.0
     f = x - whole * 0.693359375 + whole * 2.12194440e-4
@@ -90,7 +96,7 @@ def sigmoid(x: Vector) -> Vector:
 
 @inlined
 def log(x: Vector) -> Vector:
-    """Of numbers from 1 up, to float32 accuracy."""
+    """It has float32 accuracy for numbers from 1 up."""
     exponent = (bits_of(x) - 0x3F3504F3) >> 23  # leaves a mantissa within sqrt(2) of 1
     mantissa = bits_as_floats(bits_of(x) - (exponent << 23))
     z = (mantissa - 1) / (mantissa + 1)
@@ -100,32 +106,36 @@ def log(x: Vector) -> Vector:
 
 
 class _Matrix:
-    """A two-dimensional view, in LLVM's terms."""
+    """A two-dimensional view, in LLVM's terms. Its strides count numbers, not bytes."""
 
-    def __init__(self, builder: Any, data: Any, rows: Any, columns: Any, *strides: Any) -> None:
-        self.rows, self.columns = rows, columns
-        self._builder, self._data, self._strides = builder, data, strides
+    def __init__(self, builder: Any, fields: Any) -> None:
+        self._builder = builder
+        self._data, self.rows, self.columns, self._row_stride, self._column_stride = fields
 
-    def at(self, row: Any, column: Any, kind: Any = _FLOAT) -> Any:
+    def address(self, row: Any, column: Any, kind: Any = _FLOAT) -> Any:
         builder = self._builder
-        step = builder.add(*map(builder.mul, (row, column), self._strides))
-        return builder.bitcast(builder.gep(self._data, [step]), kind.as_pointer())
+        down, across = builder.mul(row, self._row_stride), builder.mul(column, self._column_stride)
+        pointer = builder.gep(self._data, [builder.add(down, across)])
+        return builder.bitcast(pointer, kind.as_pointer())
 
 
-def _over_matrices(name: str, body: Any, context: Any, builder: Any, kinds: Any, own: Any) -> None:
+def _over_matrices(
+    name: str, body: Any, context: Any, builder: Any, kinds: Any, matrices: Any
+) -> None:
     """Call the function that `body(builder, *matrices)` writes. A kernel has it just once."""
     arguments = []
-    for kind, value in zip(kinds, own, strict=True):
-        array = context.make_array(kind)(context, builder, value)
+    for kind, matrix in zip(kinds, matrices, strict=True):
+        array = context.make_array(kind)(context, builder, matrix)
         strides = (builder.ashr(n, _SIZE(2)) for n in cgutils.unpack_tuple(builder, array.strides))
         arguments += [array.data, *cgutils.unpack_tuple(builder, array.shape), *strides]
     signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, signature, f"recpod_{name}")
     if function.is_declaration:
-        function.linkage, inner = "linkonce_odr", ir.IRBuilder(function.append_basic_block())
+        function.linkage = "linkonce_odr"
         function.attributes.add("noinline")
+        inner = ir.IRBuilder(function.append_basic_block())
         starts = range(0, len(arguments), 5)
-        body(inner, *(_Matrix(inner, *function.args[at : at + 5]) for at in starts))
+        body(inner, *(_Matrix(inner, function.args[start : start + 5]) for start in starts))
         inner.ret_void()
     builder.call(function, arguments)
 
@@ -133,28 +143,30 @@ def _over_matrices(name: str, body: Any, context: Any, builder: Any, kinds: Any,
 def _product(adds: bool) -> Any:
     vector = ir.VectorType(_FLOAT, LANES)
 
-    def block(builder: Any, c: _Matrix, a: _Matrix, b: _Matrix, rows: list[Any], at: Any) -> None:
-        outputs = [c.at(row, at, vector) for row in rows]
-        firsts = [builder.load(own, align=4) if adds else vector(None) for own in outputs]
-        sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
+    def block(builder: Any, c: _Matrix, a: _Matrix, b: _Matrix, rows: Any, column: Any) -> None:
+        outputs = [c.address(row, column, vector) for row in rows]
+        initial = [builder.load(output, align=4) if adds else vector(None) for output in outputs]
+        totals = [cgutils.alloca_once_value(builder, value) for value in initial]
+        multiply_add = f"llvm.fmuladd.v{LANES}f32"
         with cgutils.for_range(builder, a.columns) as loop:
-            right = builder.load(b.at(loop.index, at, vector), align=4)
-            for row, own in zip(rows, sums, strict=True):
-                terms = repeated(builder, builder.load(a.at(row, loop.index))), right
-                name = f"llvm.fmuladd.v{LANES}f32"
-                builder.store(built_in(builder, name, vector, *terms, builder.load(own)), own)
-        for own, output in zip(sums, outputs, strict=True):
-            builder.store(builder.load(own), output, align=4)
+            right = builder.load(b.address(loop.index, column, vector), align=4)
+            for row, total in zip(rows, totals, strict=True):
+                left = repeated(builder, builder.load(a.address(row, loop.index)))
+                added = call_llvm(builder, multiply_add, vector, left, right, builder.load(total))
+                builder.store(added, total)
+        for total, output in zip(totals, outputs, strict=True):
+            builder.store(builder.load(total), output, align=4)
 
     def body(builder: Any, c: _Matrix, a: _Matrix, b: _Matrix) -> None:
-        done = _SIZE(0)
-        for size in _BLOCK_ROWS:
-            end = builder.sub(a.rows, builder.urem(builder.sub(a.rows, done), _SIZE(size)))
-            with cgutils.for_range_slice(builder, done, end, _SIZE(size)) as (row, _):
-                rows = [builder.add(row, _SIZE(n)) for n in range(size)]
-                with cgutils.for_range_slice(builder, _SIZE(0), b.columns, _SIZE(LANES)) as (at, _):
-                    block(builder, c, a, b, rows, at)
-            done = end
+        start = _SIZE(0)
+        for height in _BLOCK_ROWS:
+            end = builder.sub(a.rows, builder.urem(builder.sub(a.rows, start), _SIZE(height)))
+            with cgutils.for_range_slice(builder, start, end, _SIZE(height)) as (row, _):
+                rows = [builder.add(row, _SIZE(n)) for n in range(height)]
+                columns = cgutils.for_range_slice(builder, _SIZE(0), b.columns, _SIZE(LANES))
+                with columns as (column, _):
+                    block(builder, c, a, b, rows, column)
+            start = end
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _over_matrices(f"product_{adds}", body, context, builder, signature.args, arguments)
@@ -168,20 +180,21 @@ the depth. The rows of the other two are contiguous, and a whole number of vecto
 
 
 def _transpose_square(builder: Any, target: _Matrix, source: _Matrix, top: Any, left: Any) -> None:
-    """In registers, by swapping ever smaller blocks across the diagonal."""
+    """Transpose one square in registers, by swapping ever smaller blocks across the diagonal."""
     vector, lanes = ir.VectorType(_FLOAT, REGISTER), range(REGISTER)
     rows = [
-        builder.load(source.at(builder.add(top, _SIZE(n)), left, vector), align=4) for n in lanes
+        builder.load(source.address(builder.add(top, _SIZE(n)), left, vector), align=4)
+        for n in lanes
     ]
     for size in (1 << power for power in range(REGISTER.bit_length() - 1)):
         upper = [n - size + REGISTER if n & size else n for n in lanes]
         lower = [n + REGISTER if n & size else n + size for n in lanes]
         rows = [
-            lanes_of(builder, rows[n & ~size], rows[n | size], lower if n & size else upper)
+            shuffle(builder, rows[n & ~size], rows[n | size], lower if n & size else upper)
             for n in lanes
         ]
     for n, row in enumerate(rows):
-        builder.store(row, target.at(builder.add(left, _SIZE(n)), top, vector), align=4)
+        builder.store(row, target.address(builder.add(left, _SIZE(n)), top, vector), align=4)
 
 
 def _transpose(builder: Any, target: _Matrix, source: _Matrix) -> None:
@@ -194,12 +207,12 @@ def _transpose(builder: Any, target: _Matrix, source: _Matrix) -> None:
             cgutils.for_range_slice(builder, _SIZE(0), source.columns, step) as (column, _),
         ):
             corner = []  # the last square overlaps the one before it
-            for at, size in zip((row, column), sizes, strict=True):
+            for start, size in zip((row, column), sizes, strict=True):
                 last = builder.sub(size, step)
-                corner.append(builder.select(builder.icmp_signed("<", at, last), at, last))
+                corner.append(builder.select(builder.icmp_signed("<", start, last), start, last))
             _transpose_square(builder, target, source, *corner)
         with by_numbers, cgutils.loop_nest(builder, sizes, _SIZE) as (row, column):
-            builder.store(builder.load(source.at(row, column)), target.at(column, row))
+            builder.store(builder.load(source.address(row, column)), target.address(column, row))
 
 
 @intrinsic
@@ -213,13 +226,14 @@ def transpose(typer: Any, target: Any, source: Any) -> Any:
 
 
 @inlined
-def copy(target: Array, to: int, source: Array, at: int, count: int) -> None:
-    """`count` numbers, between flat positions of contiguous arrays."""
-    for done in range(0, count, LANES):
-        store(target, to + done, count - done, load(source, at + done, count - done))
+def copy(target: Array, target_offset: int, source: Array, source_offset: int, count: int) -> None:
+    """Copy `count` numbers between flat offsets in contiguous arrays."""
+    for copied in range(0, count, LANES):
+        vector = load(source, source_offset + copied, count - copied)
+        store(target, target_offset + copied, count - copied, vector)
 
 
-@part
+@subroutine
 def clear(array: Array) -> None:
-    for at in range(0, array.size, LANES):
-        store(array, at, array.size - at, spread(0))
+    for offset in range(0, array.size, LANES):
+        store(array, offset, array.size - offset, spread(0))

@@ -19,11 +19,12 @@ from recpod.ops.cpu.simd import (
     get,
     inlined,
     kernel,
-    part,
     product,
     put,
     round_up,
     scratch,
+    subroutine,
+    thread_share,
     transpose,
 )
 from recpod.ops.cpu.vectors import (
@@ -39,12 +40,12 @@ from recpod.ops.cpu.vectors import (
 )
 from recpod.schema import LOG_STEPS, REPEAT_SIGNALS
 
-_TARGETS = 192
-"""At a time, where all rows share their candidates."""
+_TARGETS_AT_ONCE = 192
+"""Where all rows share their candidates. Otherwise the kernel takes a row at a time."""
 
 
 class _Targets(NamedTuple):
-    """Each array's first axis runs over all of the batch's."""
+    """Each array's first axis runs over all of the batch's targets."""
 
     states: Array
     logits: Array
@@ -60,112 +61,139 @@ class _Targets(NamedTuple):
     d_by_signal: Array
 
 
-class _Work(NamedTuple):
-    standing: Array  # [2, tile, width, LANES]: the candidates, and their gradients
-    lying: Array  # [candidate, width in whole vectors]
+class _SoftmaxBuffers(NamedTuple):
+    tiles: Array  # [2, tile, width, LANES]: the candidates' vectors, and their gradients
+    vectors: Array  # [candidate, width in whole vectors]
     d_offsets: Array
-    chosen: Array
+    chosen: Array  # the targets that are being worked on
     states: Array  # [2, target, width in whole vectors]: with their gradients
     logits: Array
     sums: Array  # [2 + signals, target, LANES]
 
 
-def run(excludes: bool, share: int, shares: int, *arrays: Array) -> None:
-    """Candidates that all rows share get their gradients by thread."""
-    states, logits, by_signal, vectors, offsets, weights, items, candidates, *rest = arrays
-    *codes, losses, d_states, d_logits, d_by_signal, d_vectors, d_offsets = rest
-    (rows, length, width), count = states.shape, vectors.shape[1]
-    own = states, logits, by_signal, weights, items, *codes, losses, d_states, d_logits, d_by_signal
-    targets = _Targets(*(array.reshape(rows * length, *array.shape[2:]) for array in own))
-    shared, tiles, wide = len(vectors) == 1, round_up(count) // LANES, round_up(width)
-    most = _TARGETS if shared else length
-    work = _Work(
-        scratch(2, tiles, width, LANES),
-        scratch(tiles * LANES, wide),
-        scratch(tiles, LANES),
-        scratch(most, dtype=np.int32),
-        scratch(2, most, wide),
-        scratch(tiles, most, LANES),
-        scratch(2 + REPEAT_SIGNALS, most, LANES),
+def run(excludes: bool, thread: int, threads: int, *arrays: Array) -> None:
+    """If all rows share their candidates, each thread gives back its own sums of the gradients."""
+    states, logits, by_signal, vectors, offsets, weights, items, candidates = arrays[:8]
+    had, age, gap, losses, d_states, d_logits, d_by_signal, d_vectors, d_offsets = arrays[8:]
+    rows, length, width = states.shape
+    inputs = states, logits, by_signal, weights, items, had, age, gap
+    outputs = losses, d_states, d_logits, d_by_signal
+    targets = _Targets(*(x.reshape(rows * length, *x.shape[2:]) for x in inputs + outputs))
+    if len(vectors) == 1:
+        share = thread_share(rows * length, thread, threads)
+        first, per_set, at_once = share.start, share.stop - share.start, _TARGETS_AT_ONCE
+        d_vectors, d_offsets = d_vectors[thread : thread + 1], d_offsets[thread : thread + 1]
+    else:
+        share = thread_share(rows, thread, threads)
+        first, per_set, at_once = share.start * length, length, length
+        vectors, offsets, candidates = vectors[share], offsets[share], candidates[share]
+        d_vectors, d_offsets = d_vectors[share], d_offsets[share]
+    tiles = round_up(vectors.shape[1]) // LANES
+    buffers = _SoftmaxBuffers(
+        tiles=scratch(2, tiles, width, LANES),
+        vectors=scratch(tiles * LANES, round_up(width)),
+        d_offsets=scratch(tiles, LANES),
+        chosen=scratch(at_once, dtype=np.int32),
+        states=scratch(2, at_once, round_up(width)),
+        logits=scratch(tiles, at_once, LANES),
+        sums=scratch(2 + REPEAT_SIGNALS, at_once, LANES),
     )
-    units = rows * length if shared else rows
-    first, end = share * units // shares, (share + 1) * units // shares
-    mine = slice(share, share + 1) if shared else slice(first, end)
-    given = (array if shared else array[mine] for array in (vectors, offsets, candidates))
-    span = (first, end - first) if shared else (first * length, length)
-    _run(targets, *span, *given, excludes, d_vectors[mine], d_offsets[mine], work)
+    _run(
+        targets,
+        first,
+        per_set,
+        vectors,
+        offsets,
+        candidates,
+        excludes,
+        d_vectors,
+        d_offsets,
+        buffers,
+    )
 
 
 @kernel
 def _run(
     targets: _Targets,
     first: int,
-    each: int,
+    per_set: int,
     vectors: Array,
     offsets: Array,
     candidates: Array,
     excludes: bool,
     d_vectors: Array,
     d_offsets: Array,
-    work: _Work,
+    buffers: _SoftmaxBuffers,
 ) -> None:
-    """From the target `first` on, `each` of them meet each set of candidates."""
-    sets, count, width = vectors.shape
-    for own in range(sets):
-        clear(work.standing[1])
-        clear(work.d_offsets)
-        for at in range(0, count, LANES):
-            transpose(work.standing[0, at // LANES], vectors[own, at : at + LANES])
-        for at in range(count):
-            copy(work.lying[at], 0, vectors[own, at], 0, width)
-        chosen, end = 0, first + (own + 1) * each
-        for target in range(end - each, end):
+    """Each set of candidates meets the next `per_set` targets, from the target `first` on."""
+    groups, count, width = vectors.shape
+    for group in range(groups):
+        clear(buffers.tiles[1])
+        clear(buffers.d_offsets)
+        for column in range(0, count, LANES):
+            transpose(buffers.tiles[0, column // LANES], vectors[group, column : column + LANES])
+        for column in range(count):
+            copy(buffers.vectors[column], 0, vectors[group, column], 0, width)
+        chosen, end = 0, first + (group + 1) * per_set
+        for target in range(end - per_set, end):
             if targets.weights[target]:
-                work.chosen[chosen] = target
-                copy(work.states[0, chosen], 0, targets.states[target], 0, width)
+                buffers.chosen[chosen] = target
+                copy(buffers.states[0, chosen], 0, targets.states[target], 0, width)
                 chosen += 1
             else:
                 targets.losses[target] = targets.d_logits[target] = 0
                 clear(targets.d_states[target])
                 clear(targets.d_by_signal[target])
-            if chosen == len(work.chosen) or target == end - 1:
-                _find_logits(targets, work, chosen, offsets[own], candidates[own], excludes)
-                _find_losses(targets, work, chosen)
-                _find_gradients(targets, work, chosen, count)
+            if chosen == len(buffers.chosen) or target == end - 1:
+                _compute_logits(
+                    targets, buffers, chosen, offsets[group], candidates[group], excludes
+                )
+                _compute_losses(targets, buffers, chosen)
+                _compute_gradients(targets, buffers, chosen, count)
                 chosen = 0
-        for at in range(0, count, LANES):
-            real = min(count - at, LANES)
-            transpose(d_vectors[own, at : at + real], work.standing[1, at // LANES, :, :real])
-        copy(d_offsets[own], 0, work.d_offsets, 0, count)
+        for column in range(0, count, LANES):
+            filled = min(count - column, LANES)
+            transpose(
+                d_vectors[group, column : column + filled],
+                buffers.tiles[1, column // LANES, :, :filled],
+            )
+        copy(d_offsets[group], 0, buffers.d_offsets, 0, count)
 
 
 @inlined
-def _signals(targets: _Targets, at: int, count: int) -> tuple[Vector, ...]:
-    """Those of `scores.repeat_signals`."""
-    had = to_floats(load(targets.had, at, count)) * (1 / LOG_STEPS)
-    age = to_floats(load(targets.age, at, count)) * (1 / LOG_STEPS)
-    gap = to_floats(load(targets.gap, at, count)) * (1 / LOG_STEPS)
+def _signals(targets: _Targets, offset: int, count: int) -> tuple[Vector, ...]:
+    """What `scores.repeat_signals` gives, for `count` candidates from a flat `offset` on."""
+    had = to_floats(load(targets.had, offset, count)) * (1 / LOG_STEPS)
+    age = to_floats(load(targets.age, offset, count)) * (1 / LOG_STEPS)
+    gap = to_floats(load(targets.gap, offset, count)) * (1 / LOG_STEPS)
     return where(had > 0, 1, 0), had, age * (1 / 4), gap * (1 / 16), where(gap == 1, 1, 0)
 
 
-@part
-def _find_logits(
-    targets: _Targets, work: _Work, chosen: int, offsets: Array, candidates: Array, excludes: bool
+@subroutine
+def _compute_logits(
+    targets: _Targets,
+    buffers: _SoftmaxBuffers,
+    chosen: int,
+    offsets: Array,
+    candidates: Array,
+    excludes: bool,
 ) -> None:
-    peaks, count, width = work.sums[0], len(offsets), targets.states.shape[1]
+    peaks = buffers.sums[0]
+    count, width = len(offsets), targets.states.shape[1]
     for row in range(chosen):
-        put(peaks, row, spread(targets.logits[work.chosen[row]]))
-    for at in range(0, count, LANES):
-        logits, left = work.logits[at // LANES], count - at
-        product(logits, work.states[0, :chosen, :width], work.standing[0, at // LANES])
-        offset, items = load(offsets, at, left), load(candidates, at, left)
+        put(peaks, row, spread(targets.logits[buffers.chosen[row]]))
+    for column in range(0, count, LANES):
+        logits, left = buffers.logits[column // LANES], count - column
+        product(logits, buffers.states[0, :chosen, :width], buffers.tiles[0, column // LANES])
+        offset, items = load(offsets, column, left), load(candidates, column, left)
         for row in range(chosen):
-            target = work.chosen[row]
-            logit, competes = get(logits, row) + offset, items != targets.items[target]
+            target = buffers.chosen[row]
+            logit = get(logits, row) + offset
+            competes = items != targets.items[target]
             if excludes:
-                competes = competes & (load(targets.had, target * count + at, left) == 0)
+                competes = competes & (load(targets.had, target * count + column, left) == 0)
             if targets.by_signal.size:
-                signals = _signals(targets, target * count + at, left)
+                signals = _signals(targets, target * count + column, left)
                 for signal in range(REPEAT_SIGNALS):
                     logit += signals[signal] * targets.by_signal[target, signal]
             logit = where(competes & (lane_numbers() < left), logit, -np.inf)
@@ -173,21 +201,21 @@ def _find_logits(
             put(peaks, row, at_least(get(peaks, row), logit))
 
 
-@part
-def _find_losses(targets: _Targets, work: _Work, chosen: int) -> None:
+@subroutine
+def _compute_losses(targets: _Targets, buffers: _SoftmaxBuffers, chosen: int) -> None:
     """Leave each logit's exponential in its place, and in `sums[0]` what makes that a gradient."""
-    peaks, totals = work.sums[0], work.sums[1]
-    clear(work.sums[1:])
+    peaks, totals = buffers.sums[0], buffers.sums[1]
+    clear(buffers.sums[1:])
     for row in range(chosen):
         put(peaks, row, spread(largest(get(peaks, row))))
-    for tile in range(len(work.logits)):
-        logits = work.logits[tile]
+    for tile in range(len(buffers.logits)):
+        logits = buffers.logits[tile]
         for row in range(chosen):
             below = get(logits, row) - get(peaks, row)
             put(logits, row, where(below < -40, 0, exp(below)))
             add(totals, row, get(logits, row))
     for row in range(chosen):
-        target = work.chosen[row]
+        target = buffers.chosen[row]
         below, rivals = targets.logits[target] - peaks[row, 0], total(get(totals, row))
         whole = np.exp(below) + rivals
         targets.losses[target] = targets.weights[target] * (np.log(whole) - below)
@@ -195,26 +223,28 @@ def _find_losses(targets: _Targets, work: _Work, chosen: int) -> None:
         put(peaks, row, spread(targets.weights[target] / whole))
 
 
-@part
-def _find_gradients(targets: _Targets, work: _Work, chosen: int, count: int) -> None:
-    width, d_states = targets.states.shape[1], work.states[1]
+@subroutine
+def _compute_gradients(
+    targets: _Targets, buffers: _SoftmaxBuffers, chosen: int, count: int
+) -> None:
+    width, d_states = targets.states.shape[1], buffers.states[1]
     clear(d_states)
-    for at in range(0, count, LANES):
-        tile, d_offset = at // LANES, spread(0)
-        d_logits = work.logits[tile]
+    for column in range(0, count, LANES):
+        tile, d_offset = column // LANES, spread(0)
+        d_logits = buffers.logits[tile]
         for row in range(chosen):
-            gradient = get(d_logits, row) * get(work.sums[0], row)
+            gradient = get(d_logits, row) * get(buffers.sums[0], row)
             put(d_logits, row, gradient)
             d_offset += gradient
             if targets.by_signal.size:
-                signals = _signals(targets, work.chosen[row] * count + at, count - at)
+                signals = _signals(targets, buffers.chosen[row] * count + column, count - column)
                 for signal in range(REPEAT_SIGNALS):
-                    add(work.sums[2 + signal], row, gradient * signals[signal])
-        add(work.d_offsets, tile, d_offset)
-        add_product(d_states, d_logits[:chosen], work.lying[at : at + LANES])
-        add_product(work.standing[1, tile], work.states[0, :chosen, :width].T, d_logits)
+                    add(buffers.sums[2 + signal], row, gradient * signals[signal])
+        add(buffers.d_offsets, tile, d_offset)
+        add_product(d_states, d_logits[:chosen], buffers.vectors[column : column + LANES])
+        add_product(buffers.tiles[1, tile], buffers.states[0, :chosen, :width].T, d_logits)
     for row in range(chosen):
-        target = work.chosen[row]
+        target = buffers.chosen[row]
         copy(targets.d_states[target], 0, d_states[row], 0, width)
         for signal in range(targets.d_by_signal.shape[1]):
-            targets.d_by_signal[target, signal] = total(get(work.sums[2 + signal], row))
+            targets.d_by_signal[target, signal] = total(get(buffers.sums[2 + signal], row))

@@ -5,7 +5,6 @@ meets a vector is cast to the vector's type. No operation here lets a NaN go unn
 checks a bound.
 """
 
-import functools
 import operator
 import os
 from collections.abc import Callable
@@ -18,11 +17,13 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 _FEATURES = os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten())
 REGISTER = 16 if "+avx512f" in _FEATURES else 8
-"""The float32 numbers in one."""
+"""How many float32 numbers one of the CPU's registers holds."""
 LANES = 2 * REGISTER
 
 Vector = Any
 _INDEX = ir.IntType(32)
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_BIT_OPERATIONS = {"and_": "and_", "xor": "xor", "lshift": "shl", "rshift": "lshr"}
 
 
 class _VectorType(types.Type):
@@ -41,19 +42,20 @@ class _VectorModel(models.PrimitiveModel):
 _FLOATS, _MASK = _VectorType(types.float32), _VectorType(types.boolean)
 
 
-def lanes_of(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    """In LLVM's terms, like the next two: these lanes of the two vectors, end to end."""
-    return builder.shuffle_vector(
-        first, second, ir.Constant(ir.VectorType(_INDEX, len(order)), order)
-    )
+def shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    """The LLVM vector that has these lanes of `first` and `second`, counted end to end."""
+    lanes = ir.Constant(ir.VectorType(_INDEX, len(order)), order)
+    return builder.shuffle_vector(first, second, lanes)
 
 
 def repeated(builder: Any, value: Any) -> Any:
+    """The LLVM vector that has `value` in every lane."""
     one = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INDEX(0))
-    return lanes_of(builder, one, one, [0] * LANES)
+    return shuffle(builder, one, one, [0] * LANES)
 
 
-def built_in(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call the LLVM intrinsic `name`, whose result has the type `result`."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
@@ -65,58 +67,59 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: _Vecto
 
 
 def _shared_type(*kinds: Any) -> _VectorType | None:
-    own = {kind for kind in kinds if not isinstance(kind, types.Number)}
-    return found if len(own) == 1 and isinstance(found := own.pop(), _VectorType) else None
+    """The one vector type among operands that are otherwise numbers, if there is one."""
+    others = {kind for kind in kinds if not isinstance(kind, types.Number)}
+    kind = others.pop() if len(others) == 1 else None
+    return kind if isinstance(kind, _VectorType) else None
 
 
 def _define(function: Callable[..., Any], on_floats: str, on_integers: str) -> None:
-    """An operator, from the names of its instructions or else the symbol of its comparison."""
-    compares = not on_integers.isalpha() and on_integers not in ("and_", "or_")
+    """Give vectors an operator, from the names of its LLVM instructions or a comparison's sign."""
+    compares = on_integers in _COMPARISONS.values()
 
     @type_callable(function)
     def typing(context: Any) -> Any:
-        return lambda left, right: (kind := _shared_type(left, right)) and [kind, _MASK][compares]
+        def result_type(left: Any, right: Any) -> _VectorType | None:
+            kind = _shared_type(left, right)
+            return _MASK if kind and compares else kind
+
+        return result_type
 
     @lower_builtin(function, _VectorType, _VectorType)
     @lower_builtin(function, _VectorType, types.Number)
     @lower_builtin(function, types.Number, _VectorType)
     def lowering(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind: Any = _shared_type(*signature.args)
-        pairs = zip(arguments, signature.args, strict=True)
-        both = [_as_vector(context, builder, *pair, kind) for pair in pairs]
+        left = _as_vector(context, builder, arguments[0], signature.args[0], kind)
+        right = _as_vector(context, builder, arguments[1], signature.args[1], kind)
         if kind == _FLOATS and compares:
-            return builder.fcmp_ordered(on_floats, *both)
+            return builder.fcmp_ordered(on_floats, left, right)
         if kind == _FLOATS:
-            return getattr(builder, on_floats)(*both, flags=("contract",))
+            return getattr(builder, on_floats)(left, right, flags=("contract",))
         if compares:
             compare = builder.icmp_signed if kind.element.signed else builder.icmp_unsigned
-            return compare(on_integers, *both)
-        return getattr(builder, on_integers)(*both)
+            return compare(on_integers, left, right)
+        return getattr(builder, on_integers)(left, right)
 
 
 for _name in ("add", "sub", "mul"):
     _define(getattr(operator, _name), f"f{_name}", _name)
     _define(getattr(operator, f"i{_name}"), f"f{_name}", _name)
-for _name, _symbol in {
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-    "eq": "==",
-    "ne": "!=",
-}.items():
+for _name, _symbol in _COMPARISONS.items():
     _define(getattr(operator, _name), _symbol, _symbol)
-for _name, _own in {"and_": "and_", "xor": "xor", "lshift": "shl", "rshift": "lshr"}.items():
-    _define(getattr(operator, _name), "", _own)
+for _name, _instruction in _BIT_OPERATIONS.items():
+    _define(getattr(operator, _name), "", _instruction)
 _define(operator.truediv, "fdiv", "sdiv")
 
 
 @intrinsic
 def spread(typer: Any, number: Any) -> Any:
     """A float32 vector that has `number` in each lane."""
-    return _FLOATS(number), lambda context, builder, _, values: _as_vector(
-        context, builder, values[0], number, _FLOATS
-    )
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _as_vector(context, builder, arguments[0], number, _FLOATS)
+
+    return _FLOATS(number), generate
 
 
 @intrinsic
@@ -131,10 +134,9 @@ def where(typer: Any, mask: Any, yes: Any, no: Any) -> Any:
     kind = _shared_type(yes, no) or _FLOATS
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pairs = zip(arguments[1:], signature.args[1:], strict=True)
-        return builder.select(
-            arguments[0], *(_as_vector(context, builder, *p, kind) for p in pairs)
-        )
+        if_true = _as_vector(context, builder, arguments[1], signature.args[1], kind)
+        if_false = _as_vector(context, builder, arguments[2], signature.args[2], kind)
+        return builder.select(arguments[0], if_true, if_false)
 
     return kind(mask, yes, no), generate
 
@@ -144,99 +146,108 @@ def _converting(element: Any, instruction: str) -> Any:
 
     def typing(typer: Any, vector: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            own = "uitofp" if vector.element == types.uint8 else instruction
-            return getattr(builder, own)(arguments[0], context.get_value_type(kind))
+            conversion = "uitofp" if vector.element == types.uint8 else instruction
+            return getattr(builder, conversion)(arguments[0], context.get_value_type(kind))
 
         return kind(vector), generate
 
     return intrinsic(typing)
 
 
-to_floats, truncated = _converting(types.float32, "sitofp"), _converting(types.int32, "fptosi")
-bits_as_floats, bits_of = _converting(types.float32, "bitcast"), _converting(types.int32, "bitcast")
+to_floats = _converting(types.float32, "sitofp")
+truncated = _converting(types.int32, "fptosi")
+bits_as_floats = _converting(types.float32, "bitcast")
+bits_of = _converting(types.int32, "bitcast")
 
 
 @intrinsic
 def sqrt(typer: Any, vector: Any) -> Any:
-    name = f"llvm.sqrt.v{LANES}f32"
-    return vector(vector), lambda _, builder, __, own: built_in(builder, name, own[0].type, *own)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return call_llvm(builder, f"llvm.sqrt.v{LANES}f32", arguments[0].type, arguments[0])
+
+    return vector(vector), generate
 
 
-def _folding(join: Callable[[Any, Any, Any], Any]) -> Any:
+def _reducing(join: Callable[[Any, Any, Any], Any]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = arguments[0]
         while half := vector.type.count // 2:
-            halves = (lanes_of(builder, vector, vector, [*range(n, n + half)]) for n in (0, half))
+            halves = (shuffle(builder, vector, vector, [*range(n, n + half)]) for n in (0, half))
             vector = join(builder, *halves)
         return builder.extract_element(vector, _INDEX(0))
 
     return intrinsic(lambda typer, vector: (types.float32(vector), generate))
 
 
-total = _folding(lambda builder, a, b: builder.fadd(a, b))
-largest = _folding(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+total = _reducing(lambda builder, a, b: builder.fadd(a, b))
+largest = _reducing(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
 def _access(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[Any, Any, str]:
     """The address, the mask of the lanes before `count`, and the ending of an intrinsic's name."""
-    array, at, count = arguments[:3]
+    array, offset, count = arguments[:3]
     data = context.make_array(signature.args[0])(context, builder, array).data
     kind = context.get_value_type(_VectorType(signature.args[0].dtype))
-    count = builder.select(builder.icmp_signed("<", count, at.type(LANES)), count, at.type(LANES))
+    every_lane = count.type(LANES)
+    count = builder.select(builder.icmp_signed("<", count, every_lane), count, every_lane)
     lanes = ir.Constant(ir.VectorType(_INDEX, LANES), list(range(LANES)))
     mask = builder.icmp_signed("<", lanes, repeated(builder, builder.trunc(count, _INDEX)))
-    address = builder.bitcast(builder.gep(data, [at]), kind.as_pointer())
+    address = builder.bitcast(builder.gep(data, [offset]), kind.as_pointer())
     return address, mask, f"v{LANES}{kind.element.intrinsic_name}.p0"
 
 
 @intrinsic
-def load(typer: Any, array: Any, at: Any, count: Any) -> Any:
-    """From the flat position `at` of a contiguous array. Lanes from `count` on are 0."""
+def load(typer: Any, array: Any, offset: Any, count: Any) -> Any:
+    """The vector at a flat `offset` in a contiguous array. Lanes from `count` on are 0."""
     kind = _VectorType(array.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, mask, ending = _access(context, builder, signature, arguments)
-        own, count = context.get_value_type(kind), arguments[2]
-        result = cgutils.alloca_once(builder, own)
-        with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), True) as ways:
-            with ways[0]:
+        llvm_type, count = context.get_value_type(kind), arguments[2]
+        result = cgutils.alloca_once(builder, llvm_type)
+        is_whole = builder.icmp_signed(">=", count, count.type(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, masked):
+            with whole:
                 builder.store(builder.load(address, align=1), result)
-            with ways[1]:
-                masked = functools.partial(built_in, builder, f"llvm.masked.load.{ending}", own)
-                builder.store(masked(address, _INDEX(1), mask, own(None)), result)
+            with masked:
+                name, zeros = f"llvm.masked.load.{ending}", llvm_type(None)
+                loaded = call_llvm(builder, name, llvm_type, address, _INDEX(1), mask, zeros)
+                builder.store(loaded, result)
         return builder.load(result)
 
     return kind(array, types.intp, types.intp), generate
 
 
 @intrinsic
-def store(typer: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
-    """The first `count` lanes, likewise."""
+def store(typer: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
+    """Write the first `count` lanes of `vector` at a flat `offset` in a contiguous array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address, mask, ending = _access(context, builder, signature, arguments)
         count, value = arguments[2:]
-        with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), True) as ways:
-            with ways[0]:
+        is_whole = builder.icmp_signed(">=", count, count.type(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, masked):
+            with whole:
                 builder.store(value, address, align=1)
-            with ways[1]:
+            with masked:
                 name = f"llvm.masked.store.{ending}"
-                built_in(builder, name, ir.VoidType(), value, address, _INDEX(1), mask)
+                call_llvm(builder, name, ir.VoidType(), value, address, _INDEX(1), mask)
 
     return types.void(array, types.intp, types.intp, _VectorType(array.dtype)), generate
 
 
 @intrinsic
-def gather(typer: Any, table: Any, places: Any) -> Any:
-    """`table[places]`, of float32."""
+def gather(typer: Any, table: Any, indices: Any) -> Any:
+    """`table[indices]`, for a table of float32."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data = context.make_array(table)(context, builder, arguments[0]).data
         start = repeated(builder, builder.ptrtoint(data, ir.IntType(64)))
         steps = builder.shl(builder.sext(arguments[1], start.type), start.type([2] * LANES))
         addresses = builder.inttoptr(builder.add(start, steps), ir.VectorType(data.type, LANES))
-        own, every = context.get_value_type(_FLOATS), context.get_value_type(_MASK)([1] * LANES)
+        floats = context.get_value_type(_FLOATS)
+        every_lane = context.get_value_type(_MASK)([1] * LANES)
         name = f"llvm.masked.gather.v{LANES}f32.v{LANES}p0"
-        return built_in(builder, name, own, addresses, _INDEX(4), every, own(None))
+        return call_llvm(builder, name, floats, addresses, _INDEX(4), every_lane, floats(None))
 
-    return _FLOATS(table, places), generate
+    return _FLOATS(table, indices), generate
