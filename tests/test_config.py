@@ -1,5 +1,7 @@
+import datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from recpod import RecpodError
@@ -31,6 +33,27 @@ def test_text_is_read_by_the_type_of_its_field():
 
 
 @pytest.mark.parametrize(
+    ("config", "name", "value", "expected"),
+    [
+        (TrainConfig, "seed", np.int64(7), 7),
+        (TrainConfig, "seed", " 007", 7),
+        (TrainConfig, "batch_size", "65_536", 65_536),
+        (TrainConfig, "batch_size", None, None),
+        (TrainConfig, "average", ".5", 0.5),
+        (TrainConfig, "average", np.float32(0.1), 0.1),
+        (TrainConfig, "scale", 2, 2.0),
+        (TrainConfig, "refit", np.True_, True),
+        (TrainConfig, "warm_start", Path("runs/old"), "runs/old"),
+        (DataConfig, "user_col", 3, "3"),
+        (DataConfig, "since", datetime.date(2024, 1, 2), "2024-01-02"),
+        (DLRMConfig, "top", 8, (8,)),
+    ],
+)
+def test_a_value_takes_the_type_of_its_field(config, name, value, expected):
+    assert repr(getattr(build(config, {name: value}, "any"), name)) == repr(expected)
+
+
+@pytest.mark.parametrize(
     ("assignment", "message"),
     [
         ("train.epoch=3", "Did you mean 'epochs'"),
@@ -40,6 +63,8 @@ def test_text_is_read_by_the_type_of_its_field():
         ("train.epochs=0", "train.epochs must be at least 1"),
         ("train.epochs=1.5", "a whole number"),
         ("train.learning_rate=nan", "must be a number"),
+        ("train.epochs=true", "a whole number"),
+        ("train.refit=1", "true or false"),
         ("train.average=1", "below 1"),
         ("train.loss=bce", "one of sampled, full"),
     ],

@@ -1,5 +1,6 @@
 """Settings: TOML files and dotted overrides, checked against frozen dataclasses."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -11,12 +12,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import msgspec
+
 from recpod.errors import RecpodError, quote, suggest
 
 SECTIONS = ("data", "items", "model", "train", "hardware")
 
 Sections = dict[str, dict[str, Any]]
 T = TypeVar("T")
+
+_TYPES_IN_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 def bounded(
@@ -40,7 +45,8 @@ def parse_assignments(assignments: Iterable[str] | None) -> dict[str, str]:
 def gather(file: str | os.PathLike[str] | None, *overrides: Mapping[str, Any]) -> Sections:
     """Settings by section. Each layer, dotted or nested, wins over the ones before it."""
     sections: Sections = {name: {} for name in SECTIONS}
-    for layer in ({} if file is None else _read_toml(Path(file)), *overrides):
+    from_file = {} if file is None else _read_toml(Path(file))
+    for layer in (from_file, *overrides):
         if not isinstance(layer, Mapping):
             raise RecpodError(
                 f'settings must be a dict, as in {{"train.epochs": 5}}, not {quote(layer)}.'
@@ -64,8 +70,7 @@ def build(cls: type[T], values: Mapping[str, Any], section: str) -> T:
     for name, value in values.items():
         path = f"{section}.{name}"
         if name not in fields:
-            known = [f"{section}.{field}" for field in fields]
-            hint = suggest(name, fields) if known else "This model has no settings."
+            hint = suggest(name, fields) if fields else "This model has no settings."
             raise RecpodError(f"Unknown setting {quote(path)}. {hint}")
         try:
             checked[name] = _convert(value, hints[name])
@@ -83,18 +88,30 @@ def with_defaults(config: T, **defaults: Any) -> T:
 
 
 def seconds_of(text: str, setting: str) -> int:
+    """A duration such as `30m`, in seconds. `setting` names it in the error."""
     units = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-    found = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]+)?) ?([a-z]+)", text.strip())
-    if not (found and found[2] in units):
+    match = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]+)?) ?([a-z]+)", text.strip())
+    if not (match and match[2] in units):
         raise RecpodError(
             f"{setting} must be a time such as 90s, 30m, 12h or 7d, not {quote(text)}."
         )
-    return round(float(found[1]) * units[found[2]])
+    return round(float(match[1]) * units[match[2]])
 
 
 def saved_text(raw: bytes, errors: str = "strict") -> str:
-    """A small file as editors save it: UTF-8, with or without a mark, or UTF-16 with one."""
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+    """A small file as editors save it: UTF-8, or UTF-16 with a byte order mark."""
+    is_utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
+
+
+def parse_scalar(text: str) -> bool | int | float | str:
+    """The number or truth value that `text` spells, or else `text` itself."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError, OverflowError):
+            number = kind(text)
+            if math.isfinite(number):
+                return number
+    return {"true": True, "false": False}.get(text.strip().lower(), text)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -114,45 +131,48 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str,
             yield f"{prefix}{name}", value
 
 
-def _convert(value: Any, hint: Any) -> Any:
-    """`value` as the type `hint`. The ValueError says what was wanted."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        return None if value is None else _convert(value, arguments[0])
-    if origin is Literal:
-        if value not in arguments:
-            raise ValueError("one of " + ", ".join(arguments))
-        return value
-    if origin is tuple:
-        if isinstance(value, str):
-            parts = value.strip().removeprefix("[").removesuffix("]").split(",")
-            value = [part.strip().strip("\"'") for part in parts if part.strip()]
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(item, arguments[0]) for item in items)
-    return _convert_scalar(value, hint)
-
-
-def _convert_scalar(value: Any, kind: type) -> Any:
-    text = str(value)
-    if kind is bool:
-        if text.strip().lower() not in ("true", "false"):
-            raise ValueError("true or false")
-        return text.strip().lower() == "true"
-    if kind is str:
-        if value is None or isinstance(value, list | tuple):
-            raise ValueError("text")
-        return text
+def _convert(value: object, hint: Any) -> Any:
+    """`value` as the type `hint`. The ValueError says what the setting takes."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return None if value is None else _convert(value, typing.get_args(hint)[0])
+    item_type = hint
+    if typing.get_origin(hint) in (tuple, list):
+        item_type = typing.get_args(hint)[0]
+        value = [_parse(item, item_type) for item in _items(value)]
+    else:
+        value = _parse(value, hint)
     try:
-        number = kind(text)
-        if math.isfinite(number):
-            return number
-    except (ValueError, OverflowError):
-        pass
-    raise ValueError("a whole number" if kind is int else "a number")
+        return msgspec.convert(value, hint)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        if typing.get_origin(item_type) is Literal:
+            raise ValueError("one of " + ", ".join(map(str, typing.get_args(item_type)))) from None
+        wanted = _TYPES_IN_WORDS.get(item_type, f"of the type {hint} ({error})")
+        raise ValueError(wanted) from None
+
+
+def _items(value: object) -> Iterable[object]:
+    """A list may also be given as one item, or as text such as `8,4` or `[8, 4]`."""
+    if isinstance(value, str):
+        words = value.strip().removeprefix("[").removesuffix("]").split(",")
+        return [word.strip().strip("\"'") for word in words if word.strip()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _parse(value: object, hint: Any) -> object:
+    """A scalar is read from its text, so that flags, NumPy's numbers and paths are all alike."""
+    if value is None or isinstance(value, list | tuple):
+        return value
+    if typing.get_origin(hint) is Literal:
+        hint = type(typing.get_args(hint)[0])
+    if hint in (bool, int, float):
+        return parse_scalar(str(value))
+    return str(value) if hint is str else value
 
 
 def _check_bounds(value: Any, low: float | None, above: float | None, below: float) -> None:
-    for number in value if isinstance(value, tuple) else [] if value is None else [value]:
+    if value is None:
+        return
+    for number in value if isinstance(value, tuple) else [value]:
         if low is not None and number < low:
             raise ValueError(f"at least {low}")
         if above is not None and number <= above:
