@@ -19,11 +19,11 @@ class TrainingStoppedError(RecpodError):
 
 
 class WriteError(RecpodError):
-    """A folder is read-only or full. It says nothing against what was being read."""
+    """A folder is read-only or full. The data that was being read is not at fault."""
 
 
 class TooLargeError(RecpodError):
-    """Training does not fit a device. `needed` is its bytes there, if they are known."""
+    """Training does not fit a device. `needed` is the bytes that it needs there, if known."""
 
     def __init__(self, message: str, needed: int | None = None) -> None:
         super().__init__(message)
@@ -31,9 +31,11 @@ class TooLargeError(RecpodError):
 
 
 def nearest(number: float, choices: Iterable[int]) -> list[int]:
-    """The choice next below and the one next above, where there are such."""
-    known = sorted(choices)
-    return [n for n in known if n <= number][-1:] + [n for n in known if n > number][:1]
+    """The closest choice below `number` and the closest above it, where they exist."""
+    ordered = sorted(choices)
+    below = [choice for choice in ordered if choice <= number]
+    above = [choice for choice in ordered if choice > number]
+    return below[-1:] + above[:1]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -53,7 +55,7 @@ def quote(value: object, most: int = 80) -> str:
 
 
 def import_extra(module: str, extra: str) -> Any:
-    """A module that an optional part needs. Its absence gives the command that installs it."""
+    """Import a module of an optional extra. If it is missing, the error says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -15,14 +15,14 @@ class _ToStandardError(logging.Handler):
 
 def printable(text: str) -> str:
     """`text` without the control characters by which an id could drive a terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], text)
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 @contextlib.contextmanager
 def speaking(quiet: bool = False) -> Iterator[None]:
     """Show the `recpod` logger's notes, or with `quiet` only its warnings.
 
-    A logger that already has a handler or a level of its own is left as it is.
+    A logger that already has a handler or a level is left as it is.
     """
     logger = logging.getLogger("recpod")
     if logger.handlers or logger.level:
@@ -41,7 +41,8 @@ def speaking(quiet: bool = False) -> Iterator[None]:
 
 
 def size_text(count: float) -> str:
-    unit = min((len(str(int(count))) - 1) // 3, 4)
-    return f"{count / 1000**unit:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}".replace(
-        "1e+03", "1000"
-    )
+    """A number of bytes to three digits, as in `1.25 GB`."""
+    units = ("B", "kB", "MB", "GB", "TB")
+    power = min((len(str(int(count))) - 1) // 3, len(units) - 1)
+    digits = f"{count / 1000**power:.3g}".replace("1e+03", "1000")
+    return f"{digits} {units[power]}"

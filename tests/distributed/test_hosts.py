@@ -9,16 +9,16 @@ import subprocess
 import pytest
 
 from recpod import RecpodError
-from recpod.distributed.membership import LOST, Job
+from recpod.distributed.membership import LOST, Membership
 from services import free_port, python
 
 PROGRAM = """
 import time
 from recpod import RecpodError
 from recpod.distributed.hosts import Hosts
-from recpod.distributed.membership import Job
+from recpod.distributed.membership import Membership
 
-hosts = Hosts(Job.read())
+hosts = Hosts(Membership.read())
 with hosts.together():
     print(hosts.gather("hello", 2**60 + hosts.rank), flush=True)
     exec(sys.argv[1])
@@ -32,10 +32,14 @@ def start():
 
     def start(code="", ranks=range(3), **settings):
         for rank in ranks:
-            job = Job(rank, 3, f"127.0.0.1:{port}", ("ann", "bob", "cy"), secret="sesame")
-            own = job.environment() | {f"RECPOD_{name}": value for name, value in settings.items()}
+            job = Membership(rank, 3, f"127.0.0.1:{port}", ("ann", "bob", "cy"), secret="sesame")
+            variables = job.environment() | {
+                f"RECPOD_{name}": value for name, value in settings.items()
+            }
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            started.append(subprocess.Popen(python(PROGRAM, code), env=os.environ | own, **pipes))
+            started.append(
+                subprocess.Popen(python(PROGRAM, code), env=os.environ | variables, **pipes)
+            )
         return started
 
     start.port = port
@@ -86,13 +90,13 @@ def test_the_port_closes_once_all_have_joined(start):
 
 @pytest.mark.parametrize("host", ["node0", "10.0.0.1", "0.0.0.0", "127.example.com", "[fd00::1]"])
 def test_a_job_beyond_loopback_needs_a_secret(host):
-    given = Job(1, 2, f"{host}:80").environment()
+    given = Membership(1, 2, f"{host}:80").environment()
     for secret in ("", "short"):
         with pytest.raises(RecpodError, match="needs a secret"):
-            Job.read(given | {"RECPOD_SECRET": secret})
-    job = Job.read(given | {"RECPOD_SECRET": "s" * 16})
+            Membership.read(given | {"RECPOD_SECRET": secret})
+    job = Membership.read(given | {"RECPOD_SECRET": "s" * 16})
     assert job.secret == "s" * 16 and job.secret not in repr(job)
-    assert Job.read(given | {"RECPOD_COORDINATOR": "localhost:80"}).secret == ""
+    assert Membership.read(given | {"RECPOD_COORDINATOR": "localhost:80"}).secret == ""
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -141,7 +145,7 @@ def test_one_hosts_trouble_ends_all_with_its_name(start, code, status, message):
     ],
 )
 def test_a_wrong_environment_is_named(changes, message):
-    given = Job(1, 2, "[::1]:80").environment()
-    assert Job.read(given).address == ("::1", 80)
+    given = Membership(1, 2, "[::1]:80").environment()
+    assert Membership.read(given).address == ("::1", 80)
     with pytest.raises(RecpodError, match=message):
-        Job.read(given | {f"RECPOD_{name}": value for name, value in changes.items()})
+        Membership.read(given | {f"RECPOD_{name}": value for name, value in changes.items()})

@@ -32,7 +32,9 @@ if given.verb == "describe":
     node = {
         "state": "STOPPED" if given.tpu == "stopped" else "READY",
         "acceleratorType": "v6e-8",
-        "networkEndpoints": [{"ipAddress": f"127.0.0.{first + at}", "port": 8470} for at in (0, 1)],
+        "networkEndpoints": [
+            {"ipAddress": f"127.0.0.{first + worker}", "port": 8470} for worker in (0, 1)
+        ],
     }
     print(json.dumps(node))
 else:

@@ -12,8 +12,8 @@ from recpod import RecpodError
 from recpod.pod import jobset, slurm_script
 
 SHOW = """import json, sys
-from recpod.distributed.membership import Job
-print(json.dumps([vars(Job.read()), sys.argv[1:]]))"""
+from recpod.distributed.membership import Membership
+print(json.dumps([vars(Membership.read()), sys.argv[1:]]))"""
 WORDS = ["a b", "$(HOME)", "$$", "'"]
 
 

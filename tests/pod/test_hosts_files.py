@@ -60,7 +60,7 @@ def test_a_version_that_sync_did_not_send_is_kept(project, there, capsys):
 
 def test_only_old_jobs_that_recpod_wrote_are_cleared_away(project, monkeypatch):
     monkeypatch.setenv("RECPOD_HOME", str(project))
-    ours = {f"20200101-{at:06}-abcd/0.json": '{"format": 1}' for at in range(3, 203)}
+    ours = {f"20200101-{number:06}-abcd/0.json": '{"format": 1}' for number in range(3, 203)}
     others = {
         "2019/0.log": "the user's",
         "20200101-000001-abcd/notes.txt": "the user's",

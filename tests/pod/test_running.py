@@ -114,8 +114,8 @@ def test_what_holds_an_accelerator_is_listed(project, monkeypatch):
     monkeypatch.setattr(pod, "ACCELERATORS", f"{project}/accel\\d")
     assert Pod(local=2).holders() == []
     with (project / "accel0").open("w"):
-        (found,) = Pod(local=2).holders()
-    assert (found["pid"], found["devices"]) == (os.getpid(), [f"{project}/accel0"])
+        (holder,) = Pod(local=2).holders()
+    assert (holder["pid"], holder["devices"]) == (os.getpid(), [f"{project}/accel0"])
 
 
 def test_sync_sends_what_changed_and_removes_only_what_it_sent(project, tmp_path_factory, capsys):
@@ -165,8 +165,8 @@ def test_each_slice_gets_its_environment(gcloud):
         "pod", "run", "--tpu", "a", "--tpu", "b", *gcloud, "--ssh=--internal-ip", "sh", "-c", script
     )
     assert sorted(done.stdout.splitlines()) == [
-        f"[{rank} {tpu}-{at}] {tpu}/{at} {rank} {rank // 2} 2 127.0.0.1:8081"
-        for rank, (tpu, at) in enumerate(["a0", "a1", "b0", "b1"])
+        f"[{rank} {tpu}-{worker}] {tpu}/{worker} {rank} {rank // 2} 2 127.0.0.1:8081"
+        for rank, (tpu, worker) in enumerate(["a0", "a1", "b0", "b1"])
     ]
     done = cli("pod", "run", "--tpu", "a", *gcloud, *ECHO, *AWKWARD)
     assert list(map(json.loads, unlabelled(done.stdout))) == [AWKWARD] * 2
@@ -179,14 +179,14 @@ def test_each_slice_gets_its_environment(gcloud):
 def test_a_hosts_file_is_read_as_people_save_it(project, encoding):
     lines = ["# ours", "", " b slice=1 address=10.0.0.2", "me@[::1]:22\taddress=x  # first", "c"]
     (project / "hosts").write_bytes("\r\n".join(lines).encode(encoding))
-    found = hosts.ssh_hosts(project / "hosts", "ssh")
-    assert [(host.name, host.address) for host in found] == [
+    listed = hosts.ssh_hosts(project / "hosts", "ssh")
+    assert [(host.name, host.address) for host in listed] == [
         ("::1", "x"),
         ("c", "c"),
         ("b", "10.0.0.2"),
     ]
-    assert [host.environment["MEGASCALE_SLICE_ID"] for host in found] == ["0", "0", "1"]
-    assert found[0].command[-7:-1] == ["-l", "me", "-p", "22", "-T", "::1"]
+    assert [host.environment["MEGASCALE_SLICE_ID"] for host in listed] == ["0", "0", "1"]
+    assert listed[0].command[-7:-1] == ["-l", "me", "-p", "22", "-T", "::1"]
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def test_the_tutorials_commands_run(project):
 def test_a_program_that_started_jax_itself_can_train(network, run_on):
     program = """if True:
         import os, jax, recpod
-        from recpod.hardware import startup
+        from recpod.distributed import startup
         rank = int(os.environ.pop("RECPOD_RANK")); del os.environ["RECPOD_PROCESSES"]
         startup._adjust_gloo(f"10.77.0.{rank + 1}")
         jax.distributed.initialize("10.77.0.1:9000", 2, rank, cluster_detection_method="deactivate")

@@ -1,22 +1,26 @@
 """What `recpod pod check` runs on each host. It prints one line of JSON."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 from recpod.distributed.startup import join, versions
 from recpod.messages import speaking
 
+if TYPE_CHECKING:
+    from recpod.distributed.devices import Devices
 
-def check_sum(devices: Any) -> None:
-    """One collective over all of them."""
+
+def check_sum(devices: "Devices") -> None:
+    """Add up one number from every device, and check the result."""
     import jax
     import numpy as np
 
     from recpod.distributed.devices import AXES, COPIED, SPLIT
 
     numbers = devices.place(np.arange(1, devices.count + 1, dtype=np.int32), SPLIT)
-    add = devices.each(lambda own: jax.lax.psum(own, AXES), (SPLIT,), COPIED)
-    total, wanted = int(devices.whole(add(numbers))[0]), sum(range(devices.count + 1))
+    add = devices.each(lambda number: jax.lax.psum(number, AXES), (SPLIT,), COPIED)
+    total = int(devices.whole(add(numbers))[0])
+    wanted = sum(range(devices.count + 1))
     if total != wanted:
         raise ArithmeticError(f"the devices' sum is {total}, and should be {wanted}")
 
@@ -26,9 +30,10 @@ def main() -> None:
     with speaking(), hosts.together():
         from recpod.distributed.devices import Devices
 
-        check_sum(devices := Devices(hosts))
-        found = {"devices": len(devices.local), "kind": devices.kind, "versions": versions()}
-        print(json.dumps(found), flush=True)
+        devices = Devices(hosts)
+        check_sum(devices)
+        facts = {"devices": len(devices.local), "kind": devices.kind, "versions": versions()}
+        print(json.dumps(facts), flush=True)
         hosts.gather("the end of the check")
 
 

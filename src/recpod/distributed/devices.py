@@ -5,8 +5,8 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -19,46 +19,64 @@ from recpod.hardware.rules import choose
 from recpod.hardware.settings import HardwareConfig
 
 AXES = ACROSS, WITHIN = "across", "within"
-"""The mesh: slices, or hosts of GPUs, and the devices of one, whose links are far faster."""
+"""The mesh's axes: across slices or hosts of GPUs, and within one, where links are far faster."""
 SPLIT, COPIED = PartitionSpec(AXES), PartitionSpec()
-"""An array whose first axis runs over the devices, and one that each has whole."""
+"""A `SPLIT` array's first axis is divided among the devices. Each has all of a `COPIED` one."""
 _NUMBERS_AT_ONCE = 1 << 23
+
+PyTree: TypeAlias = Any
+"""Arrays in nested containers, for which JAX has no type."""
+Specs: TypeAlias = PartitionSpec | Sequence["Specs"] | Mapping[str, "Specs"]
+"""A `PartitionSpec` for a whole tree, or one for each of its branches."""
 
 
 class Devices:
-    """In the order of their hosts' ranks. Every host must make the same calls in the same order."""
+    """All devices of a job, in the order of their hosts' ranks.
+
+    Every host must make the same calls in the same order.
+    """
 
     def __init__(
         self,
         hosts: Hosts | None = None,
-        devices: Sequence[Any] | None = None,
+        devices: Sequence[jax.Device] | None = None,
         hardware: HardwareConfig | None = None,
         imagined: Accelerator | None = None,
     ) -> None:
-        """`imagined` devices are those of that accelerator, and can only be compiled for."""
+        """With `imagined`, `devices` are virtual devices of it, which can only be compiled for."""
         self.hosts = hosts = hosts or Hosts()
         devices = jax.devices() if devices is None else devices
-        self.kind, self.platform = devices[0].device_kind, devices[0].platform
-        self.accelerator, self._imagined = imagined or detect(devices, hosts.count), bool(imagined)
-        ordered = sorted(devices, key=slice_of) if imagined else self._by_rank(devices)
-        self.count, each = len(ordered), len(ordered) // hosts.count
-        self.local = range(each * hosts.rank, each * (hosts.rank + 1))
+        self.kind: str = devices[0].device_kind
+        self.platform: str = devices[0].platform
+        self.accelerator = imagined or detect(devices, hosts.count)
+        self._is_virtual = imagined is not None
+        ordered = sorted(devices, key=slice_of) if self._is_virtual else self._by_rank(devices)
+        self.count = len(ordered)
+        per_host = self.count // hosts.count
+        self.local = range(per_host * hosts.rank, per_host * (hosts.rank + 1))
+        """The indices of this host's devices."""
+        self._local_devices = [ordered[index] for index in self.local]
         shape = choose(self.accelerator, hardware or HardwareConfig()).mesh
         self.mesh = Mesh(np.array(ordered).reshape(shape), AXES)
-        self._own = [ordered[at] for at in self.local]
-        self._split, self._copied = (NamedSharding(self.mesh, spec) for spec in (SPLIT, COPIED))
-        self._copy = jax.jit(lambda array: array, out_shardings=self._copied)
-        self._sum = self.each(lambda own: jax.lax.psum(own, AXES), (SPLIT,), COPIED)
+        self._split = NamedSharding(self.mesh, SPLIT)
+        self._copy = jax.jit(lambda array: array, out_shardings=NamedSharding(self.mesh, COPIED))
+        self._sum = self.each(lambda shard: jax.lax.psum(shard, AXES), (SPLIT,), COPIED)
         if hosts.count > 1:
-            with _without_output():  # Gloo connects on first use, waits only 30 s, and says so
-                self.gather(np.zeros(1))
-                for axis in AXES if self.platform == "cpu" else ():
-                    add = self.each(functools.partial(jax.lax.psum, axis_name=axis), SPLIT, SPLIT)
-                    jax.block_until_ready(add(self.split([np.zeros(1, np.float32)] * each)))
+            self._connect()
 
-    def _by_rank(self, devices: Sequence[Any]) -> list[Any]:
-        each = sum(device.process_index == jax.process_index() for device in devices)
-        facts = {"devices": f"{each} x {self.kind}"}
+    def _connect(self) -> None:
+        """Gloo connects on first use and waits only 30 s, so use it while all hosts are here."""
+        zeros = [np.zeros(1, np.float32)] * len(self.local)
+        with _without_output():
+            self.gather(np.zeros(1))
+            if self.platform == "cpu":
+                for axis in AXES:
+                    add = self.each(functools.partial(jax.lax.psum, axis_name=axis), SPLIT, SPLIT)
+                    jax.block_until_ready(add(self.split(zeros)))
+
+    def _by_rank(self, devices: Sequence[jax.Device]) -> list[jax.Device]:
+        local_count = sum(device.process_index == jax.process_index() for device in devices)
+        facts = {"devices": f"{local_count} x {self.kind}"}
         self.hosts.agree("counting devices", facts, "Use hosts alike.")
         processes = self.hosts.gather("ordering devices", jax.process_index())
         ordered = sorted(devices, key=lambda device: processes.index(device.process_index))
@@ -68,22 +86,22 @@ class Devices:
 
     @functools.cached_property
     def memory(self) -> int | None:
-        """The bytes that a device may use, if it says. A CPU does not."""
-        if self._imagined:
+        """The bytes that a device may use, or None if it states no limit, like a CPU."""
+        if self._is_virtual:
             return self.accelerator.chip.memory or None
-        own = (self._own[0].memory_stats() or {}).get("bytes_limit", 0)
-        return min(self.hosts.gather("measuring memory", own)) or None
+        limit = (self._local_devices[0].memory_stats() or {}).get("bytes_limit", 0)
+        return min(self.hosts.gather("measuring memory", limit)) or None
 
-    def each(self, function: Callable[..., Any], takes: Any, gives: Any, **options: Any) -> Any:
-        """`function`, compiled to run on every device's own part. Nothing is summed unasked."""
-        return jax.jit(
-            jax.shard_map(
-                function, mesh=self.mesh, in_specs=takes, out_specs=gives, check_vma=False
-            ),
-            **options,
+    def each(
+        self, function: Callable[..., PyTree], in_specs: Specs, out_specs: Specs, **jit_options: Any
+    ) -> jax.stages.Wrapped:
+        """`function`, compiled to run on each device's shard. It must ask for any collective."""
+        mapped = jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
+        return jax.jit(mapped, **jit_options)
 
-    def split(self, parts: Sequence[Any]) -> Any:
+    def split(self, parts: Sequence[PyTree]) -> PyTree:
         """One tree of `SPLIT` arrays, from a tree for each of this host's devices."""
         if self.count == 1:
             return jax.device_put(parts[0], self._split)
@@ -92,13 +110,16 @@ class Devices:
             shape = (self.count * len(arrays[0]), *arrays[0].shape[1:])
             return jax.make_array_from_single_device_arrays(shape, self._split, arrays)
 
-        placed = (jax.device_put(*pair) for pair in zip(parts, self._own, strict=True))
+        placed = [
+            jax.device_put(part, device)
+            for part, device in zip(parts, self._local_devices, strict=True)
+        ]
         return jax.tree.map(join, *placed)
 
-    def split_shapes(self, part: Any) -> Any:
+    def split_shapes(self, part: PyTree) -> PyTree:
         """The shapes that `split` gives, from one device's tree."""
 
-        def joined(array: Any) -> jax.ShapeDtypeStruct:
+        def joined(array: np.ndarray) -> jax.ShapeDtypeStruct:
             shape = (self.count * len(array), *array.shape[1:])
             dtype = jax.dtypes.canonicalize_dtype(array.dtype)
             return jax.ShapeDtypeStruct(shape, dtype, sharding=self._split)
@@ -106,17 +127,19 @@ class Devices:
         return jax.tree.map(joined, part)
 
     def place(self, array: np.ndarray, spec: PartitionSpec) -> jax.Array:
-        """An array that every host has whole."""
+        """Put an array on the devices. Every host passes all of it."""
         sharding = NamedSharding(self.mesh, spec)
-        return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at]))
+        return jax.make_array_from_callback(
+            array.shape, sharding, lambda index: np.array(array[index])
+        )
 
     def parts(self, array: jax.Array) -> list[np.ndarray]:
-        """What this host's devices have of it."""
+        """The shards that this host's devices hold."""
         shards = {shard.device: shard.data for shard in array.addressable_shards}
-        return [np.asarray(shards[device]) for device in self._own]
+        return [np.asarray(shards[device]) for device in self._local_devices]
 
     def whole(self, array: jax.Array) -> np.ndarray:
-        """A copy, on every host."""
+        """A copy of the whole array, on every host."""
         copied = array if array.is_fully_replicated else self._copy(array)
         return np.array(copied.addressable_data(0))
 
@@ -124,44 +147,57 @@ class Devices:
         """Every host's array of this shape, stacked. They travel as bytes, so int64 stays exact."""
         if self.hosts.count == 1:
             return array[None]
-        each = 1 << (array.nbytes // len(self.local)).bit_length()  # so that few shapes compile
-        padded = np.zeros((len(self.local), each), np.uint8)
+        # A power of two, so that few shapes are compiled.
+        device_bytes = 1 << (array.nbytes // len(self.local)).bit_length()
+        padded = np.zeros((len(self.local), device_bytes), np.uint8)
         padded.ravel()[: array.nbytes] = np.ascontiguousarray(array).ravel().view(np.uint8)
-        found = self.whole(self.split(list(padded))).reshape(self.hosts.count, -1)
-        return found[:, : array.nbytes].copy().view(array.dtype).reshape(len(found), *array.shape)
+        by_host = self.whole(self.split(list(padded))).reshape(self.hosts.count, -1)
+        values = by_host[:, : array.nbytes].copy().view(array.dtype)
+        return values.reshape(self.hosts.count, *array.shape)
 
     def broadcast(self, arrays: dict[str, np.ndarray], rank: int) -> dict[str, np.ndarray]:
-        """One host's arrays of 32-bit numbers, to the bit. The others give some of those shapes."""
+        """The arrays of the host `rank`, bit for bit. They hold 32-bit numbers.
+
+        The other hosts pass arrays of the same shapes, whose values are ignored.
+        """
         if self.hosts.count == 1:
             return arrays
         flat = np.concatenate([array.ravel().view(np.int32) for array in arrays.values()])
-        for first in range(0, len(flat), _NUMBERS_AT_ONCE):
-            part, mine = flat[first : first + _NUMBERS_AT_ONCE], self.hosts.rank == rank
-            parts = [part * (mine and at == self.local.start) for at in self.local]
-            part[:] = self.whole(self._sum(self.split(parts)))
+        for start in range(0, len(flat), _NUMBERS_AT_ONCE):
+            chunk = flat[start : start + _NUMBERS_AT_ONCE]
+            addends = [np.zeros_like(chunk)] * len(self.local)
+            if self.hosts.rank == rank:
+                addends[0] = chunk.copy()
+            chunk[:] = self.whole(self._sum(self.split(addends)))
         ends = np.cumsum([array.size for array in arrays.values()])
-        found = zip(arrays.items(), np.split(flat, ends), strict=False)
-        return {name: part.view(like.dtype).reshape(like.shape) for (name, like), part in found}
+        return {
+            name: values.view(array.dtype).reshape(array.shape)
+            for (name, array), values in zip(arrays.items(), np.split(flat, ends), strict=False)
+        }
 
-    def share_out(self, count: int, work: Callable[[np.ndarray], Sequence[Any]]) -> list[Any]:
-        """Arrays with a row for each of `count` positions, which `work` makes for a host's share.
+    def share_out(
+        self, count: int, work: Callable[[np.ndarray], Sequence[np.ndarray | jax.Array]]
+    ) -> list[np.ndarray]:
+        """Divide `count` positions among the hosts, and join the arrays that `work` makes of them.
 
-        Shares are of one size, so `work` may call collectives. What fills the last up is dropped.
+        Each array has a row for each position. The shares are padded to one size, so `work` may
+        call collectives.
         """
-        each = -(-count // self.hosts.count)
-        own = np.minimum(np.arange(each) + each * self.hosts.rank, count - 1)
-        return [np.concatenate(self.gather(np.asarray(part)))[:count] for part in work(own)]
+        per_host = -(-count // self.hosts.count)
+        positions = np.minimum(np.arange(per_host) + per_host * self.hosts.rank, count - 1)
+        return [np.concatenate(self.gather(np.asarray(rows)))[:count] for rows in work(positions)]
 
 
 @contextlib.contextmanager
 def _without_output() -> Iterator[None]:
-    """The standard output may be for JSON alone."""
+    """Hide what Gloo prints, because the standard output may be meant for JSON alone."""
     sys.stdout.flush()
-    kept, nothing = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nothing, 1)
+    stdout = os.dup(1)
+    devnull = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(devnull, 1)
     try:
         yield
     finally:
-        os.dup2(kept, 1)
-        os.close(kept)
-        os.close(nothing)
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        os.close(devnull)

@@ -16,23 +16,26 @@ def authenticate(connection: socket.socket, secret: str, *, as_hub: bool) -> boo
 
     The host proves it first, so the hub gives a stranger nothing to try guesses against.
     """
-    connection.sendall(ours := secrets.token_bytes(_NONCE_BYTES))
+    ours = secrets.token_bytes(_NONCE_BYTES)
+    connection.sendall(ours)
     theirs = _receive(connection, _NONCE_BYTES)
     nonces = ours + theirs if as_hub else theirs + ours
     key = secret.encode(errors="surrogateescape")
-    of_host, of_hub = (hmac.digest(key, role + nonces, "sha256") for role in (b"host", b"hub"))
+    host_proof = hmac.digest(key, b"host" + nonces, "sha256")
+    hub_proof = hmac.digest(key, b"hub" + nonces, "sha256")
     if not as_hub:
-        connection.sendall(of_host)
-        return hmac.compare_digest(_receive(connection, _PROOF_BYTES), of_hub)
-    known = hmac.compare_digest(_receive(connection, _PROOF_BYTES), of_host)
-    connection.sendall(of_hub if known else bytes(_PROOF_BYTES))
-    return known
+        connection.sendall(host_proof)
+        return hmac.compare_digest(_receive(connection, _PROOF_BYTES), hub_proof)
+    is_proven = hmac.compare_digest(_receive(connection, _PROOF_BYTES), host_proof)
+    connection.sendall(hub_proof if is_proven else bytes(_PROOF_BYTES))
+    return is_proven
 
 
 def _receive(connection: socket.socket, count: int) -> bytes:
     received = b""
     while len(received) < count:
-        if not (piece := connection.recv(count - len(received))):
+        piece = connection.recv(count - len(received))
+        if not piece:
             raise ConnectionError("the connection was closed")
         received += piece
     return received

@@ -1,4 +1,4 @@
-"""This process among its job's: sharing small values, and ending together.
+"""The hosts of a job, as one of them sees them: sharing small values, and ending together.
 
 A process that waits in a collective cannot be interrupted. So on several hosts any failure ends
 every process from a thread, with one message, and is not raised.
@@ -18,88 +18,112 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, overload
 
 from recpod.distributed.handshake import authenticate
-from recpod.distributed.hub import QUIET_SECONDS, ROLL_CALL, Hub, Line, follow
-from recpod.distributed.membership import LOST, Job, is_loopback, stopped_status
+from recpod.distributed.hub import QUIET_SECONDS, ROLL_CALL, Channel, Hub, Message, follow
+from recpod.distributed.membership import LOST, Membership, is_loopback, stopped_status
 from recpod.errors import RecpodError, TrainingDivergedError, TrainingStoppedError
 from recpod.messages import printable
 
 log = logging.getLogger(__name__)
-_BEAT_SECONDS, _NOTE_SECONDS = 0.5, 30
+
+T = TypeVar("T")
+
+_BEAT_SECONDS = 0.5
+_WARN_SECONDS = 30
 _GRACE_SECONDS = 2
-"""For the hub to pass a message on."""
+"""How long the hub gets to pass a message on."""
 
 
 class Hosts:
-    """Without a job, the one host. The host of rank 0 may bring a `listener` for its hub."""
+    """By default this host alone. The host of rank 0 may bring a `listener` for its hub."""
 
-    def __init__(self, job: Job | None = None, listener: socket.socket | None = None) -> None:
-        self.job = job = job or Job()
-        self.rank, self.count, self.name = job.rank, job.count, job.name
+    def __init__(
+        self, membership: Membership | None = None, listener: socket.socket | None = None
+    ) -> None:
+        self.membership = membership = membership or Membership()
+        self.rank = membership.rank
+        self.count = membership.count
+        self.name = membership.name
+        self.step: int | None = None
+        """The step that this host last began, or None outside the steps. The hub watches it."""
         self._replies: dict[str, queue.SimpleQueue[list[Any]]] = {}
         self._late: dict[str, list[int]] = {}
-        self._exiting, self._hub_left, self._leaving = threading.Lock(), False, False
+        self._exiting = threading.Lock()
+        self._hub_left = False
+        self._leaving = False
         self._all_heard = time.monotonic()
-        self.step: int | None = None
-        """The one that this host last began, while it runs steps. The hub watches that."""
-        if job.count > 1:
-            self._hub = None if job.rank else Hub(job, listener or listen(*job.address))
-            self._line = Line(_connect(job), job.silence_seconds)
-            self._line.send(rank=job.rank, count=job.count, id=job.id)
-            for work in (self._listen, self._beat):
-                threading.Thread(target=work, name="recpod hosts", daemon=True).start()
-            self.leave_first()
+        """When the hub last said that no host has gone quiet."""
+        self._hub: Hub | None = None
+        if self.count == 1:
+            return
+        if self.rank == 0:
+            self._hub = Hub(membership, listener or listen(*membership.address))
+        self._channel = Channel(_connect(membership), membership.silence_seconds)
+        self._channel.send(rank=self.rank, count=self.count, id=membership.job)
+        for work in (self._listen, self._beat):
+            threading.Thread(target=work, name="recpod hosts", daemon=True).start()
+        self.leave_first()
 
     @property
     def hub_address(self) -> str:
-        """Where this host reached the first."""
-        return str(self._line.connection.getpeername()[0])
+        """The address by which this host reached the host of rank 0."""
+        return str(self._channel.connection.getpeername()[0])
 
     def address(self) -> str:
-        """This host's own, as the others reach it. Every host must call it, after the roll call."""
-        own = self._line.connection.getsockname()[0]
-        first = self.gather("finding addresses", self._hub and self._hub.address)[0]
-        return str(first if first and is_loopback(own) else own)
+        """This host's address as the others reach it. All hosts call it, after the roll call."""
+        local = self._channel.connection.getsockname()[0]
+        of_hub = self.gather("finding addresses", self._hub.address if self._hub else None)[0]
+        return str(of_hub if of_hub and is_loopback(local) else local)
 
     def leave_first(self) -> None:
-        """At exit, before all that has been registered so far: JAX would wait for the others."""
+        """Leave the job before the exit handlers registered so far: JAX's waits for all hosts."""
         atexit.unregister(self._leave)
         atexit.register(self._leave)
 
-    def gather(self, what: str, value: Any = None) -> list[Any]:
-        """Every host's JSON value, once all have come to `what`. One thread uses each `what`."""
+    @overload
+    def gather(self, what: str) -> list[object]: ...
+    @overload
+    def gather(self, what: str, value: T) -> list[T]: ...
+    def gather(self, what: str, value: object = None) -> list[Any]:
+        """Wait until all hosts have come to `what`, and return their values by rank.
+
+        Values travel as JSON, so a tuple arrives as a list. Only one thread may use each `what`.
+        """
         if self.count == 1:
             return [json.loads(json.dumps(value))]
-        replies, began = self._replies.setdefault(what, queue.SimpleQueue()), time.monotonic()
-        self._line.send(tag=what, value=value)
-        note_at = _NOTE_SECONDS
+        replies = self._replies.setdefault(what, queue.SimpleQueue())
+        began = time.monotonic()
+        self._channel.send(tag=what, value=value)
+        warn_after = _WARN_SECONDS
         while True:
             with contextlib.suppress(queue.Empty):
                 return replies.get(timeout=_BEAT_SECONDS)
-            waited, late = time.monotonic() - began, self.name(*self._late.get(what, ()))
+            waited = time.monotonic() - began
+            late = self.name(*self._late.get(what, ()))
             if self._hub_left and replies.empty():
                 self._exit(f"{self.name(0)} exited before the others.", LOST)
-            if waited > self.job.wait_seconds and what != ROLL_CALL:
+            if waited > self.membership.wait_seconds and what != ROLL_CALL:
                 self._end(
-                    f"{late} did not come to {what} in {self.job.wait_seconds:g} s. If it is only "
-                    "slow, raise RECPOD_WAIT_SECONDS.",
+                    f"{late} did not come to {what} in {self.membership.wait_seconds:g} s. If it "
+                    "is only slow, raise RECPOD_WAIT_SECONDS.",
                     LOST,
                 )
-            if waited > note_at:
+            if waited > warn_after:
                 log.warning(f"Waiting for {late} at {what}, for {waited:.0f} s so far.")
-                note_at *= 2
+                warn_after *= 2
 
-    def agree(self, what: str, facts: Mapping[str, Any], remedy: str) -> None:
+    def agree(self, what: str, facts: Mapping[str, object], remedy: str) -> None:
         """Raise unless every host has these facts. The commonest value counts as the right one."""
         everyone = self.gather(what, facts)
-        for fact in dict.fromkeys(name for own in everyone for name in own):
-            values = [str(own.get(fact)) for own in everyone]
+        for fact in dict.fromkeys(name for host_facts in everyone for name in host_facts):
+            values = [str(host_facts.get(fact)) for host_facts in everyone]
             usual = Counter(values).most_common(1)[0][0]
-            if odd := [rank for rank, value in enumerate(values) if value != usual]:
-                raise _SharedError(
-                    f"{self.name(*odd)} has {fact} {values[odd[0]]}, and "
+            differing = [rank for rank, value in enumerate(values) if value != usual]
+            if differing:
+                raise _DisagreementError(
+                    f"{self.name(*differing)} has {fact} {values[differing[0]]}, and "
                     f"{self.name(values.index(usual))} has {usual}. {remedy}"
                 )
 
@@ -114,32 +138,32 @@ class Hosts:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> NoReturn:
-        own = self.name(self.rank)
+        this_host = self.name(self.rank)
         if isinstance(error, TrainingStoppedError):
             self._end(str(error), 0)
-        if isinstance(error, TrainingDivergedError | _SharedError):
-            self._end(str(error), 2 if isinstance(error, _SharedError) else 1)
+        if isinstance(error, TrainingDivergedError):
+            self._end(str(error), 1)
+        if isinstance(error, _DisagreementError):
+            self._end(str(error), 2)
         if isinstance(error, RecpodError | OSError):
-            self._end(f"{own}: {error}", 2)
+            self._end(f"{this_host}: {error}", 2)
         if isinstance(error, KeyboardInterrupt):
-            self._end(f"{own} was interrupted.", 130)
+            self._end(f"{this_host} was interrupted.", 130)
         self._await_verdict()
         with self._exiting:
             traceback.print_exception(error)
-        self._end(f"{own} failed: {type(error).__name__}: {str(error)[:300]}", 1)
+        self._end(f"{this_host} failed: {type(error).__name__}: {str(error)[:300]}", 1)
 
     def _await_verdict(self) -> None:
         """A lost host first shows as a failed collective, so wait until all have been heard."""
-        since, until = (
-            time.monotonic(),
-            time.monotonic() + self.job.silence_seconds + _GRACE_SECONDS,
-        )
-        while self._all_heard < since + QUIET_SECONDS and time.monotonic() < until:
+        began = time.monotonic()
+        deadline = began + self.membership.silence_seconds + _GRACE_SECONDS
+        while self._all_heard < began + QUIET_SECONDS and time.monotonic() < deadline:
             time.sleep(0.1)
 
     def _end(self, message: str, status: int) -> NoReturn:
-        """The hub passes the first such message on to all, this host too."""
-        self._line.send(ended=message, status=status)
+        """End the job. The hub passes the first such message on to all hosts, this one too."""
+        self._channel.send(ended=message, status=status)
         time.sleep(_GRACE_SECONDS)
         self._exit(message, status)
 
@@ -147,49 +171,56 @@ class Hosts:
         self._exiting.acquire()
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
-            print("error: " * bool(status) + printable(message), file=sys.stderr, flush=True)
+            print(
+                printable(f"error: {message}" if status else message), file=sys.stderr, flush=True
+            )
         if self.rank == 0:  # JAX would abort the others as its service ends, before they spoke
             time.sleep(_BEAT_SECONDS)
         os._exit(status or stopped_status())
 
     def _listen(self) -> None:
-        cause = follow(self._line.messages(), self._handle, self.job)
+        cause = follow(self._channel.messages(), self._handle, self.membership)
         if not self._hub_left and not self._leaving:
             self._exit(f"{self.name(0)} {cause}.", LOST)
 
-    def _handle(self, message: dict[str, Any]) -> None:
+    def _handle(self, message: Message) -> None:
         if "ended" in message:
             self._exit(message["ended"], message["status"])
         elif "tag" in message:
             self._replies[message["tag"]].put(message["values"])
         elif "late" in message:
             self._late = message["late"]
-            self._all_heard = self._all_heard if message["quiet"] else time.monotonic()
+            if not message["quiet"]:
+                self._all_heard = time.monotonic()
         else:
             self._hub_left = True
 
     def _beat(self) -> None:
         while True:
-            self._line.send(step=self.step)
+            self._channel.send(step=self.step)
             time.sleep(_BEAT_SECONDS)
 
     def _leave(self) -> None:
-        if (error := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
+        error = getattr(sys, "last_value", None)  # the uncaught exception, if there was one
+        is_interactive = hasattr(sys, "ps1")
+        if error and not is_interactive:
             self._await_verdict()
             self._end(f"{self.name(self.rank)} failed: {type(error).__name__}: {error}", 1)
         self._leaving = True
-        self._line.send(left=True)
+        self._channel.send(left=True)
         if self._hub:
             self._hub.leave()
 
 
-class _SharedError(RecpodError):
-    """Every host raises it alike."""
+class _DisagreementError(RecpodError):
+    """Every host raises the same one, so its message is not put down to any of them."""
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """On `host` if that is this machine's own numeric address, and otherwise on all of them: a
-    name may mean loopback here and something else to the others."""
+    """Listen on `host` if it is a numeric address of this machine, and otherwise on all of them.
+
+    A name may mean loopback here and something else to the other hosts.
+    """
     try:
         try:
             name = "127.0.0.1" if host == "localhost" else host
@@ -203,25 +234,28 @@ def listen(host: str, port: int) -> socket.socket:
         raise RecpodError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
 
 
-def _connect(job: Job) -> socket.socket:
-    until = time.monotonic() + job.join_seconds
+def _connect(membership: Membership) -> socket.socket:
+    """An authenticated connection to the hub, which may not be listening yet."""
+    seconds, coordinator = membership.join_seconds, membership.coordinator
+    deadline = time.monotonic() + seconds
     while True:
         try:
-            with socket.create_connection(job.address, min(job.join_seconds, 3)) as connection:
+            with socket.create_connection(membership.address, min(seconds, 3)) as connection:
                 if connection.getsockname() != connection.getpeername():  # TCP can meet itself
-                    connection.settimeout(job.silence_seconds)
-                    if authenticate(connection, job.secret, as_hub=False):
+                    connection.settimeout(membership.silence_seconds)
+                    if authenticate(connection, membership.secret, as_hub=False):
                         return connection.dup()
                     raise RecpodError(
-                        f"{job.coordinator} has another job, or another RECPOD_SECRET than "
-                        f"{job.name(job.rank)}. Give every host of a job the same secret."
+                        f"{coordinator} has another job, or another RECPOD_SECRET than "
+                        f"{membership.name(membership.rank)}. Give every host of a job the same "
+                        "secret."
                     )
         except OSError as error:
-            if time.monotonic() > until:
+            if time.monotonic() > deadline:
                 message = (
-                    f"error: {job.name(0)} did not answer at {job.coordinator} in "
-                    f"{job.join_seconds:g} s ({error.strerror or error}). Start the command on "
-                    "every host, or raise RECPOD_JOIN_SECONDS."
+                    f"error: {membership.name(0)} did not answer at {coordinator} in {seconds:g} s "
+                    f"({error.strerror or error}). Start the command on every host, or raise "
+                    "RECPOD_JOIN_SECONDS."
                 )
                 print(printable(message), file=sys.stderr)
                 sys.exit(LOST)

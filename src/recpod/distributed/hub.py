@@ -1,6 +1,8 @@
 """The first host's meeting point: roll call, heartbeats, small values, and word of a failure.
 
-JAX's own service aborts with no host's name and cannot say who is missing, so this runs beside it.
+It is written by hand because JAX's coordination service aborts without saying which host is lost
+or missing, and that name is what the user needs.
+
 A host first proves that it knows the job's secret. After that each message is a line of JSON.
 """
 
@@ -12,10 +14,10 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from recpod.distributed.handshake import authenticate
-from recpod.distributed.membership import LOST, Job, is_loopback
+from recpod.distributed.membership import LOST, Membership, is_loopback
 
 ROLL_CALL = "start-up"
 QUIET_SECONDS = 1.5
@@ -23,24 +25,48 @@ QUIET_SECONDS = 1.5
 _MOST_BYTES = 1 << 28
 
 
-class Line:
-    """One connection. Any thread may send."""
+class Message(TypedDict, total=False):
+    """A message has the keys of one of these groups."""
+
+    # From a host: who it is, as its first message. `id` is the job's name.
+    rank: int
+    count: int
+    id: str
+    # From a host: a heartbeat, with the step that it last began, or None outside the steps.
+    step: int | None
+    # The hub's reply: the ranks that each gather awaits, and whether any host has gone quiet.
+    late: dict[str, list[int]]
+    quiet: bool
+    # A gather: a host sends its `value`, and the hub sends everyone the `values` by rank.
+    tag: str
+    value: object
+    values: list[Any]
+    # Either way: the job must end, with this message and exit status.
+    ended: str
+    status: int
+    # Either way: the sender is exiting normally.
+    left: bool
+
+
+class Channel:
+    """A connection between a host and the hub. Any thread may send."""
 
     def __init__(self, connection: socket.socket, silence: float) -> None:
         connection.settimeout(silence)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.connection, self._sending = connection, threading.Lock()
+        self.connection = connection
+        self._sending = threading.Lock()
 
-    def send(self, **message: Any) -> None:
+    def send(self, **message: Unpack[Message]) -> None:
         self.write(_encode(message))
 
     def write(self, encoded: bytes) -> None:
-        """A broken connection is for its reader to report."""
+        """A broken connection raises nothing here, because its reader reports it."""
         with self._sending, contextlib.suppress(OSError):
             self.connection.sendall(encoded)
 
-    def messages(self) -> Iterator[dict[str, Any]]:
-        """Until it closes. Raises TimeoutError after a silence."""
+    def messages(self) -> Iterator[Message]:
+        """What arrives until the connection closes. A long silence raises TimeoutError."""
         with self.connection.makefile("rb") as file, contextlib.suppress(ConnectionError):
             while (line := file.readline(_MOST_BYTES)).endswith(b"\n"):
                 yield json.loads(line)
@@ -49,77 +75,83 @@ class Line:
 class Hub:
     """Each host has an outbox and a thread that empties it, so a frozen one holds up no other."""
 
-    def __init__(self, job: Job, listener: socket.socket) -> None:
-        self._job, self._listener, self._lock = job, listener, threading.RLock()
+    def __init__(self, membership: Membership, listener: socket.socket) -> None:
         self.address = ""
-        """This host's, as a host on another machine reached it."""
+        """This host's address, as a host on another machine reached it."""
+        self._membership = membership
+        self._listener = listener
+        self._lock = threading.RLock()
         self._outboxes: dict[int, queue.Queue[bytes]] = {}
-        self._heard: dict[int, float] = {}
+        self._last_heard: dict[int, float] = {}
         self._steps: dict[int, int | None] = {}
-        self._moved = time.monotonic()
-        self._gathering: dict[str, dict[int, Any]] = {}
+        self._last_progress = time.monotonic()
+        self._gathering: dict[str, dict[int, object]] = {}
         self._left: set[int] = set()
-        self._verdict: dict[str, Any] | None = None
+        self._verdict: Message | None = None
         for work in (self._accept, self._call_roll):
             threading.Thread(target=work, name="recpod hub", daemon=True).start()
 
     def leave(self) -> None:
-        """Before this process exits, so that the others have all that it told them."""
+        """Flush the outboxes. Call it before this process exits."""
         with self._lock:
             self._left.add(0)
-            self._tell(left=True)
-            outboxes, until = list(self._outboxes.values()), time.monotonic() + QUIET_SECONDS
-        while any(outbox.unfinished_tasks for outbox in outboxes) and time.monotonic() < until:
+            self._broadcast(left=True)
+            outboxes = list(self._outboxes.values())
+        deadline = time.monotonic() + QUIET_SECONDS
+        while any(outbox.unfinished_tasks for outbox in outboxes) and time.monotonic() < deadline:
             time.sleep(0.002)
 
     def _accept(self) -> None:
         with self._listener, contextlib.suppress(OSError):
             while True:
-                line = Line(self._listener.accept()[0], self._job.silence_seconds)
-                threading.Thread(target=self._serve, args=[line], daemon=True).start()
+                channel = Channel(self._listener.accept()[0], self._membership.silence_seconds)
+                threading.Thread(target=self._serve, args=[channel], daemon=True).start()
 
     def _call_roll(self) -> None:
-        time.sleep(self._job.join_seconds)
+        time.sleep(self._membership.join_seconds)
         with self._lock:
-            if missing := [rank for rank in range(self._job.count) if rank not in self._outboxes]:
+            missing = sorted(set(range(self._membership.count)) - self._outboxes.keys())
+            if missing:
                 self._end(
-                    f"{self._job.name(*missing)} did not join in {self._job.join_seconds:g} s. "
-                    "Start the command on every host, or raise RECPOD_JOIN_SECONDS."
+                    f"{self._membership.name(*missing)} did not join in "
+                    f"{self._membership.join_seconds:g} s. Start the command on every host, or "
+                    "raise RECPOD_JOIN_SECONDS."
                 )
 
-    def _serve(self, line: Line) -> None:
-        messages = line.messages()
-        with line.connection:
+    def _serve(self, channel: Channel) -> None:
+        messages = channel.messages()
+        with channel.connection:
             try:
-                if not authenticate(line.connection, self._job.secret, as_hub=True):
+                if not authenticate(channel.connection, self._membership.secret, as_hub=True):
                     return
-                rank = self._admit(line, next(messages))
+                rank = self._admit(channel, next(messages))
             except (OSError, ValueError, LookupError, TypeError, StopIteration):
                 return  # not one of this job's hosts
-            cause = follow(messages, functools.partial(self._handle, rank), self._job)
+            cause = follow(messages, functools.partial(self._handle, rank), self._membership)
             if rank not in self._left:
-                self._end(f"{self._job.name(rank)} {cause}.")
+                self._end(f"{self._membership.name(rank)} {cause}.")
 
-    def _admit(self, line: Line, hello: dict[str, Any]) -> int:
-        job, rank = self._job, hello["rank"]
+    def _admit(self, channel: Channel, hello: Message) -> int:
+        membership, rank = self._membership, hello["rank"]
         with self._lock:
-            ours = (hello["id"], hello["count"]) == (job.id, job.count)
-            if not ours or rank in self._outboxes or rank not in range(job.count):
-                problem = f"{job.coordinator} has another job, or already has a host {rank}."
-                line.send(ended=problem, status=2)
+            is_same_job = hello["id"] == membership.job and hello["count"] == membership.count
+            if not is_same_job or rank in self._outboxes or rank not in range(membership.count):
+                problem = f"{membership.coordinator} has another job, or already has a host {rank}."
+                channel.send(ended=problem, status=2)
                 raise ValueError(problem)
             self._outboxes[rank] = outbox = queue.Queue[bytes]()
-            threading.Thread(target=_empty, args=(outbox, line), daemon=True).start()
-            if not is_loopback(own := line.connection.getsockname()[0]):
-                self.address = own
+            threading.Thread(target=_send_outbox, args=(outbox, channel), daemon=True).start()
+            address = channel.connection.getsockname()[0]
+            if not is_loopback(address):
+                self.address = address
             if self._verdict:
                 outbox.put(_encode(self._verdict))
-            if len(self._outboxes) == job.count:  # nobody else is expected, so the port closes
+            if len(self._outboxes) == membership.count:  # nobody else is expected: close the port
                 with contextlib.suppress(OSError):
                     self._listener.shutdown(socket.SHUT_RDWR)
         return rank
 
-    def _handle(self, rank: int, message: dict[str, Any]) -> None:
+    def _handle(self, rank: int, message: Message) -> None:
         with self._lock:
             if "ended" in message:
                 self._end(message["ended"], message["status"])
@@ -128,62 +160,68 @@ class Hub:
             elif "tag" in message:
                 values = self._gathering.setdefault(message["tag"], {})
                 values[rank] = message["value"]
-                if len(values) == self._job.count:
+                if len(values) == self._membership.count:
                     del self._gathering[message["tag"]]
-                    self._tell(tag=message["tag"], values=[values[at] for at in sorted(values)])
+                    by_rank = [values[sender] for sender in sorted(values)]
+                    self._broadcast(tag=message["tag"], values=by_rank)
             else:
-                self._beat(rank, message["step"])
+                self._on_heartbeat(rank, message["step"])
 
-    def _beat(self, rank: int, step: int | None) -> None:
-        """`step` is the one that the host last began, or None outside the steps."""
-        job, now, everyone = self._job, time.monotonic(), set(range(self._job.count))
+    def _on_heartbeat(self, rank: int, step: int | None) -> None:
+        """Answer it, and end the job if a host that others wait for has left or is stuck."""
+        membership, now = self._membership, time.monotonic()
         if self._steps.get(rank) != step:
-            self._moved = now
-        self._heard[rank], self._steps[rank] = now, step
-        late = {tag: sorted(everyone - set(own)) for tag, own in self._gathering.items()}
-        quiet = any(
-            now - at > QUIET_SECONDS for r, at in self._heard.items() if r not in self._left
-        )
+            self._last_progress = now
+        self._last_heard[rank] = now
+        self._steps[rank] = step
+        everyone = set(range(membership.count))
+        late = {tag: sorted(everyone - values.keys()) for tag, values in self._gathering.items()}
+        present = self._last_heard.keys() - self._left
+        quiet = any(now - self._last_heard[host] > QUIET_SECONDS for host in present)
         self._outboxes[rank].put(_encode({"late": late, "quiet": quiet}))
-        if gone := self._left.intersection(at for own in late.values() for at in own):
-            self._end(f"{job.name(*sorted(gone))} exited before the others.")
-        if step is not None and now - self._moved > job.wait_seconds:
-            steps = {at: -1 if own is None else own for at, own in sorted(self._steps.items())}
-            slowest = (at for at, own in steps.items() if own == min(steps.values()))
+        gone = self._left.intersection(host for ranks in late.values() for host in ranks)
+        if gone:
+            self._end(f"{membership.name(*sorted(gone))} exited before the others.")
+        if step is not None and now - self._last_progress > membership.wait_seconds:
             self._end(
-                f"{job.name(*slowest)} has been stuck in a step for {job.wait_seconds:g} s. If "
-                "it is only slow, raise RECPOD_WAIT_SECONDS."
+                f"{membership.name(*self._slowest())} has been stuck in a step for "
+                f"{membership.wait_seconds:g} s. If it is only slow, raise RECPOD_WAIT_SECONDS."
             )
+
+    def _slowest(self) -> list[int]:
+        steps = {rank: -1 if step is None else step for rank, step in self._steps.items()}
+        earliest = min(steps.values())
+        return sorted(rank for rank, step in steps.items() if step == earliest)
 
     def _end(self, message: str, status: int = LOST) -> None:
         with self._lock:
             if not self._verdict:
                 self._verdict = {"ended": message, "status": status}
-                self._tell(**self._verdict)
+                self._broadcast(**self._verdict)
 
-    def _tell(self, **message: Any) -> None:
+    def _broadcast(self, **message: Unpack[Message]) -> None:
         encoded = _encode(message)
         for outbox in self._outboxes.values():
             outbox.put(encoded)
 
 
 def follow(
-    messages: Iterator[dict[str, Any]], handle: Callable[[dict[str, Any]], None], job: Job
+    messages: Iterator[Message], handle: Callable[[Message], None], membership: Membership
 ) -> str:
-    """Handle a line's messages while they come. Returns what became of the host at its far end."""
+    """Handle messages until they stop, and return what became of the host that sent them."""
     try:
         for message in messages:
             handle(message)
     except (OSError, ValueError):
-        return f"has been silent for {job.silence_seconds:g} s: frozen or cut off"
+        return f"has been silent for {membership.silence_seconds:g} s: frozen or cut off"
     return "died, or its connection was cut"
 
 
-def _encode(message: dict[str, Any]) -> bytes:
+def _encode(message: Message) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
-def _empty(outbox: queue.Queue[bytes], line: Line) -> None:
+def _send_outbox(outbox: queue.Queue[bytes], channel: Channel) -> None:
     while True:
-        line.write(outbox.get())
+        channel.write(outbox.get())
         outbox.task_done()

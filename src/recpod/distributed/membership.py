@@ -1,69 +1,80 @@
 """The environment by which a launcher tells each process its place in a job."""
 
+import contextlib
 import ipaddress
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from recpod.errors import RecpodError, quote
 
 LOST = 75
 """The exit status of a process whose job lost a host. Starting it again may well succeed."""
 _SHORTEST_SECRET = 16
+_MOST_NAMED = 8
+
+Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
-class Job:
+class Membership:
+    """This process's rank in its job, where the job's hosts meet, and how long they wait."""
+
     rank: int = 0
     count: int = 1
     coordinator: str = ""
     """`HOST:PORT`, where the host of rank 0 listens."""
     names: tuple[str, ...] = ()
-    id: str = ""
+    job: str = ""
+    """The job's name."""
     join_seconds: float = 25
     silence_seconds: float = 20
     wait_seconds: float = 3600
-    """For a host that is alive, and has not come to a point where all must meet."""
+    """How long to wait for a host that is alive but has not reached a point where all meet."""
     secret: str = field(default="", repr=False)
     """Only a process that knows it can join. A job on loopback can do without one."""
 
     @staticmethod
-    def read(environment: Mapping[str, str] = os.environ) -> "Job":
-        def number(name: str, default: float | None, low: int, whole: bool = False) -> float:
+    def read(environment: Mapping[str, str] = os.environ) -> "Membership":
+        def number(name: str, kind: type[Number], low: int, default: float | None) -> Number:
             text = environment.get(name, default)
-            try:
-                if low <= (value := (int if whole else float)(str(text))) < 1e7:
+            with contextlib.suppress(ValueError):
+                value = kind(str(text))
+                if low <= value < 1e7:
                     return value
-            except ValueError:
-                pass
             raise RecpodError(f"{name} must be a number from {low}, not {quote(text)}.")
 
-        count = int(number("RECPOD_PROCESSES", 1, 1, whole=True))
-        job = Job(
-            int(number("RECPOD_RANK", None, 0, whole=True)) if count > 1 else 0,
-            count,
-            environment.get("RECPOD_COORDINATOR", ""),
-            tuple(filter(None, environment.get("RECPOD_HOSTS", "").split(","))),
-            environment.get("RECPOD_JOB", ""),
-            number("RECPOD_JOIN_SECONDS", Job.join_seconds, 1),
-            number("RECPOD_SILENCE_SECONDS", Job.silence_seconds, 2),
-            number("RECPOD_WAIT_SECONDS", Job.wait_seconds, 1),
-            environment.get("RECPOD_SECRET", ""),
+        count = number("RECPOD_PROCESSES", int, 1, default=1)
+        membership = Membership(
+            rank=number("RECPOD_RANK", int, 0, default=None) if count > 1 else 0,
+            count=count,
+            coordinator=environment.get("RECPOD_COORDINATOR", ""),
+            names=tuple(name for name in environment.get("RECPOD_HOSTS", "").split(",") if name),
+            job=environment.get("RECPOD_JOB", ""),
+            join_seconds=number("RECPOD_JOIN_SECONDS", float, 1, Membership.join_seconds),
+            silence_seconds=number("RECPOD_SILENCE_SECONDS", float, 2, Membership.silence_seconds),
+            wait_seconds=number("RECPOD_WAIT_SECONDS", float, 1, Membership.wait_seconds),
+            secret=environment.get("RECPOD_SECRET", ""),
         )
-        if job.rank >= count:
-            raise RecpodError(f"RECPOD_RANK counts from 0, so it must be below {count}.")
-        host, _, port = job.coordinator.rpartition(":")
-        if count > 1 and not (host and port.isdecimal() and 0 < int(port) < 65536):
+        if count > 1:
+            membership._check()
+        return membership
+
+    def _check(self) -> None:
+        if self.rank >= self.count:
+            raise RecpodError(f"RECPOD_RANK counts from 0, so it must be below {self.count}.")
+        host, _, port = self.coordinator.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 65536):
             raise RecpodError(
-                f"RECPOD_COORDINATOR must be HOST:PORT, not {quote(job.coordinator)}."
+                f"RECPOD_COORDINATOR must be HOST:PORT, not {quote(self.coordinator)}."
             )
-        if count > 1 and not is_loopback(job.address[0]) and len(job.secret) < _SHORTEST_SECRET:
+        if not is_loopback(self.address[0]) and len(self.secret) < _SHORTEST_SECRET:
             raise RecpodError(
-                f"Other machines can reach {job.coordinator}, so the job needs a secret. Set "
+                f"Other machines can reach {self.coordinator}, so the job needs a secret. Set "
                 f"RECPOD_SECRET to the same random text of {_SHORTEST_SECRET} or more characters "
                 "on every host. `openssl rand -hex 32` makes one."
             )
-        return job
 
     def environment(self) -> dict[str, str]:
         return {
@@ -71,7 +82,7 @@ class Job:
             "RECPOD_PROCESSES": str(self.count),
             "RECPOD_COORDINATOR": self.coordinator,
             "RECPOD_HOSTS": ",".join(self.names),
-            "RECPOD_JOB": self.id,
+            "RECPOD_JOB": self.job,
             "RECPOD_SECRET": self.secret,
         }
 
@@ -81,11 +92,13 @@ class Job:
         return host.strip("[]"), int(port)
 
     def name(self, *ranks: int) -> str:
-        """As in `host 1 (tpu-a), host 2 (tpu-b)`."""
-        named = [
-            f"host {r} ({self.names[r]})" if r < len(self.names) else f"host {r}" for r in ranks
+        """These hosts for a message, as in `host 1 (tpu-a), host 2 (tpu-b)`."""
+        labels = [
+            f"host {rank} ({self.names[rank]})" if rank < len(self.names) else f"host {rank}"
+            for rank in ranks[:_MOST_NAMED]
         ]
-        return ", ".join(named[:8]) + f" and {len(named) - 8} more" * (len(named) > 8)
+        more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
+        return ", ".join(labels) + more
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -101,5 +114,5 @@ def is_loopback(host: str) -> bool:
 
 
 def stopped_status() -> int:
-    """After SIGTERM. A launcher that restarts jobs asks for one that it can tell from success."""
+    """The exit status after SIGTERM. A launcher that restarts jobs must tell it from success."""
     return LOST if os.environ.get("RECPOD_RESTARTABLE") else 0

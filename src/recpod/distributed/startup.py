@@ -15,7 +15,7 @@ from typing import Any
 from recpod.distributed.handshake import new_secret
 from recpod.distributed.hosts import Hosts, listen
 from recpod.distributed.hub import ROLL_CALL
-from recpod.distributed.membership import Job, host_and_port, is_loopback
+from recpod.distributed.membership import Membership, host_and_port, is_loopback
 from recpod.errors import RecpodError
 from recpod.hardware.compiler import set_start_flags
 
@@ -26,10 +26,10 @@ _LIBRARIES = ("jax", "jaxlib", "libtpu", "flax", "optax", "numpy", "numba", "pya
 def join() -> Hosts:
     """The job that the environment describes, or that JAX is already part of, or this process."""
     set_start_flags()
-    job = Job.read()
-    if job.count == 1:
-        return _follow_jax(job)
-    hosts = Hosts(job)
+    membership = Membership.read()
+    if membership.count == 1:
+        return _follow_jax(membership)
+    hosts = Hosts(membership)
     with hosts.together():
         _check_versions(hosts)
         _start_jax(hosts)
@@ -37,15 +37,15 @@ def join() -> Hosts:
 
 
 def versions() -> dict[str, str]:
-    """What all hosts must have alike."""
-    code, package = hashlib.sha256(), Path(__file__).parents[1]
-    for file in sorted(package.rglob("*.py")):
-        code.update(file.read_bytes())
-    found = {"Python": ".".join(platform.python_version_tuple()[:2])}
+    """The versions that must be the same on all hosts."""
+    installed = {"Python": ".".join(platform.python_version_tuple()[:2])}
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found | {"recpod's code": code.hexdigest()[:12]}
+            installed[name] = metadata.version(name)
+    code = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        code.update(file.read_bytes())
+    return installed | {"recpod's code": code.hexdigest()[:12]}
 
 
 def _check_versions(hosts: Hosts) -> None:
@@ -58,7 +58,8 @@ def _start_jax(hosts: Hosts) -> None:
     if jax.distributed.is_initialized():
         return
     # JAX's service takes no secret, so it listens only on the address that the hosts came to.
-    address, bound = hosts.address(), ("", 0)
+    address = hosts.address()
+    bound = ("", 0)
     if hosts.rank == 0:
         with listen(address, 0) as probe:
             bound = probe.getsockname()[:2]
@@ -73,7 +74,7 @@ def _start_jax(hosts: Hosts) -> None:
             hosts.rank,
             cluster_detection_method="deactivate",
             coordinator_bind_address=host_and_port(interface, port),
-            heartbeat_timeout_seconds=int(hosts.job.silence_seconds) + 60,
+            heartbeat_timeout_seconds=int(hosts.membership.silence_seconds) + 60,
         )
     except RuntimeError as error:
         if "must be called before" not in str(error):
@@ -88,10 +89,11 @@ def _start_jax(hosts: Hosts) -> None:
 
 
 def _adjust_gloo(address: str) -> None:
-    """Gloo joins CPU hosts, and JAX has no settings for it. This reaches for a private name.
+    """Make Gloo, which connects CPU hosts, listen on `address` and never preempt other threads.
 
-    It would listen where the host's name leads, which on Debian is loopback. And its thread spins
-    on a lock that the sender holds, so if it preempts that, a collective takes a time slice.
+    By default it listens where the host's name leads, which on Debian is loopback. Its thread also
+    spins on a lock that the sender holds, so preempting the sender costs a whole time slice.
+    JAX has no public setting for either, so this wraps a private function.
     """
     from jax._src import lib
 
@@ -111,8 +113,11 @@ def _adjust_gloo(address: str) -> None:
         module.make_gloo_tcp_collectives = on_a_thread
 
 
-def _follow_jax(job: Job) -> Hosts:
-    """The program called `jax.distributed.initialize`, or this is one host of a TPU slice."""
+def _follow_jax(membership: Membership) -> Hosts:
+    """The hosts that JAX has joined already, if any.
+
+    It has if the program called `jax.distributed.initialize`, or on one host of a TPU slice.
+    """
     import jax
 
     if jax.process_count() == 1:
@@ -120,13 +125,24 @@ def _follow_jax(job: Job) -> Hosts:
     import numpy as np
     from jax.experimental.multihost_utils import process_allgather
 
-    rank, name = jax.process_index(), socket.gethostname()
-    listener = None if rank else listen(name, 0)
-    hub = [host_and_port(name, listener.getsockname()[1]), new_secret()] if listener else []
-    rows = process_allgather(np.frombuffer(" ".join([name, *hub]).encode().ljust(1024), np.uint8))
-    words = [bytes(row).decode().split() for row in rows]
-    job = replace(job, rank=rank, count=len(rows), names=tuple(row[0] for row in words))
-    hosts = Hosts(replace(job, coordinator=words[0][1], secret=words[0][2]), listener)
+    # Each host announces its name, and the first also its hub's address and the job's secret.
+    name = socket.gethostname()
+    announcement, listener = name, None
+    if jax.process_index() == 0:
+        listener = listen(name, 0)
+        announcement += f" {host_and_port(name, listener.getsockname()[1])} {new_secret()}"
+    rows = process_allgather(np.frombuffer(announcement.encode().ljust(1024), np.uint8))
+    announcements = [bytes(row).decode().split() for row in rows]
+    _, coordinator, secret = announcements[0]
+    membership = replace(
+        membership,
+        rank=jax.process_index(),
+        count=len(announcements),
+        names=tuple(words[0] for words in announcements),
+        coordinator=coordinator,
+        secret=secret,
+    )
+    hosts = Hosts(membership, listener)
     with hosts.together():
         _check_versions(hosts)
     return hosts

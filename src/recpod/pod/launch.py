@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recpod.distributed.handshake import new_secret
-from recpod.distributed.membership import LOST, Job, host_and_port
+from recpod.distributed.membership import LOST, Membership, host_and_port
 from recpod.errors import RecpodError
 from recpod.pod.hosts import Host
 from recpod.pod.links import Links, Reply, raise_any
@@ -101,7 +101,7 @@ class Launch:
             coordinator = host_and_port(hosts[0].address, _all_say(links, "ready")[0])
             secret = new_secret()  # it travels on the links, and is in no command line or record
             for rank, host in hosts.items():
-                job = Job(rank, len(hosts), coordinator, names, self.job, secret=secret)
+                job = Membership(rank, len(hosts), coordinator, names, self.job, secret=secret)
                 restartable = {"RECPOD_RESTARTABLE": "1"} if self.restarts else {}
                 links.send(
                     rank, host.environment | job.environment() | restartable | self.environment
