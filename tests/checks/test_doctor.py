@@ -18,7 +18,9 @@ def plug_in_a_tpu(root, *files):
 
 
 def failures(findings):
-    return [own for own in findings if isinstance(own, Finding) and own.status == "failed"]
+    return [
+        result for result in findings if isinstance(result, Finding) and result.status == "failed"
+    ]
 
 
 @pytest.mark.slow
@@ -68,13 +70,18 @@ def test_an_idle_accelerator_and_a_wrong_kernel_fail(monkeypatch):
     monkeypatch.setattr(on_devices, "verify_kernel", lambda *_: 0.0)
     monkeypatch.setattr(on_devices, "interaction", lambda x: on_devices.plain_interaction(x) + 1)
     idle, wrong = failures(on_devices.findings(["gpu"]))
-    assert "and not the gpu" in idle.found and "JAX_PLATFORMS" in idle.remedy
-    assert (wrong.name, wrong.found) == ("interaction", "off by 1 from the plain path")
+    assert "and not the gpu" in idle.detail and "JAX_PLATFORMS" in idle.remedy
+    assert (wrong.name, wrong.detail) == ("interaction", "off by 1 from the plain path")
 
 
 def test_a_check_that_ends_its_process_is_named(tmp_path, monkeypatch):
     results = ["devices", Finding("devices", "ok", "v6e-4"), "SparseCore"]
-    monkeypatch.setattr(examination, "run_apart", lambda *_: Outcome(results, "signal SIGABRT"))
+    monkeypatch.setattr(examination, "run_in_child", lambda *_: Outcome(results, "signal SIGABRT"))
     result = examination.examine(tmp_path)
     assert not result["passed"]
-    assert list(result["checks"][-1].values())[:3] == ["SparseCore", "failed", "signal SIGABRT"]
+    assert result["checks"][-1] == {
+        "name": "SparseCore",
+        "status": "failed",
+        "found": "signal SIGABRT",
+        "remedy": "Report this with these lines.",
+    }

@@ -9,10 +9,10 @@ from recpod.evaluation.metrics.ranks import MISS, rank_metrics
 
 
 def test_rank_metrics_by_hand():
-    found = rank_metrics(np.array([1, 3, 10, 11, MISS]), np.arange(5))
-    assert found["hr@10"].value == pytest.approx(3 / 5)
-    assert found["ndcg@10"].value == pytest.approx((1 + 1 / 2 + 1 / np.log2(11)) / 5)
-    assert found["mrr"].value == pytest.approx((1 + 1 / 3 + 1 / 10 + 1 / 11) / 5)
+    metrics = rank_metrics(np.array([1, 3, 10, 11, MISS]), np.arange(5))
+    assert metrics["hr@10"].value == pytest.approx(3 / 5)
+    assert metrics["ndcg@10"].value == pytest.approx((1 + 1 / 2 + 1 / np.log2(11)) / 5)
+    assert metrics["mrr"].value == pytest.approx((1 + 1 / 3 + 1 / 10 + 1 / 11) / 5)
 
 
 def test_copies_of_a_users_case_do_not_narrow_the_interval():
@@ -25,15 +25,15 @@ def test_copies_of_a_users_case_do_not_narrow_the_interval():
 @given(st.lists(st.tuples(st.integers(-3, 3), st.booleans()), max_size=40))
 def test_auc_and_log_loss_equal_scikit_learns_with_ties(cases):
     logits, labels = np.array([*cases, (0, 0), (1, 1)], float).T
-    found = click_metrics(logits, labels)
-    assert found["auc"].value == pytest.approx(roc_auc_score(labels, logits))
-    assert found["logloss"].value == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits))))
+    metrics = click_metrics(logits, labels)
+    assert metrics["auc"].value == pytest.approx(roc_auc_score(labels, logits))
+    assert metrics["logloss"].value == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits))))
 
 
 def test_the_auc_interval_covers_the_truth_95_times_in_100():
     random, labels = np.random.default_rng(0), (np.arange(600) % 3 == 0) * 1.0
-    found = [click_metrics(random.normal(labels), labels)["auc"] for _ in range(500)]
+    estimates = [click_metrics(random.normal(labels), labels)["auc"] for _ in range(500)]
     truth = 0.76025  # two unit normals one apart
-    assert np.mean([auc.low <= truth <= auc.high for auc in found]) == pytest.approx(
+    assert np.mean([auc.low <= truth <= auc.high for auc in estimates]) == pytest.approx(
         0.95, abs=0.025
     )

@@ -33,12 +33,20 @@ def loss(weights, x):
 )
 def test_the_backward_pass_keeps_what_was_asked_and_gives_the_same_gradients(remat, actions):
     assert list(remat.actions(NAMES).values()) == actions
-    backward = jax.make_jaxpr(lambda *own: jax.tree.leaves(jax.vjp(remat.wrap(loss), *own)[1]))
-    kept = [str(own) for own in backward(WEIGHTS, X).out_avals if own.shape == X.shape]
-    assert sum("host" in own for own in kept) == actions.count("offload")
-    assert sum("host" not in own for own in kept) == actions.count("save") + 1  # and the input
-    found, wanted = (jax.jit(jax.grad(own))(WEIGHTS, X) for own in (remat.wrap(loss), loss))
-    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+    backward = jax.make_jaxpr(
+        lambda *inputs: jax.tree.leaves(jax.vjp(remat.wrap(loss), *inputs)[1])
+    )
+    kept = [
+        str(residual) for residual in backward(WEIGHTS, X).out_avals if residual.shape == X.shape
+    ]
+    assert sum("host" in residual for residual in kept) == actions.count("offload")
+    assert (
+        sum("host" not in residual for residual in kept) == actions.count("save") + 1
+    )  # and the input
+    actual, wanted = (
+        jax.jit(jax.grad(function))(WEIGHTS, X) for function in (remat.wrap(loss), loss)
+    )
+    np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5)
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.booleans()), min_size=1, max_size=5))
@@ -51,11 +59,11 @@ def test_a_function_with_any_shortcuts_keeps_its_results_and_gradients(layers):
             values.append(checkpoint_name(mixed, "kept" if kept else "other"))
         return values[-1].mean(), {"early": values[layers[0][0] % len(values)], "constant": 2}
 
-    found, wanted = (
-        jax.value_and_grad(own, has_aux=True)(X, scale=0.5)
-        for own in (Remat("kept").wrap(wired), wired)
+    actual, wanted = (
+        jax.value_and_grad(function, has_aux=True)(X, scale=0.5)
+        for function in (Remat("kept").wrap(wired), wired)
     )
-    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, 1e-4, 1e-5), found, wanted)
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, 1e-4, 1e-5), actual, wanted)
 
 
 def test_a_function_is_cut_at_the_kept_names_that_nothing_bypasses():

@@ -61,12 +61,12 @@ def test_a_name_leads_to_its_rule(name, slices, mesh, precision, remat):
 )
 def test_devices_are_recognised(platform, kind, count, slices, name, precision, attention):
     devices = [
-        SimpleNamespace(platform=platform, device_kind=kind, slice_index=at % slices)
-        for at in range(count)
+        SimpleNamespace(platform=platform, device_kind=kind, slice_index=index % slices)
+        for index in range(count)
     ]
     choice = choose(detect(devices, slices), HardwareConfig())
-    found = str(choice.accelerator), choice.settings.precision, choice.settings.attention
-    assert found == (name, precision, attention)
+    chosen = str(choice.accelerator), choice.settings.precision, choice.settings.attention
+    assert chosen == (name, precision, attention)
 
 
 def test_any_part_of_a_rule_can_be_overridden(libtpu):

@@ -28,7 +28,7 @@ TPUS = [f"{chip.name}-8" for chip in CHIPS.values() if chip.platform == "tpu"]
 
 def compiled(function, *arguments, on="v6e-1"):
     devices = imagined(on)
-    program = devices.each(lambda *own: function(*own), SPLIT, SPLIT)
+    program = devices.each(lambda *inputs: function(*inputs), SPLIT, SPLIT)
     with targeting(Target("tpu", "kernel")):
         return compile_step(program.lower(*devices.split_shapes(arguments)))
 
@@ -53,10 +53,10 @@ def test_the_attention_kernel_compiles_and_stores_no_square(on, shape, precision
 
 
 def test_the_kernel_takes_a_tenth_of_plain_attentions_memory():
-    own, plain = (
+    kernel, plain = (
         temporary_bytes(way, (2, 8192, 1, 128), "bfloat16") for way in (attention, plain_attention)
     )
-    assert 10 * own < plain
+    assert 10 * kernel < plain
 
 
 @pytest.mark.parametrize(("on", "width"), [("v6e-1", 16), ("v6e-4", 65)])
@@ -72,7 +72,7 @@ def test_sparse_core_compiles_and_copies_no_table():
 
 def test_a_whole_copy_is_noticed():
     table = jax.ShapeDtypeStruct((1 << 20, 64), np.float32)  # a width that a TPU holds by columns
-    text = compiled(lambda t, at: t[at], np.zeros(table.shape, table.dtype), np.arange(4096))
+    text = compiled(lambda t, rows: t[rows], np.zeros(table.shape, table.dtype), np.arange(4096))
     assert hlo.whole_copies(text.as_text(), [table], 1)
 
 
@@ -81,7 +81,9 @@ def test_a_whole_copy_is_noticed():
 def test_each_rules_options_compile(name, slices):
     devices = imagined(name, slices)
     choice = choose(devices.accelerator, HardwareConfig())
-    assert all(option.suits for option in choice.rule.options), "try this libtpu, and list it"
+    assert all(option.is_supported for option in choice.rule.options), (
+        "try this libtpu, and list it"
+    )
     assert bool(choice.options) == (slices > 1)
     add = devices.each(
         lambda x: jax.lax.psum(x @ x, AXES), SPLIT, COPIED, compiler_options=choice.options or None

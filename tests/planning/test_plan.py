@@ -8,9 +8,8 @@ import recpod
 from recpod import RecpodError
 from recpod.cli.accelerators import _plan_lines
 from recpod.config import gather
-from recpod.hardware import virtual_devices as imagined
+from recpod.hardware import virtual_devices
 from recpod.hardware.accelerators import find_accelerator
-from recpod.hardware.child_process import run_apart
 from recpod.planning import hlo
 from recpod.planning.launch import PlanRequest
 from recpod.planning.report import reports
@@ -76,16 +75,16 @@ def test_a_wrong_request_says_what_to_do(arguments, message):
 
 
 def test_a_missing_compiler_names_its_extra(monkeypatch):
-    monkeypatch.setattr(imagined.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(virtual_devices.importlib.util, "find_spec", lambda name: None)
     for name, extra in [("v6e-8", "tpu"), ("h100-1", "cuda")]:
         with pytest.raises(RecpodError, match=rf"needs its compiler.*recpod\[{extra}\]"):
-            imagined.check_compiler(find_accelerator(name))
+            virtual_devices.check_compiler(find_accelerator(name))
 
 
-def test_a_process_that_aborts_or_hangs_is_an_outcome():
-    assert "signal SIGKILL" in run_apart("signal:raise_signal", (9,), {}, 60).failure
-    assert run_apart("time:sleep", (60,), {}, 1).failure == "it took over 1 s"
-    assert run_apart("builtins:range", (3,), {}, 60) == ([0, 1, 2], None)
+def test_a_model_class_that_the_compiling_process_cannot_import_is_named():
+    model = type("Mine", (), {"__module__": "no_such_module"})
+    with pytest.raises(RecpodError, match="Mine.*top level of a module"):
+        recpod.plan("synthetic:events", accelerator="cpu", model=model)
 
 
 def test_collectives_and_whole_copies_are_read_from_a_programs_text():

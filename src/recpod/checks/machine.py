@@ -22,33 +22,42 @@ _SHOWN = ("jax", "flax", "optax", "numba", *_PLUGINS, "jax-tpu-embedding")
 
 def versions() -> Iterator[Finding]:
     """What is installed, against what recpod and JAX ask for."""
-    found = {name: own for name in _SHOWN if (own := _version(name))}
-    names = [f"Python {platform.python_version()}", f"recpod {_version('recpod')}"]
-    yield Finding("versions", "ok", ", ".join([*names, *map(" ".join, found.items())]))
-    extras = ["", *(extra for name, extra in _PLUGINS.items() if name in found)]
-    for package, chosen in (("recpod", [""]), ("jax", extras)):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            for wanted in map(Requirement, metadata.requires(package) or ()):
-                if wanted.marker and not any(wanted.marker.evaluate({"extra": e}) for e in chosen):
-                    continue
-                have = _version(wanted.name)
-                if not (have and wanted.specifier.contains(have, prereleases=True)):
-                    need = f"{wanted.name}{wanted.specifier}"
-                    problem = f"{package} needs {need}, and has {have or 'none'}"
-                    yield Finding("versions", "failed", problem, f"pip install '{need}'")
+    installed = [name for name in _SHOWN if _version(name)]
+    packages = ", ".join(f"{name} {_version(name)}" for name in ("recpod", *installed))
+    yield Finding("versions", "ok", f"Python {platform.python_version()}, {packages}")
+    yield from _unmet_requirements("recpod", [])
+    yield from _unmet_requirements(
+        "jax", [_PLUGINS[name] for name in installed if name in _PLUGINS]
+    )
+
+
+def _unmet_requirements(package: str, extras: list[str]) -> Iterator[Finding]:
+    try:
+        requirements = metadata.requires(package) or []
+    except metadata.PackageNotFoundError:
+        return
+    for requirement in map(Requirement, requirements):
+        marker = requirement.marker
+        if marker and not any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            continue
+        version = _version(requirement.name)
+        if not (version and requirement.specifier.contains(version, prereleases=True)):
+            wanted = f"{requirement.name}{requirement.specifier}"
+            problem = f"{package} needs {wanted}, and has {version or 'none'}"
+            yield Finding("versions", "failed", problem, f"pip install '{wanted}'")
 
 
 def plugged_in(root: Path) -> dict[str, list[Path]]:
-    """By platform, if the machine has such chips: the files through which they are opened."""
-    found = {}
+    """For each platform whose chips this machine has, the device files that open them."""
+    files = {}
     for device in root.glob("sys/bus/pci/devices/*"):
         with contextlib.suppress(OSError):
             vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "device"))
             if vendor == _GOOGLE and kind in _TPU_CHIPS:
-                found["tpu"] = [*root.glob("dev/accel[0-9]*"), *root.glob("dev/vfio/[0-9]*")]
+                files["tpu"] = [*root.glob("dev/accel[0-9]*"), *root.glob("dev/vfio/[0-9]*")]
     if cards := list(root.glob("dev/nvidia[0-9]*")):
-        found["gpu"] = cards
-    return found
+        files["gpu"] = cards
+    return files
 
 
 def access(root: Path, chips: dict[str, list[Path]]) -> Iterator[Finding]:
@@ -67,14 +76,17 @@ def access(root: Path, chips: dict[str, list[Path]]) -> Iterator[Finding]:
             yield Finding(title, "failed", f"this user may not open {closed[0]}", remedy)
         else:
             yield Finding(title, "ok", f"{len(files)} device files can be opened")
-    for left in ("tmp/libtpu_lockfile", "tmp/tpu_logs") if "tpu" in chips else ():
-        if (path := root / left).exists() and not os.access(path, os.W_OK):
+    if "tpu" not in chips:
+        return
+    for path in (root / "tmp/libtpu_lockfile", root / "tmp/tpu_logs"):
+        if path.exists() and not os.access(path, os.W_OK):
             remedy = f"Once no other job uses the TPU: sudo rm -r {path}"
             yield Finding("TPU access", "failed", f"another user's libtpu left {path}", remedy)
 
 
 def folders() -> Iterator[Finding]:
-    home, package = Path.home(), Path(__file__).parents[1]
+    home = Path.home()
+    package = Path(__file__).parents[1]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     kernels = os.environ.get("NUMBA_CACHE_DIR") or (package if _writable(package) else cache)
     places = {
@@ -92,7 +104,8 @@ def folders() -> Iterator[Finding]:
 
 
 def _writable(path: Path) -> bool:
-    nearest = next(own for own in (path, *path.absolute().parents) if os.path.exists(own))  # noqa: PTH110
+    """Whether the folder can be written to, or else made."""
+    nearest = next(filter(os.path.exists, (path, *path.absolute().parents)))
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 

@@ -67,17 +67,21 @@ def doctor(as_json: options.Json = False) -> None:
 
 
 def _plan_lines(report: dict[str, Any]) -> list[str]:
-    memory, name = report["memory"], f"{report['model']} on {report['name']}"
+    memory = report["memory"]
+    name = f"{report['model']} on {report['name']}"
     sizes = [
         [f"  {text}", size_text(memory[key])] for key, text in _MEMORY.items() if memory.get(key)
     ]
     lines = [*report["notes"], "", "Memory on each device:", *output.aligned(sizes), ""]
     if not report["fits"]:
         over = f", by at least {size_text(memory['over'])} on a device" if memory["over"] else ""
-        return [*lines, f"{name} DOES NOT FIT{over}.", *(f"  {r}" for r in report["remedies"])]
-    kinds = report["collectives"].items()
-    found = [f"{own['count']} {kind} ({size_text(own['bytes'])})" for kind, own in kinds]
-    lines.append(f"Collectives: {', '.join(found) or 'none'}.")
+        remedies = [f"  {remedy}" for remedy in report["remedies"]]
+        return [*lines, f"{name} DOES NOT FIT{over}.", *remedies]
+    collectives = [
+        f"{totals['count']} {kind} ({size_text(totals['bytes'])})"
+        for kind, totals in report["collectives"].items()
+    ]
+    lines.append(f"Collectives: {', '.join(collectives) or 'none'}.")
     if copies := report["table_copies"]:
         lines.append(f"The step copies a whole table, in {', '.join(copies[:5])}.")
     if estimate := report["estimate"]:
@@ -95,5 +99,6 @@ def _doctor_lines(result: dict[str, Any]) -> list[str]:
     for check in result["checks"]:
         status = check["status"].upper() if check["status"] == "failed" else check["status"]
         rows.append([status, check["name"], check["found"]])
-        rows += [["", "", check["remedy"]]] if check["remedy"] else []
+        if check["remedy"]:
+            rows.append(["", "", check["remedy"]])
     return output.aligned(rows)

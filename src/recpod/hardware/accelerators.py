@@ -4,15 +4,18 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from recpod.errors import RecpodError, nearest, quote, suggest
+
+if TYPE_CHECKING:
+    import jax
 
 MOST_SLICES = 64
 
 
 class Peaks(NamedTuple):
-    """Of one device, in a second. The last two are the bytes that it can send."""
+    """One device's peak rates a second: operations, and bytes from memory and over its links."""
 
     flops: float  # bfloat16, dense
     memory: float
@@ -34,15 +37,23 @@ class Chip:
     sizes: Mapping[int, str] = field(default_factory=dict)
     """The numbers that its name can end in, each with libtpu's topology."""
     cores: int = 1
-    """How many a device counts for in that number."""
+    """How much one device adds to the number in the name."""
     sparse_cores: int = 0
     cuda: tuple[int, int, int] = (0, 0, 0)
     """Ten times the compute capability, the multiprocessors, and KiB of shared memory in each."""
 
 
-def _tpu(name: str, kind: str, gib: float, *facts: Any) -> Chip:
-    """`gib` is what the compiler says is available."""
-    return Chip(name, "tpu", kind, int(gib * 2**30), *facts)
+def _tpu(
+    name: str,
+    kind: str,
+    gib: float,
+    peaks: Peaks,
+    sizes: Mapping[int, str],
+    cores: int,
+    sparse_cores: int,
+) -> Chip:
+    """`gib` is the memory that the compiler says is available."""
+    return Chip(name, "tpu", kind, int(gib * 2**30), peaks, sizes, cores, sparse_cores)
 
 
 def _gpu(name: str, gb: float, peaks: Peaks, cuda: tuple[int, int, int]) -> Chip:
@@ -52,7 +63,7 @@ def _gpu(name: str, gb: float, peaks: Peaks, cuda: tuple[int, int, int]) -> Chip
 
 
 def _sizes(topologies: str, cores: int) -> dict[int, str]:
-    return {cores * math.prod(map(int, each.split("x"))): each for each in topologies.split()}
+    return {cores * math.prod(map(int, shape.split("x"))): shape for shape in topologies.split()}
 
 
 _FLAT = _sizes("1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16", 1)
@@ -74,11 +85,10 @@ _ALIASES = {"v5litepod": "v5e", "v7x": "tpu7x"}
 
 
 class Accelerator(NamedTuple):
-    """For GPUs, a slice is a host."""
+    """`slices` slices of `devices` devices each. For GPUs, a slice is a host."""
 
     chip: Chip
     devices: int
-    """In one slice."""
     slices: int = 1
 
     @property
@@ -100,46 +110,60 @@ class Accelerator(NamedTuple):
         return f"{self.slices} {unit} of {self.name}" if self.slices > 1 else self.name
 
     def larger(self) -> list["Accelerator"]:
-        """Of the same chip, the smallest first: larger slices, and then more of them."""
-        chip, counts = self.chip, [2**power for power in range(MOST_SLICES.bit_length())]
-        sizes = [size // chip.cores for size in chip.sizes]
-        options = [Accelerator(chip, size, self.slices) for size in sizes]
-        options += [Accelerator(chip, sizes[-1], count) for count in counts if count > self.slices]
-        return [each for each in options if each.total > self.total and chip.platform != "cpu"]
+        """The larger ones of the same chip, smallest first: larger slices, then more slices."""
+        if self.chip.platform == "cpu":
+            return []
+        sizes = [size // self.chip.cores for size in self.chip.sizes]
+        counts = [2**power for power in range(MOST_SLICES.bit_length())]
+        options = [self._replace(devices=size) for size in sizes]
+        options += [Accelerator(self.chip, sizes[-1], n) for n in counts if n > self.slices]
+        return [option for option in options if option.total > self.total]
 
 
 def find_accelerator(name: str, slices: int = 1) -> Accelerator:
-    """A TPU's size may also be given as its topology."""
+    """By a name such as `v6e-16`. A TPU's size may also be its topology, as in `v6e-4x4`."""
     family, dash, size = name.strip().lower().removeprefix("tpu-").partition("-")
-    if not (chip := CHIPS.get(_ALIASES.get(family, family))):
-        known = [f"{own}{dash}{size}" for own in CHIPS]
+    chip = CHIPS.get(_ALIASES.get(family, family))
+    if chip is None:
+        known = [f"{chip_name}{dash}{size}" for chip_name in CHIPS]
         raise RecpodError(
             f"Unknown accelerator {quote(name)}. {suggest(name, known)} "
             f"A name is one of {', '.join(CHIPS)}, a dash and a size, as in v6e-256 or h100-8."
         )
-    if not (isinstance(slices, int) and 1 <= slices <= MOST_SLICES) or (
-        slices > 1 and chip.platform == "cpu"
-    ):
-        most = "1 for cpu" if chip.platform == "cpu" else f"from 1 to {MOST_SLICES}"
-        raise RecpodError(f"--slices must be {most}, not {quote(slices)}.")
-    number = int(size) if re.fullmatch("[0-9]{1,9}", size) else 0 if dash else 1
-    number = next((n for n, topology in chip.sizes.items() if size and topology == size), number)
+    is_cpu = chip.platform == "cpu"
+    most_slices = 1 if is_cpu else MOST_SLICES
+    if not (isinstance(slices, int) and 1 <= slices <= most_slices):
+        allowed = "1 for cpu" if is_cpu else f"from 1 to {MOST_SLICES}"
+        raise RecpodError(f"--slices must be {allowed}, not {quote(slices)}.")
+    number = _parse_size(chip, size) if dash else 1
     if number not in chip.sizes:
-        choices = [f"{chip.name}-{own}" for own in nearest(number, chip.sizes)]
-        if number > (most_size := max(chip.sizes)) and chip.platform != "cpu":
-            choices = [f"{choices[0]} with --slices {-(-number // most_size)}"]
+        choices = [f"{chip.name}-{near}" for near in nearest(number, chip.sizes)]
+        largest = max(chip.sizes)
+        if number > largest and not is_cpu:
+            choices = [f"{choices[0]} with --slices {math.ceil(number / largest)}"]
         raise RecpodError(f"There is no {quote(name)}. The nearest: {' or '.join(choices)}.")
     return Accelerator(chip, number // chip.cores, slices)
 
 
-def detect(devices: Sequence[Any], hosts: int) -> Accelerator:
-    """Of JAX's devices. A chip that is not listed is named by its platform."""
+def _parse_size(chip: Chip, size: str) -> int:
+    """0 if `size` is neither a number nor one of the chip's topologies."""
+    if re.fullmatch("[0-9]{1,9}", size):
+        return int(size)
+    by_topology = {topology: number for number, topology in chip.sizes.items() if topology}
+    return by_topology.get(size, 0)
+
+
+def detect(devices: Sequence["jax.Device"], hosts: int) -> Accelerator:
+    """The accelerator that JAX's devices make up. An unlisted chip is named by its platform."""
     platform, kind = devices[0].platform, devices[0].device_kind
     ending = r"\b.*" if platform == "gpu" else ""
-    listed = (chip for chip in _ALL if re.fullmatch(re.escape(chip.kind) + ending, kind))
-    slices = {"gpu": hosts, "tpu": len(set(map(slice_of, devices)))}.get(platform, 1)
-    return Accelerator(next(listed, Chip(platform, platform, kind)), len(devices) // slices, slices)
+    listed = [chip for chip in _ALL if re.fullmatch(re.escape(chip.kind) + ending, kind)]
+    chip = listed[0] if listed else Chip(platform, platform, kind)
+    slices = hosts if platform == "gpu" else len(set(map(slice_of, devices)))
+    return Accelerator(chip, len(devices) // slices, slices)
 
 
-def slice_of(device: Any) -> int:
-    return (getattr(device, "slice_index", 0) or 0) if device.platform == "tpu" else 0
+def slice_of(device: "jax.Device") -> int:
+    if device.platform != "tpu":
+        return 0
+    return getattr(device, "slice_index", None) or 0

@@ -4,19 +4,20 @@ The list is short on purpose: libtpu ends the process on a flag that it does not
 were tuned for language models do not always compile. It loads without JAX.
 """
 
-import contextlib
 import os
 import re
 import sys
 from collections.abc import Iterable
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from recpod.config import parse_scalar
 from recpod.errors import RecpodError, quote
 
 Version = tuple[int, ...]
+OptionValue = bool | int | float | str
 _LIBTPU = ((0, 0, 42), (0, 0, 53))
-"""Those of JAX 0.10.2 and 0.12.1."""
+"""The versions of libtpu that come with JAX 0.10.2 and 0.12.1."""
 _FLAGS = "LIBTPU_INIT_ARGS"
 
 
@@ -28,14 +29,17 @@ class Option(NamedTuple):
     """The first and the last version that get it. None for a GPU's option."""
 
     @property
-    def at_start(self) -> bool:
-        """Such a flag belongs to the runtime, and no program can carry it."""
+    def is_start_flag(self) -> bool:
+        """Whether libtpu reads it as it starts, so that it cannot be set for one program."""
         return self.name.startswith("megascale_")
 
     @property
-    def suits(self) -> bool:
-        version = libtpu_version()
-        return not self.libtpu or bool(version and self.libtpu[0] <= version <= self.libtpu[1])
+    def is_supported(self) -> bool:
+        if self.libtpu is None:
+            return True
+        first, last = self.libtpu
+        installed = libtpu_version()
+        return installed is not None and first <= installed <= last
 
 
 ACROSS_SLICES = (
@@ -73,22 +77,27 @@ def libtpu_version() -> Version | None:
 
 
 def set_start_flags() -> None:
-    """Slices are only known once libtpu has read its flags, so one slice gets them too.
+    """Put the flags that libtpu reads as it starts into the environment.
 
-    A flag that the user set stays. Once JAX has started it is too late, and `describe` says so.
+    The number of slices is not known yet, so a single slice gets them too. A flag that the user set
+    stays. Once JAX has started it is too late, and `describe` says so.
     """
     bridge = sys.modules.get("jax._src.xla_bridge")
     if bridge and bridge.backends_are_initialized():
         return
     for option in ACROSS_SLICES:
-        if option.at_start and option.suits and _start_value(option.name) is None:
+        if option.is_start_flag and option.is_supported and _start_value(option.name) is None:
             flag = f"--{option.name}={_text(option.value)}"
             os.environ[_FLAGS] = f"{os.environ.get(_FLAGS, '')} {flag}".strip()
 
 
-def program_options(options: Iterable[Option], asked: Iterable[str]) -> dict[str, Any]:
-    """A rule's options under `hardware.compiler_options`, as `jax.jit` takes them."""
-    chosen: dict[str, Any] = {o.name: o.value for o in options if o.suits and not o.at_start}
+def program_options(options: Iterable[Option], asked: Iterable[str]) -> dict[str, OptionValue]:
+    """A rule's options, overridden by `hardware.compiler_options`, as `jax.jit` takes them."""
+    chosen: dict[str, OptionValue] = {
+        option.name: option.value
+        for option in options
+        if option.is_supported and not option.is_start_flag
+    }
     for entry in asked:
         name, _, value = map(str.strip, entry.removeprefix("--").partition("="))
         if not (name and value):
@@ -97,37 +106,37 @@ def program_options(options: Iterable[Option], asked: Iterable[str]) -> dict[str
             )
         if name.startswith("megascale_"):
             raise RecpodError(f"libtpu reads {name} as it starts: set {_FLAGS}=--{name}={value}.")
-        chosen[name] = _parsed(value)
+        chosen[name] = parse_scalar(value)
     return {name: value for name, value in chosen.items() if value != "default"}
 
 
-def describe(options: Iterable[Option], chosen: dict[str, Any]) -> list[str]:
-    """Those in force with their reasons, and why any of the rule's is not."""
-    lines = {name: f"{name}={_text(value)}" for name, value in chosen.items()}
+def describe(options: Iterable[Option], chosen: dict[str, OptionValue]) -> list[str]:
+    """A line for each option in force, with its reason, and for each that the rule left out."""
+    values = {name: _text(value) for name, value in chosen.items()}
+    lines = {name: f"{name}={value}" for name, value in values.items()}
     for option in options:
-        name, started = option.name, option.at_start and _start_value(option.name)
-        if started or name in chosen:
-            lines[name] = f"{name}={started}" if started else lines[name]
-            lines[name] += f": {option.reason}" * lines[name].endswith(f"={_text(option.value)}")
-        elif option.libtpu and not option.suits:
+        name = option.name
+        value = _start_value(name) if option.is_start_flag else values.get(name)
+        if value == _text(option.value):
+            lines[name] = f"{name}={value}: {option.reason}"
+        elif value is not None:
+            lines[name] = f"{name}={value}"
+        elif option.libtpu and not option.is_supported:
             first, last = (".".join(map(str, version)) for version in option.libtpu)
             lines[name] = f"{name} is left out: it is for libtpu {first} to {last}"
-        elif option.at_start:
+        elif option.is_start_flag:
             lines[name] = f"{name} is left out: call recpod.join() before anything uses JAX"
     return list(lines.values())
 
 
 def _start_value(name: str) -> str | None:
-    found = re.findall(rf"--(no)?{name}\b(?:=(\S+))?", os.environ.get(_FLAGS, ""))
-    return (found[-1][1] or _text(not found[-1][0])) if found else None
+    """The flag's last value in the environment. `--NAME` means true, and `--noNAME` false."""
+    matches = re.findall(rf"--(no)?{name}\b(?:=(\S+))?", os.environ.get(_FLAGS, ""))
+    if not matches:
+        return None
+    negation, value = matches[-1]
+    return value or _text(not negation)
 
 
-def _text(value: Any) -> str:
+def _text(value: OptionValue) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _parsed(value: str) -> Any:
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(value)
-    return {"true": True, "false": False}.get(value.lower(), value)

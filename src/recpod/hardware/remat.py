@@ -18,11 +18,11 @@ Action = Literal["save", "offload", "recompute"]
 
 @dataclass(frozen=True)
 class Remat:
-    """Regular expressions, each for all of a name that `jax.ad_checkpoint.checkpoint_name` gave.
+    """Regular expressions, matched in full against the names from `checkpoint_name`.
 
-    `recompute` wins over `offload`, which keeps an activation in the host's memory, and that over
-    `save`. Without `save`, the other names are saved. With it they are recomputed, as is all that
-    has no name.
+    `offload` keeps an activation in the host's memory. `recompute` wins over `offload`, and
+    `offload` over `save`. Names that no pattern matches are saved, unless `save` is given: then
+    they are recomputed. Whatever has no name is always recomputed.
 
         loss = Remat(save=r"block\\d+/input", offload=".*/attention").wrap(loss)
     """
@@ -44,11 +44,12 @@ class Remat:
         return ", ".join(f"{action}s {pattern}" for action, pattern in self._patterns().items())
 
     def actions(self, names: Iterable[str]) -> dict[str, Action]:
-        """Each name's. A pattern that matches none of them is an error."""
-        names, patterns = list(dict.fromkeys(names)), self._patterns()
+        """The action for each name. A pattern that matches none of them is an error."""
+        names = list(dict.fromkeys(names))
         actions: dict[str, Action] = dict.fromkeys(names, "recompute" if self.save else "save")
-        for action, pattern in patterns.items():
-            if not (matched := [name for name in names if re.fullmatch(pattern, name)]):
+        for action, pattern in self._patterns().items():
+            matched = [name for name in names if re.fullmatch(pattern, name)]
+            if not matched:
                 raise RecpodError(
                     f"Remat's {action} pattern {quote(pattern)} matches no activation's whole "
                     f"name. {suggest(pattern, names) if names else 'The model names none.'}"
@@ -60,27 +61,28 @@ class Remat:
         """`function`, with the same results and gradients. Its arguments are trees of arrays.
 
         Under one `jax.checkpoint`, XLA would fetch and recompute everything at once, and save no
-        memory. So each stretch between kept activations, such as a block, gets its own.
+        memory. So each stretch between kept activations, such as a block, gets one.
         """
 
         @functools.wraps(function)
         def wrapped(*arguments: Any, **named: Any) -> Any:
             traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments, **named)
-            actions = self.actions(activation_names(traced))
+            program = traced.jaxpr
+            actions = self.actions(activation_names(program))
+            saved = [name for name, action in actions.items() if action == "save"]
+            offloaded = [name for name, action in actions.items() if action == "offload"]
             policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-                names_which_can_be_saved=[n for n in actions if actions[n] == "save"],
-                names_which_can_be_offloaded=[n for n in actions if actions[n] == "offload"],
+                names_which_can_be_saved=saved,
+                names_which_can_be_offloaded=offloaded,
                 offload_src="device",
                 offload_dst="pinned_host",
             )
-            program = traced.jaxpr
             known = dict(zip(program.constvars, traced.consts, strict=True))
             known |= zip(program.invars, jax.tree.leaves((arguments, named)), strict=True)
-            for stage in stages(program, {n for n in actions if actions[n] != "recompute"}):
+            for stage in stages(program, {*saved, *offloaded}):
                 run = functools.partial(jax.core.eval_jaxpr, stage, ())
-                results = _in_turn(jax.checkpoint(run, policy=policy))(
-                    *map(known.get, stage.invars)
-                )
+                inputs = [known[variable] for variable in stage.invars]
+                results = _with_barriers(jax.checkpoint(run, policy=policy))(*inputs)
                 if stage.outvars != program.outvars:
                     known[stage.outvars[0]] = results[0]
             return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -91,19 +93,23 @@ class Remat:
         return {action: pattern for action, pattern in asdict(self).items() if pattern is not None}
 
 
-def _in_turn(stage: Callable[..., Any]) -> Callable[..., Any]:
-    """Each pass of it ends before the next stage's begins. XLA would put off the copies to the
-    host and the weights' gradients, and until then hold the activations that they read."""
+def _with_barriers(stage: Callable[..., Any]) -> Callable[..., Any]:
+    """`stage`, whose forward and backward passes each end before the next stage's begin.
 
-    def finished(tree: Any) -> Any:
+    Otherwise XLA puts off the copies to the host and the weights' gradients, and until then holds
+    the activations that they read.
+    """
+
+    def barrier(tree: Any) -> Any:
         leaves, structure = jax.tree.flatten(tree)
-        real = {at: own for at, own in enumerate(leaves) if jax.typeof(own).dtype != jax.float0}
-        real = jax.lax.optimization_barrier(real)
-        return jax.tree.unflatten(structure, [real.get(at, own) for at, own in enumerate(leaves)])
+        by_index = dict(enumerate(leaves))
+        real = {i: leaf for i, leaf in by_index.items() if jax.typeof(leaf).dtype != jax.float0}
+        by_index |= jax.lax.optimization_barrier(real)
+        return jax.tree.unflatten(structure, by_index.values())
 
     ordered = jax.custom_vjp(stage)
     ordered.defvjp(
-        lambda *inputs: finished(jax.vjp(stage, *inputs)),
-        lambda backward, gradients: finished(backward(gradients)),
+        lambda *inputs: barrier(jax.vjp(stage, *inputs)),
+        lambda backward, gradients: barrier(backward(gradients)),
     )
     return ordered

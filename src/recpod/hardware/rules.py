@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from recpod.config import with_defaults
 from recpod.errors import RecpodError, nearest
@@ -36,21 +36,22 @@ RULES = (
     # Older cards have no bfloat16, and Pallas refuses a card that it does not list.
     Rule(".*", replace(_FAST, precision="float32", attention="blockwise")),
 )
-"""The first that matches is taken. Its mesh is the slices by the devices of one, and it adds up as
-few micro-batches as fit, unless it says otherwise."""
+"""The first rule that matches is taken. By default the mesh has a row for each slice, and a step is
+cut into as few micro-batches as fit."""
 
 
 class HardwareChoice(NamedTuple):
     accelerator: Accelerator
     rule: Rule
     settings: HardwareConfig
-    """The user's over the rule's."""
+    """The user's settings, with the rule's for those left unset."""
     mesh: tuple[int, int]
     remat: Remat | None
-    options: dict[str, Any]
+    options: dict[str, compiler.OptionValue]
 
     def describe(self) -> list[str]:
-        settings, (across, within) = self.settings, self.mesh
+        settings = self.settings
+        across, within = self.mesh
         facts = [
             f"mesh {across} x {within}",
             f"{settings.precision} compute with float32 state",
@@ -68,16 +69,17 @@ class HardwareChoice(NamedTuple):
 def choose(accelerator: Accelerator, asked: HardwareConfig) -> HardwareChoice:
     rule = next(rule for rule in RULES if re.fullmatch(rule.pattern, accelerator.selector))
     settings = with_defaults(asked, **asdict(rule.settings))
-    patterns = settings.remat_save, settings.remat_offload, settings.remat_recompute
-    remat = Remat(*(pattern or None for pattern in patterns)) if any(patterns) else None
+    save = settings.remat_save or None
+    offload = settings.remat_offload or None
+    recompute = settings.remat_recompute or None
+    remat = Remat(save, offload, recompute) if save or offload or recompute else None
     options = compiler.program_options(rule.options, settings.compiler_options)
-    return HardwareChoice(
-        accelerator, rule, settings, _mesh(accelerator, settings.mesh), remat, options
-    )
+    mesh = _mesh(accelerator, settings.mesh)
+    return HardwareChoice(accelerator, rule, settings, mesh, remat, options)
 
 
 def _mesh(accelerator: Accelerator, asked: tuple[int, ...] | None) -> tuple[int, int]:
-    """A row of the mesh lies in one slice."""
+    """The mesh's shape. Each of its rows must lie within one slice."""
     count, devices = accelerator.total, accelerator.devices
     if not asked:
         return accelerator.slices, devices

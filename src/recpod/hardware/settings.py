@@ -9,7 +9,7 @@ from recpod.schema import Attention
 
 @dataclass(frozen=True)
 class HardwareConfig:
-    """None is chosen by the hardware's rule, or from the model. docs/settings.md has each field."""
+    """A field left as None comes from the hardware's rule or the model. See docs/settings.md."""
 
     mesh: tuple[int, ...] | None = None
     precision: Literal["float32", "bfloat16"] | None = None

@@ -1,15 +1,18 @@
-"""Devices that are not here, for their compiler to aim at. It loads without JAX."""
+"""Devices that are not here, and can only be compiled for. It loads without JAX."""
 
 import importlib.util
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recpod.errors import RecpodError
 from recpod.hardware.accelerators import Accelerator, Chip
 
+if TYPE_CHECKING:
+    import jax
+
 
 def compiling_environment(accelerator: Accelerator, logs: str) -> dict[str, str]:
-    """For a process that compiles. It opens no device, and asks no metadata server."""
+    """The environment in which a process compiles, and opens no device or metadata server."""
     return {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(accelerator.total if accelerator.chip.name == "cpu" else 1),
@@ -39,7 +42,7 @@ def check_compiler(accelerator: Accelerator) -> None:
         )
 
 
-def imagined_devices(accelerator: Accelerator) -> list[Any]:
+def imagined_devices(accelerator: Accelerator) -> list["jax.Device"]:
     import jax
     from jax.experimental.topologies import get_topology_desc
 
@@ -49,7 +52,8 @@ def imagined_devices(accelerator: Accelerator) -> list[Any]:
     if chip.platform == "gpu":
         shape = f"{slices}x1x{devices}"
         return get_topology_desc("gpus", "cuda", target_config=_card(chip), topology=shape).devices
-    topology, options = chip.sizes[devices * chip.cores], dict[str, Any]()
+    topology = chip.sizes[devices * chip.cores]
+    options: dict[str, Any] = {}
     sides = tuple(map(int, topology.split("x")))
     if len(sides) == 2 and math.prod(sides) <= 8:  # all on one host
         options["chips_per_host_bounds"] = (*sides, 1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from recpod.config import Sections
 from recpod.errors import RecpodError
 from recpod.hardware.accelerators import find_accelerator
-from recpod.hardware.child_process import run_apart
+from recpod.hardware.child_process import run_in_child
 from recpod.hardware.virtual_devices import compiling_environment
 
 log = logging.getLogger(__name__)
@@ -18,8 +18,9 @@ _SECONDS = 3600
 class PlanRequest(NamedTuple):
     """What `train` would be given."""
 
-    data: Any
-    model: str | None
+    data: object
+    model: str | type | None
+    """A class is pickled by its name, so the compiling process must be able to import it."""
     preset: str | None
     sections: Sections
 
@@ -32,7 +33,7 @@ def make_report(request: PlanRequest, name: str, slices: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="recpod-") as logs:
         environment = compiling_environment(accelerator, logs)
         work = "recpod.planning.report:reports"
-        results, failure = run_apart(work, (request, accelerator), environment, _SECONDS)
+        results, failure = run_in_child(work, (request, accelerator), environment, _SECONDS)
     if not results:
         raise RecpodError(f"The step could not be compiled for {accelerator}: {failure}.")
     if failure:

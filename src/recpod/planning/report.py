@@ -1,12 +1,13 @@
 """A plan: the real step, compiled, and what the compiler says of it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from recpod.distributed.devices import Devices
+from recpod.distributed.devices import Devices, PyTree
 from recpod.embedding.banks.base import stack_tables
 from recpod.embedding.choice import find_backend
 from recpod.errors import RecpodError, TooLargeError
@@ -24,28 +25,38 @@ from recpod.training.step import Stepper
 from recpod.workflows.train import hardware_settings
 
 _TRIES = 3
-"""Larger accelerators that are compiled for, in search of one that fits."""
+"""How many larger accelerators are compiled for, in search of one that fits."""
 _SMALL_TABLE = 1 << 26
-"""Bytes on a device, below which the compiler may well move a table to faster memory."""
+"""Below this many bytes on a device, the compiler may rightly copy a table to faster memory."""
+
+
+class _TableBytes(NamedTuple):
+    """The least that the tables take on one device."""
+
+    weights: int
+    with_state: int
 
 
 def reports(request: PlanRequest, accelerator: Accelerator) -> Iterator[dict[str, Any]]:
-    """The plan. If it does not fit, then again with what would."""
+    """The plan. If it does not fit, it is yielded again once an accelerator that does is known."""
     compiler.set_start_flags()
     workload = make_workload(request)
     report = _plan(workload, accelerator)
-    if not report["fits"]:
-        report["remedies"] = _smaller_state(workload, accelerator, report["memory"]["available"])
+    if report["fits"]:
+        yield report
+        return
+    report["remedies"] = _state_remedies(workload, accelerator, report["memory"]["available"])
     yield report
-    if not report["fits"] and (larger := _larger(workload, accelerator, report)):
+    if larger := _plan_on_larger(workload, accelerator, report):
         remedy = f"{larger['name']} fits, with {size_text(larger['memory']['needed'])} on a device."
         fitting = {name: larger[name] for name in ("accelerator", "slices")}
         yield report | {"would_fit": fitting, "remedies": [remedy, *report["remedies"]]}
 
 
 def _plan(workload: Workload, accelerator: Accelerator) -> dict[str, Any]:
-    _, objective, train, starts, sections = workload
-    hardware, rows = hardware_settings(sections), objective.batches.rows
+    objective, train = workload.objective, workload.train
+    hardware = hardware_settings(workload.sections)
+    rows = objective.batches.rows
     choice = choose(accelerator, hardware)
     # A mistake in the settings is named before a missing compiler.
     check_batch(rows, objective.targets_per_row, choice)
@@ -74,7 +85,7 @@ def _plan(workload: Workload, accelerator: Accelerator) -> dict[str, Any]:
             raise TooLargeError("The tables and their optimizer state are too large alone.", state)
         check_compiler(accelerator)
         devices = Devices(None, imagined_devices(accelerator), hardware, accelerator)
-        stepper = Stepper(objective, train, hardware, starts, devices)
+        stepper = Stepper(objective, train, hardware, workload.starts, devices)
         stepper.fit_memory()
     except TooLargeError as error:
         over = error.needed and available and error.needed - available
@@ -85,26 +96,31 @@ def _plan(workload: Workload, accelerator: Accelerator) -> dict[str, Any]:
 
 
 def _facts(stepper: Stepper) -> dict[str, Any]:
-    compiled, traced, count = stepper.compiled(), stepper.traced().jaxpr, stepper.devices.count
-    use, text, needed = compiled.memory_analysis(), compiled.as_text(), device_bytes(compiled)
-    tables, dense = stepper.backend.shapes(), stepper.layout.placed_shapes()
+    """What the compiler says of a step that fits."""
+    compiled = stepper.compiled()
+    jaxpr = stepper.traced().jaxpr.jaxpr
+    analysis = compiled.memory_analysis()
+    text = compiled.as_text()
+    needed = device_bytes(compiled)
+    tables = stepper.backend.shapes()
+    dense = stepper.layout.placed_shapes()
     weights = _bytes([bank["weights"] for bank in tables.values()])
     memory = {
         "tables": weights,
         "optimizer": _bytes([tables, dense]) - weights - _bytes(dense["dense"]),
         "dense": _bytes(dense["dense"]),
-        "activations": use.temp_size_in_bytes,
+        "activations": analysis.temp_size_in_bytes,
     }
     memory |= {"other": needed - sum(memory.values()), "needed": needed, "over": 0}
-    memory |= {"available": stepper.memory, "offloaded": use.host_temp_size_in_bytes}
+    memory |= {"available": stepper.memory, "offloaded": analysis.host_temp_size_in_bytes}
     large = [array for array in jax.tree.leaves(tables) if _bytes(array) > _SMALL_TABLE]
     return {
         "notes": stepper.describe(),
         "memory": memory,
         "collectives": hlo.collectives(text),
-        "table_copies": hlo.whole_copies(text, large, count),
-        "activations": activation_names(traced),
-        "estimate": _estimate(stepper, product_flops(traced), _bytes(dense)),
+        "table_copies": hlo.whole_copies(text, large, stepper.devices.count),
+        "activations": activation_names(jaxpr),
+        "estimate": _estimate(stepper, product_flops(jaxpr), _bytes(dense)),
     }
 
 
@@ -123,37 +139,48 @@ def _estimate(stepper: Stepper, flops: int, dense_state: int) -> dict[str, Any] 
         "links within a slice": within / chip.peaks.within_slice,
         "links between slices": across / chip.peaks.across_slices,
     }
-    limit = max(seconds, key=seconds.__getitem__)
+    limit = max(seconds, key=lambda resource: seconds[resource])
     return {"step_seconds_at_least": seconds[limit], "limit": limit, "seconds": seconds}
 
 
-def _larger(workload: Workload, accelerator: Accelerator, report: dict[str, Any]) -> Any:
-    own = {name: value for name, value in workload.sections["hardware"].items() if name != "mesh"}
-    workload = workload._replace(sections=workload.sections | {"hardware": own})
-    available, larger = report["memory"]["available"], accelerator.larger()
-    holding = [each for each in larger if _table_bytes(workload, each)[1] < available]
-    for candidate in holding[:_TRIES]:
+def _plan_on_larger(
+    workload: Workload, accelerator: Accelerator, report: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The plan for the smallest accelerator that fits. It may add remedies to `report`."""
+    hardware = dict(workload.sections["hardware"])
+    hardware.pop("mesh", None)
+    workload = workload._replace(sections=workload.sections | {"hardware": hardware})
+    candidates = [
+        candidate
+        for candidate in accelerator.larger()
+        if _table_bytes(workload, candidate).with_state < report["memory"]["available"]
+    ]
+    for candidate in candidates[:_TRIES]:
         try:
-            if (found := _plan(workload, candidate))["fits"]:
-                return found
+            plan = _plan(workload, candidate)
         except RecpodError as error:
             report["remedies"].insert(0, f"{candidate} holds the tables. {error}")
             break
-    if not holding or len(holding) > _TRIES:
+        if plan["fits"]:
+            return plan
+    if not candidates or len(candidates) > _TRIES:
         report["remedies"].append("Shrink train.batch_size or the model, or take a larger chip.")
     return None
 
 
-def _smaller_state(workload: Workload, accelerator: Accelerator, available: int) -> list[str]:
-    before, remedies = _table_bytes(workload, accelerator)[1], []
+def _state_remedies(workload: Workload, accelerator: Accelerator, available: int) -> list[str]:
+    """The settings that would shrink the tables' state on a device."""
+    before = _table_bytes(workload, accelerator).with_state
+    remedies = []
     changes: dict[str, Any] = {"average": 0, "table_optimizer": "rowwise_adagrad"}
     for name, value in changes.items():
         lean = workload._replace(train=replace(workload.train, **{name: value}))
-        if (after := _table_bytes(lean, accelerator)[1]) < before:
-            enough = ", which is still too much" * (after > available)
+        after = _table_bytes(lean, accelerator).with_state
+        if after < before:
+            caveat = ", which is still too much" if after > available else ""
             remedies.append(
                 f"train.{name}={value} brings the tables' state from {size_text(before)} to "
-                f"{size_text(after)} on a device{enough}."
+                f"{size_text(after)} on a device{caveat}."
             )
     if before > available and accelerator.slices == 1:
         remedies.append(
@@ -163,21 +190,21 @@ def _smaller_state(workload: Workload, accelerator: Accelerator, available: int)
     return remedies
 
 
-def _table_bytes(workload: Workload, accelerator: Accelerator) -> tuple[int, int]:
-    """The least on a device: of the weights, and of them with their optimizer state."""
+def _table_bytes(workload: Workload, accelerator: Accelerator) -> _TableBytes:
     if hardware_settings(workload.sections).tables_on_host:
-        return 0, 0
+        return _TableBytes(0, 0)
     tables, train = workload.objective.tables, workload.train
     stacked = stack_tables(tables, train.table_optimizer or "sgd", train.average or 0, {})
-    state = sum(t.rows * stack.row_bytes for own, stack in stacked.values() for t in own)
-    weights = sum(4 * table.rows * table.width for table in tables)
-    return weights // accelerator.total, state // accelerator.total
-
-
-def _bytes(shapes: Any) -> int:
-    """On one device."""
-    own = (
-        jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype)
-        for x in jax.tree.leaves(shapes)
+    state = sum(
+        table.rows * stack.row_bytes for group, stack in stacked.values() for table in group
     )
-    return sum(part.size * part.dtype.itemsize for part in own)
+    weights = sum(4 * table.rows * table.width for table in tables)
+    return _TableBytes(weights // accelerator.total, state // accelerator.total)
+
+
+def _bytes(shapes: PyTree) -> int:
+    """What these arrays take on one device."""
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(shapes)
+    )
