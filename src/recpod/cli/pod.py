@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -18,15 +18,19 @@ from recpod.errors import RecpodError, quote
 from recpod.messages import printable
 from recpod.sigterm import on_sigterm
 
+if TYPE_CHECKING:
+    from recpod.pod import Pod
+
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run on many hosts at once.")
 
 _VERBATIM = {"allow_interspersed_args": False}
 """All that follows the command's first word is the command's."""
+Handler = Callable[..., None]
 Command = Annotated[list[str], Argument(metavar="COMMAND...", help="It arrives exactly as typed.")]
 Environment = Annotated[
     list[str] | None, Option("--env", metavar="NAME=VALUE", help="For every host. Repeatable.")
 ]
-Job = Annotated[str | None, Argument(metavar="[JOB]", help="A name that `status` shows.")]
+JobName = Annotated[str | None, Argument(metavar="[JOB]", help="A name that `status` shows.")]
 Sync = Annotated[bool, Option("--sync", help="First send what changed in the working tree.")]
 Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help="End it on every host after this.")
@@ -58,48 +62,62 @@ def _pod(
     ] = None,
     python: Annotated[str | None, Option(metavar="PATH", help="The interpreter there.")] = None,
     environment: Environment = None,
-) -> Any:
+) -> "Pod":
     from recpod.pod import Pod
 
-    where: Any = {"zone": zone, "project": project, "ssh": ssh, "folder": folder, "python": python}
-    return Pod(local=local, hosts=hosts, tpu=tpu or (), environment=_named(environment), **where)
+    return Pod(
+        local=local,
+        hosts=hosts,
+        tpu=tpu or (),
+        zone=zone,
+        project=project,
+        ssh=ssh,
+        folder=folder,
+        python=python,
+        environment=_variables(environment),
+    )
 
 
-def _named(assignments: list[str] | None) -> dict[str, str]:
-    for each in assignments or ():
-        if not each.partition("=")[0].isidentifier() or "=" not in each:
-            raise RecpodError(f"--env takes NAME=VALUE, not {quote(each)}.")
-    return dict(each.split("=", 1) for each in assignments or ())
+def _variables(assignments: list[str] | None) -> dict[str, str]:
+    variables = {}
+    for assignment in assignments or ():
+        name, equals, value = assignment.partition("=")
+        if not (name.isidentifier() and equals):
+            raise RecpodError(f"--env takes NAME=VALUE, not {quote(assignment)}.")
+        variables[name] = value
+    return variables
 
 
-def _on_hosts(**settings: Any) -> Callable[[Any], Any]:
+def _on_hosts(**context_settings: bool) -> Callable[[Handler], Handler]:
     """Makes a command whose first parameter, a `Pod`, comes from the flags of `_pod`."""
-    shared = inspect.signature(_pod).parameters
+    pod_flags = inspect.signature(_pod).parameters
 
-    def register(function: Any) -> Any:
+    def register(function: Handler) -> Handler:
         @functools.wraps(function)
-        def command(**given: Any) -> None:
+        def command(**arguments: Any) -> None:
+            pod_arguments = {name: arguments.pop(name) for name in pod_flags}
             with on_sigterm(lambda: signal.default_int_handler(signal.SIGTERM, None)):
-                function(_pod(**{name: given.pop(name) for name in shared}), **given)
+                function(_pod(**pod_arguments), **arguments)
 
-        own = list(inspect.signature(function).parameters.values())[1:]
-        all_ = [each.replace(kind=each.KEYWORD_ONLY) for each in (*shared.values(), *own)]
-        command.__signature__ = inspect.Signature(all_)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in all_}
-        return app.command(context_settings=settings)(command)
+        _, *command_flags = inspect.signature(function).parameters.values()
+        flags = [*pod_flags.values(), *command_flags]
+        flags = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags]
+        command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+        command.__annotations__ = {flag.name: flag.annotation for flag in flags}
+        return app.command(context_settings=context_settings)(command)
 
     return register
 
 
 @_on_hosts(**_VERBATIM)
-def run(pod: Any, command: Command, sync: Sync = False, timeout: Timeout = None) -> None:
+def run(pod: "Pod", command: Command, sync: Sync = False, timeout: Timeout = None) -> None:
     """Run a command or a .py file on every host. It fails if any host failed."""
     raise typer.Exit(pod.run(command, sync=sync, timeout=timeout))
 
 
 @_on_hosts(ignore_unknown_options=True)
 def train(
-    pod: Any,
+    pod: "Pod",
     arguments: Annotated[
         list[str], Argument(metavar="DATA... --out RUN ...", help="As for `recpod train`.")
     ],
@@ -113,14 +131,14 @@ def train(
     result = pod.train(
         arguments, sync=sync, detach=detach, restarts=restarts, timeout=timeout, grace=grace
     )
-    if not detach:
+    if isinstance(result, int):
         raise typer.Exit(result)
     print(result)
 
 
 @_on_hosts()
 def sync(
-    pod: Any,
+    pod: "Pod",
     paths: Annotated[
         list[str] | None, Argument(metavar="[PATH]...", help="Ignored or hidden files to send too.")
     ] = None,
@@ -131,7 +149,7 @@ def sync(
 
 @_on_hosts()
 def setup(
-    pod: Any,
+    pod: "Pod",
     packages: Annotated[
         list[str] | None, Option("--with", metavar="PACKAGE", help="Install it too. Repeatable.")
     ] = None,
@@ -144,17 +162,18 @@ def setup(
 
 
 @_on_hosts()
-def check(pod: Any, as_json: options.Json = False) -> None:
+def check(pod: "Pod", as_json: options.Json = False) -> None:
     """Prove that the hosts agree on versions and can complete a collective."""
 
     def lines(hosts: list[dict[str, Any]]) -> list[str]:
         versions = ", ".join(f"{name} {version}" for name, version in hosts[0]["versions"].items())
         total = sum(host["devices"] for host in hosts)
+        per_host = [
+            f"[{rank} {host['host']}] {host['devices']} x {host['kind']}"
+            for rank, host in enumerate(hosts)
+        ]
         return [
-            *(
-                f"[{at} {host['host']}] {host['devices']} x {host['kind']}"
-                for at, host in enumerate(hosts)
-            ),
+            *per_host,
             f"All have {versions}.",
             f"{total} devices on {len(hosts)} hosts completed a sum.",
         ]
@@ -163,30 +182,36 @@ def check(pod: Any, as_json: options.Json = False) -> None:
 
 
 @_on_hosts()
-def status(pod: Any, job: Job = None, as_json: options.Json = False) -> None:
+def status(pod: "Pod", job: JobName = None, as_json: options.Json = False) -> None:
     """Show this folder's latest jobs, and each host's state."""
+    output.show(pod.status(job), _status_lines, as_json)
+
+
+def _status_lines(records: list[dict[str, Any]]) -> list[str]:
     from recpod.pod.launch import describe_end
 
-    def lines(records: list[dict[str, Any]]) -> list[str]:
-        found = []
-        for name in list(dict.fromkeys(record["job"] for record in records))[-5:]:
-            own = [record for record in records if record["job"] == name]
-            began = time.strftime("%Y-%m-%d %H:%M", time.localtime(own[0]["started"]))
-            found.append(f"{name}  {began}  {shlex.join(own[0]['command'])}")
-            for each in own:
-                ended = "was lost" if each["status"] is None else describe_end(each["status"])
-                state = "is running" if each["running"] else ended
-                state += f", after {each['attempt']} restarts" * bool(each["attempt"])
-                found.append(f"  [{each['rank']} {each['host']}] {state}")
-        return found or ["No job has run in this folder."]
-
-    output.show(pod.status(job), lines, as_json)
+    lines = []
+    for job in list(dict.fromkeys(record["job"] for record in records))[-5:]:
+        processes = [record for record in records if record["job"] == job]
+        began = time.strftime("%Y-%m-%d %H:%M", time.localtime(processes[0]["started"]))
+        lines.append(f"{job}  {began}  {shlex.join(processes[0]['command'])}")
+        for process in processes:
+            if process["running"]:
+                state = "is running"
+            elif process["status"] is None:
+                state = "was lost"
+            else:
+                state = describe_end(process["status"])
+            if process["attempt"]:
+                state += f", after {process['attempt']} restarts"
+            lines.append(f"  [{process['rank']} {process['host']}] {state}")
+    return lines or ["No job has run in this folder."]
 
 
 @_on_hosts()
 def logs(
-    pod: Any,
-    job: Job = None,
+    pod: "Pod",
+    job: JobName = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
     """Print what a job printed, by default the latest."""
@@ -195,8 +220,8 @@ def logs(
 
 @_on_hosts()
 def kill(
-    pod: Any,
-    job: Job = None,
+    pod: "Pod",
+    job: JobName = None,
     grace: Grace = 120,
     listing: Annotated[
         bool, Option("--list", help="End nothing, and list what holds an accelerator.")
@@ -207,10 +232,11 @@ def kill(
         print(f"Ended {pod.kill(job, grace=grace)}.")
         return
     holders = pod.holders()
-    for each in holders:
-        job = f"job {each['job']}" if each["job"] else "not a job's"
-        devices = " ".join(each["devices"])
-        print(printable(f"{each['host']}  {each['pid']}  {devices}  {job}  {each['command']}"))
+    for holder in holders:
+        owner = f"job {holder['job']}" if holder["job"] else "not a job's"
+        devices = " ".join(holder["devices"])
+        cells = holder["host"], str(holder["pid"]), devices, owner, holder["command"]
+        print(printable("  ".join(cells)))
     if not holders:
         print("No process holds an accelerator.")
 
@@ -227,8 +253,10 @@ def slurm(
     """Print a Slurm script that runs a command, such as `recpod train ...`, on every node."""
     from recpod.pod import slurm_script
 
-    given: Any = {"gpus": gpus, "name": name, "restarts": restarts}
-    print(slurm_script(command, nodes, environment=_named(environment), **given), end="")
+    script = slurm_script(
+        command, nodes, name=name, gpus=gpus, restarts=restarts, environment=_variables(environment)
+    )
+    print(script, end="")
 
 
 @app.command(context_settings=_VERBATIM)
@@ -246,6 +274,15 @@ def jobset(
     """Print a Kubernetes JobSet that runs a command, such as `recpod train ...`, on every host."""
     from recpod import pod
 
-    given: Any = {"accelerator": accelerator, "slices": slices, "nodes": nodes, "gpus": gpus}
-    given |= {"name": name, "restarts": restarts, "environment": _named(environment)}
-    print(pod.jobset(command, image, **given), end="")
+    manifest = pod.jobset(
+        command,
+        image,
+        name=name,
+        accelerator=accelerator,
+        slices=slices,
+        nodes=nodes,
+        gpus=gpus,
+        restarts=restarts,
+        environment=_variables(environment),
+    )
+    print(manifest, end="")

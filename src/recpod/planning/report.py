@@ -101,6 +101,7 @@ def _facts(stepper: Stepper) -> dict[str, Any]:
     jaxpr = stepper.traced().jaxpr.jaxpr
     analysis = compiled.memory_analysis()
     text = compiled.as_text()
+    assert analysis is not None and text is not None
     needed = device_bytes(compiled)
     tables = stepper.backend.shapes()
     dense = stepper.layout.placed_shapes()

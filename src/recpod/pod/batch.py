@@ -11,7 +11,7 @@ from recpod.errors import RecpodError, quote
 from recpod.hardware.accelerators import CHIPS
 
 _PORT = 8470
-_COMMON = {"RECPOD_JOIN_SECONDS": "900", "RECPOD_RESTARTABLE": "1", "PYTHONUNBUFFERED": "1"}
+_ENVIRONMENT = {"RECPOD_JOIN_SECONDS": "900", "RECPOD_RESTARTABLE": "1", "PYTHONUNBUFFERED": "1"}
 """A scheduler's hosts may start minutes apart."""
 _GRACE_SECONDS = 120
 _TPUS = {"v6e": "tpu-v6e-slice", "v5e": "tpu-v5-lite-podslice", "v5litepod": "tpu-v5-lite-podslice"}
@@ -29,16 +29,18 @@ def slurm_script(
     environment: Mapping[str, str] | None = None,
 ) -> str:
     """For `sbatch`: one process on each node, which drives all of that node's `gpus`."""
-    _check(command, name, nodes=nodes - 1, gpus=gpus, restarts=restarts)
+    _check(command, name, nodes, gpus, restarts)
     options = [f"job-name={name}", f"nodes={nodes}", "ntasks-per-node=1", "exclusive", "requeue"]
-    options += [f"gpus-per-node={gpus}"] * bool(gpus) + [f"signal=TERM@{_GRACE_SECONDS}"]
-    given = {**_COMMON, **(environment or {})}
+    if gpus:
+        options.append(f"gpus-per-node={gpus}")
+    options.append(f"signal=TERM@{_GRACE_SECONDS}")
+    variables = {**_ENVIRONMENT, **(environment or {})}
     ranked = shlex.join(["sh", "-c", 'RECPOD_RANK="$SLURM_PROCID" exec "$@"', "sh", *command])
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH --{option}" for option in options),
         "export RECPOD_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -dc 0-9a-f)",
-        *(f"export {shlex.quote(f'{key}={value}')}" for key, value in given.items()),
+        *(f"export {shlex.quote(f'{key}={value}')}" for key, value in variables.items()),
         'export RECPOD_HOSTS=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd, -)',
         'export RECPOD_COORDINATOR="${RECPOD_HOSTS%%,*}:$((20000 + SLURM_JOB_ID % 10000))"',
         'export RECPOD_PROCESSES="$SLURM_JOB_NUM_NODES" RECPOD_JOB="$SLURM_JOB_ID"',
@@ -70,11 +72,17 @@ def jobset(
     if (accelerator is None) == (nodes is None) or (accelerator and gpus):
         raise RecpodError("Give --accelerator for a TPU, or --nodes for other machines.")
     hosts, selector, limits = _tpu(accelerator) if accelerator else (nodes or 0, {}, {})
-    _check(command, name, nodes=hosts - 1, gpus=gpus, restarts=restarts, slices=slices - 1)
-    limits |= {"nvidia.com/gpu": gpus} if gpus else {}
-    given = {**_COMMON, "RECPOD_PROCESSES": str(slices * hosts), "RECPOD_JOB": name}
-    given["RECPOD_SECRET"] = new_secret()
-    given |= {"RECPOD_COORDINATOR": f"{name}-slice-0-0.{name}:{_PORT}", **(environment or {})}
+    _check(command, name, hosts, gpus, restarts, slices)
+    if gpus:
+        limits["nvidia.com/gpu"] = gpus
+    variables = {
+        **_ENVIRONMENT,
+        "RECPOD_PROCESSES": str(slices * hosts),
+        "RECPOD_JOB": name,
+        "RECPOD_SECRET": new_secret(),
+        "RECPOD_COORDINATOR": f"{name}-slice-0-0.{name}:{_PORT}",
+        **(environment or {}),
+    }
     index = {"fieldRef": {"fieldPath": "metadata.annotations['jobset.sigs.k8s.io/job-index']"}}
     ranked = f'RECPOD_RANK=$((RECPOD_SLICE * {hosts} + JOB_COMPLETION_INDEX)) exec "$@"'
     container = {
@@ -83,7 +91,7 @@ def jobset(
         "command": [_literal(word) for word in ("sh", "-c", ranked, "sh", *command)],
         "env": [
             {"name": "RECPOD_SLICE", "valueFrom": index},
-            *({"name": key, "value": _literal(value)} for key, value in given.items()),
+            *({"name": key, "value": _literal(value)} for key, value in variables.items()),
         ],
         "resources": {"limits": limits},
     }
@@ -93,8 +101,8 @@ def jobset(
         "parallelism": hosts,
         "completions": hosts,
         "backoffLimit": 0,
+        "template": {"spec": {**pod, "nodeSelector": selector, "containers": [container]}},
     }
-    job["template"] = {"spec": {**pod, "nodeSelector": selector, "containers": [container]}}
     metadata: dict[str, Any] = {"name": name}
     if accelerator and hosts > 1:  # a node pool is a slice
         topology = "alpha.jobset.sigs.k8s.io/exclusive-topology"
@@ -109,9 +117,10 @@ def jobset(
 
 
 def _tpu(accelerator: str) -> tuple[int, dict[str, str], dict[str, int]]:
-    """A slice's hosts, what selects its nodes, and a host's chips."""
+    """How many hosts a slice has, the labels that select its nodes, and one host's resources."""
     kind, _, size = accelerator.partition("-")
-    if kind not in _TPUS or not size.isdecimal() or (chips := int(size)) not in _TOPOLOGIES:
+    chips = int(size) if size.isdecimal() else 0
+    if kind not in _TPUS or chips not in _TOPOLOGIES:
         raise RecpodError(
             f"--accelerator takes v6e-N or v5e-N, with N in {', '.join(map(str, _TOPOLOGIES))}, "
             f"not {quote(accelerator)}."
@@ -124,17 +133,25 @@ def _tpu(accelerator: str) -> tuple[int, dict[str, str], dict[str, int]]:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)`, and makes `$$` one."""
+    """Escape each `$`, because Kubernetes would expand `$(NAME)`."""
     return text.replace("$", "$$")
 
 
-def _check(command: Sequence[str], name: str, **counts: int) -> None:
+def _check(
+    command: Sequence[str], name: str, nodes: int, gpus: int, restarts: int, slices: int = 1
+) -> None:
     if not command:
         raise RecpodError("Give the command last, as in: recpod train DATA --out RUN.")
     if not re.fullmatch(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", name):
         raise RecpodError(
             f"--name takes up to 40 small letters, digits and '-', not {quote(name)}."
         )
-    for flag, count in counts.items():
-        if count < 0:
-            raise RecpodError(f"--{flag} is too small.")
+    limits = (
+        ("nodes", nodes, 1),
+        ("gpus", gpus, 0),
+        ("restarts", restarts, 0),
+        ("slices", slices, 1),
+    )
+    for flag, count, least in limits:
+        if count < least:
+            raise RecpodError(f"--{flag} is too small. It must be at least {least}.")

@@ -18,19 +18,19 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def install_request(packages: Sequence[str], requirements: Path | None) -> dict[str, Any]:
-    """For `on_host.install`."""
+    """The request that `on_host.install` takes."""
     for package in packages:
         if not re.match(r"\w", package):
             raise RecpodError(
                 f"--with takes a requirement, such as 'recpod[cuda]', not {quote(package)}."
             )
     try:
-        own = saved_text(requirements.read_bytes(), "replace") if requirements else ""
+        extra = saved_text(requirements.read_bytes(), "replace") if requirements else ""
     except OSError as error:
         raise RecpodError(f"Cannot read {requirements}: {error.strerror}.") from None
     name, wheel = _wheel()
-    files = {name: wheel, "pins.txt": _pins().encode(), "own.txt": own.encode()}
-    arguments = ["--constraints", "pins.txt", "--requirements", "own.txt"]
+    files = {name: wheel, "pins.txt": _pins().encode(), "requirements.txt": extra.encode()}
+    arguments = ["--constraints", "pins.txt", "--requirements", "requirements.txt"]
     return {
         "python": ".".join(platform.python_version_tuple()[:2]),
         "files": {name: base64.b64encode(content).decode() for name, content in files.items()},
@@ -39,18 +39,17 @@ def install_request(packages: Sequence[str], requirements: Path | None) -> dict[
 
 
 def _pins() -> str:
-    """They bind only what gets installed. A label such as `+cpu` is this machine's own."""
-    found: dict[str, str] = {}
-    for each in metadata.distributions():
-        if each.name and not each.read_text("direct_url.json") and each.name != "recpod":
-            found.setdefault(
-                re.sub(r"[-_.]+", "-", each.name).lower(), each.version.partition("+")[0]
-            )
-    return "".join(f"{name}=={version}\n" for name, version in sorted(found.items()))
+    """Constraints with the versions installed here, less local labels such as `+cpu`."""
+    versions: dict[str, str] = {}
+    for package in metadata.distributions():
+        if package.name and package.name != "recpod" and not package.read_text("direct_url.json"):
+            name = re.sub(r"[-_.]+", "-", package.name).lower()
+            versions.setdefault(name, package.version.partition("+")[0])
+    return "".join(f"{name}=={version}\n" for name, version in sorted(versions.items()))
 
 
 def _wheel() -> tuple[str, bytes]:
-    """From the installed files, so it needs no source tree and no build tool."""
+    """Its name and content, made from the installed files with no source tree or build tool."""
     installed = metadata.distribution("recpod")
     info = f"recpod-{installed.version}.dist-info"
     files = {
@@ -63,7 +62,8 @@ def _wheel() -> tuple[str, bytes]:
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     record = [f"{name},sha256={_hash(content)},{len(content)}" for name, content in files.items()]
     files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(wheel := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    wheel = io.BytesIO()
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
     return f"recpod-{installed.version}-py3-none-any.whl", wheel.getvalue()

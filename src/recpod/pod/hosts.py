@@ -25,7 +25,12 @@ _SSH_OPTIONS = (
     "ServerAliveInterval=5",
     "ServerAliveCountMax=4",
 )
-_LINE = re.compile(r"(?:(\w[\w.@-]*)@)?(?:\[([\w:.%]+)\]|(\w[\w.-]*))(?::(\d{1,5}))?", re.ASCII)
+_DESTINATION = re.compile(
+    r"(?:(?P<user>\w[\w.@-]*)@)?"
+    r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>\w[\w.-]*))"
+    r"(?::(?P<port>\d{1,5}))?",
+    re.ASCII,
+)
 _MEGASCALE_PORT = 8081
 _ASK_SECONDS = 120
 
@@ -33,9 +38,9 @@ _ASK_SECONDS = 120
 class Host(NamedTuple):
     name: str
     address: str
-    """By which the other hosts reach it."""
+    """The address by which the other hosts reach it."""
     command: Sequence[str]
-    """It starts `_BOOT` there."""
+    """The command that starts `_BOOT` on it."""
     environment: dict[str, str]
     cores: Sequence[int] = ()
 
@@ -49,93 +54,87 @@ def local_hosts(count: int) -> list[Host]:
     if not 1 <= count <= MOST_HOSTS:
         raise RecpodError(f"--local takes 1 to {MOST_HOSTS} processes, not {count}.")
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    each, command = len(cores) // count, [sys.executable, "-I", "-c", _BOOT]
-    return [
-        Host("localhost", "127.0.0.1", command, {"JAX_PLATFORMS": "cpu"}, cores[at * each :][:each])
-        for at in range(count)
-    ]
+    per_host = len(cores) // count
+    shares = [cores[rank * per_host : (rank + 1) * per_host] for rank in range(count)]
+    command = [sys.executable, "-I", "-c", _BOOT]
+    environment = {"JAX_PLATFORMS": "cpu"}
+    return [Host("localhost", "127.0.0.1", command, environment, share) for share in shares]
 
 
 def ssh_hosts(file: Path, ssh: str) -> list[Host]:
     """A line is `[USER@]HOST[:PORT] [address=ADDRESS] [slice=N]`."""
     try:
-        lines, program = saved_text(file.read_bytes(), "replace").splitlines(), shlex.split(ssh)
+        lines = saved_text(file.read_bytes(), "replace").splitlines()
+        program = shlex.split(ssh)
     except OSError as error:
         raise RecpodError(f"Cannot read the hosts file {file}: {error.strerror}.") from None
     except ValueError as error:
         raise RecpodError(f"--ssh {quote(ssh)} is not a command: {error}.") from None
     program += [f"-o{option}" for option in _SSH_OPTIONS]  # ssh takes the first value of each
-    hosts, slices = [], []
+    slices: dict[int, list[Host]] = {}
     for number, line in enumerate(lines, 1):
-        if not (words := line.partition("#")[0].removesuffix("\x1a").split()):
+        words = line.partition("#")[0].removesuffix("\x1a").split()
+        if not words:
             continue
-        found, facts = _LINE.fullmatch(words[0]), dict(w.partition("=")[::2] for w in words[1:])
-        known = facts.keys() <= {"address", "slice"} and all(facts.values())
-        if not (found and known and facts.get("slice", "0").isdecimal()):
+        destination = _DESTINATION.fullmatch(words[0])
+        options = {key: value for key, _, value in (word.partition("=") for word in words[1:])}
+        are_known = options.keys() <= {"address", "slice"} and all(options.values())
+        if not (destination and are_known and options.get("slice", "0").isdecimal()):
             raise RecpodError(
                 f"{file}, line {number}: {quote(line.strip())} is not like "
                 "[USER@]HOST[:PORT] [address=ADDRESS] [slice=N]."
             )
-        name = found[2] or found[3]
-        reach = [
-            *program,
-            *(["-l", found[1]] if found[1] else []),
-            *(["-p", found[4]] if found[4] else []),
-        ]
-        slices.append(int(facts.get("slice", 0)))
-        leads = slices.count(slices[-1]) == 1  # only such a host's address is ever needed
-        address = facts.get("address") or (_real_name([*reach, "-G", name]) if leads else "")
-        hosts.append(Host(name, address or name, [*reach, "-T", name, _REMOTE], {}))
-    if not 1 <= len(hosts) <= MOST_HOSTS:
+        name = destination["ipv6"] or destination["host"]
+        command = list(program)
+        if destination["user"]:
+            command += ["-l", destination["user"]]
+        if destination["port"]:
+            command += ["-p", destination["port"]]
+        hosts = slices.setdefault(int(options.get("slice", 0)), [])
+        address = options.get("address")
+        if not address and not hosts:  # only the address of a slice's first host is ever needed
+            address = _real_name([*command, "-G", name])
+        hosts.append(Host(name, address or name, [*command, "-T", name, _REMOTE], {}))
+    if not 1 <= sum(map(len, slices.values())) <= MOST_HOSTS:
         raise RecpodError(f"{file} must name 1 to {MOST_HOSTS} hosts, one on each line.")
-    if sorted(set(slices)) != list(range(max(slices) + 1)):
+    if max(slices) != len(slices) - 1:
         raise RecpodError(f"{file} must number its slices from 0, without a gap.")
-    return _sliced(
-        [
-            [h for h, own in zip(hosts, slices, strict=True) if own == at]
-            for at in sorted(set(slices))
-        ]
-    )
+    return _join_slices([slices[index] for index in sorted(slices)])
 
 
 def tpu_hosts(names: Sequence[str], zone: str | None, project: str | None, ssh: str) -> list[Host]:
     """Each name is a slice. `ssh` has more flags for `gcloud compute tpus tpu-vm ssh`."""
     tool = ["gcloud", "compute", "tpus", "tpu-vm"]
     where = [f"--{flag}={value}" for flag, value in (("zone", zone), ("project", project)) if value]
-    flags = [
-        *where,
-        "--quiet",
-        *shlex.split(ssh),
-        *(f"--ssh-flag=-o{each}" for each in _SSH_OPTIONS),
-    ]
+    flags = [*where, "--quiet", *shlex.split(ssh)]
+    flags += [f"--ssh-flag=-o{option}" for option in _SSH_OPTIONS]
     slices, kinds = [], set()
     for name in names:
         if not re.fullmatch(r"\w[\w./-]*", name) or names.count(name) > 1:
             raise RecpodError(f"--tpu {quote(name)} is not a TPU's name, or is given twice.")
         try:
-            node = json.loads(_ask([*tool, "describe", name, *where, "--format=json"]))
+            node = json.loads(_output_of([*tool, "describe", name, *where, "--format=json"]))
             if node["state"] != "READY":
                 raise RecpodError(f"The TPU {name} is {node['state']}, and must be READY.")
-            addresses = [each["ipAddress"] for each in node["networkEndpoints"]]
+            addresses = [endpoint["ipAddress"] for endpoint in node["networkEndpoints"]]
         except (ValueError, KeyError, TypeError) as error:
             raise RecpodError(
                 f"gcloud's description of {name} cannot be read: {error!r}."
             ) from None
         kinds.add(node.get("acceleratorType"))
         command = [*tool, "ssh", name, *flags, f"--command={_REMOTE}"]
-        slices.append(
-            [
-                Host(f"{name}-{at}", ip, [*command, f"--worker={at}"], {})
-                for at, ip in enumerate(addresses)
-            ]
-        )
+        workers = [
+            Host(f"{name}-{worker}", address, [*command, f"--worker={worker}"], {})
+            for worker, address in enumerate(addresses)
+        ]
+        slices.append(workers)
     if len(kinds) != 1:
         raise RecpodError(f"A job's slices must be of one type, not {sorted(map(str, kinds))}.")
-    return _sliced(slices)
+    return _join_slices(slices)
 
 
-def _sliced(slices: list[list[Host]]) -> list[Host]:
-    """With what libtpu needs to join several slices."""
+def _join_slices(slices: list[list[Host]]) -> list[Host]:
+    """All their hosts, with the environment that libtpu needs if there are several slices."""
     if len(slices) == 1:
         return slices[0]
     common = {
@@ -144,27 +143,27 @@ def _sliced(slices: list[list[Host]]) -> list[Host]:
         "MEGASCALE_NUM_SLICES": str(len(slices)),
     }
     return [
-        host._replace(environment={**common, "MEGASCALE_SLICE_ID": str(at)})
-        for at, hosts in enumerate(slices)
+        host._replace(environment={**common, "MEGASCALE_SLICE_ID": str(index)})
+        for index, hosts in enumerate(slices)
         for host in hosts
     ]
 
 
 def _real_name(command: list[str]) -> str:
-    """An alias in ssh's config means nothing to the other hosts."""
-    found = re.search(r"^hostname (\S+)", _ask(command), re.MULTILINE)
-    return found[1] if found else ""
+    """Resolve an alias of ssh's config, which would mean nothing to the other hosts."""
+    match = re.search(r"^hostname (\S+)", _output_of(command), re.MULTILINE)
+    return match[1] if match else ""
 
 
-def _ask(command: list[str]) -> str:
+def _output_of(command: list[str]) -> str:
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_ASK_SECONDS
         )
     except OSError as error:
         raise RecpodError(f"Cannot run {command[0]}: {error.strerror}. Install it.") from None
     except subprocess.TimeoutExpired:
         raise RecpodError(f"{command[0]} gave no answer in {_ASK_SECONDS} s.") from None
-    if done.returncode:
-        raise RecpodError(f"{shlex.join(command[:6])} failed: {done.stderr.strip()[-600:]}")
-    return done.stdout
+    if process.returncode:
+        raise RecpodError(f"{shlex.join(command[:6])} failed: {process.stderr.strip()[-600:]}")
+    return process.stdout

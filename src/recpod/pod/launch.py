@@ -19,14 +19,21 @@ from recpod.pod.links import Links, Reply, raise_any
 
 log = logging.getLogger(__name__)
 
-TIMED_OUT, INTERRUPTED, CUT_OFF = 124, 130, 255
-CONNECT_SECONDS, GRACE_SECONDS = 120, 120
+TIMED_OUT = 124
+INTERRUPTED = 130
+CUT_OFF = 255
+_FINAL_STATUSES = {1, 2}
+"""A failure and a mistake by the user, which starting again would only repeat."""
+
+CONNECT_SECONDS = 120
+GRACE_SECONDS = 120
 _LAGGING_SECONDS = 5
 """Once a job has failed, a host gets this long to exit, and as long again after SIGTERM."""
-_RETRY_SECONDS, _RETURN_SECONDS = 10, 900
+_RETRY_SECONDS = 10
+_REBOOT_SECONDS = 900
 
 Show = Callable[[int, str, str], None]
-"""Given a rank, `out` or `err`, and whole lines."""
+"""It is called with a rank, `out` or `err`, and whole lines."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Launch:
     hosts: list[Host]
     job: str
     request: dict[str, Any]
-    """What every host's `on_host.jobs.run` gets alike."""
+    """The part of the request to `on_host.jobs.run` that is the same for every host."""
     environment: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
     restarts: int = 0
@@ -43,52 +50,57 @@ class Launch:
     together: bool = False
     """Whether one host's failure ends the others."""
 
-    def run(self, show: Show, on_start: Callable[[], bool | None] = bool) -> int:
+    def run(self, show: Show, on_start: Callable[[], bool | None] = lambda: False) -> int:
         """The exit status. If `on_start()` is true, it leaves the job running, and returns 0."""
-        until = time.monotonic() + (self.timeout or math.inf)
+        deadline = time.monotonic() + (self.timeout or math.inf)
         for attempt in range(self.restarts + 1):
-            with self._start_again(attempt, until) if attempt else self._start(0) as links:
+            with self._restart(attempt, deadline) if attempt else self._start(0) as links:
                 if on_start():
                     return 0
-                status, again = _Watch(self, links, show, until).wait()
-            if not again or attempt == self.restarts:
+                status, can_restart = _Watcher(self, links, show, deadline).wait()
+            if not can_restart or attempt == self.restarts:
                 break
             log.warning(f"Starting the job again: {attempt + 1} of at most {self.restarts} times.")
         return status
 
     def detach(self) -> None:
-        """The hosts need no launcher. Restarts and a timeout do, so for those one stays behind."""
+        """Start the job and return. For restarts or a timeout, a background process watches it."""
         if not self.restarts and not self.timeout:
-            self.run(lambda *_: None, lambda: True)
+            self.run(_show_nothing, on_start=lambda: True)
             return
-        pipes: Any = {
-            "stdin": subprocess.PIPE,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.DEVNULL,
-        }
-        command = [sys.executable, "-c", f"import {__name__} as module; module.stay_behind()"]
-        process: Any = subprocess.Popen(command, start_new_session=True, text=True, **pipes)
+        process = subprocess.Popen(
+            [sys.executable, "-c", f"import {__name__} as module; module.run_in_background()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
         with process.stdin, process.stdout:
             print(json.dumps(asdict(self)), file=process.stdin, flush=True)
-            if problem := json.loads(process.stdout.readline() or '"The launcher failed."'):
-                raise RecpodError(problem)
+            reply = process.stdout.readline()
+        problem = json.loads(reply) if reply else "The launcher failed."
+        if problem:
+            raise RecpodError(problem)
 
-    def _start_again(self, attempt: int, until: float) -> Links:
-        """A lost host may be rebooting."""
-        until = min(until, time.monotonic() + _RETURN_SECONDS)
+    def _restart(self, attempt: int, deadline: float) -> Links:
+        """Keep trying for a while, because a lost host may be rebooting."""
+        deadline = min(deadline, time.monotonic() + _REBOOT_SECONDS)
         while True:
             try:
                 return self._start(attempt)
             except _KilledError:
                 raise
             except RecpodError as error:
-                if time.monotonic() > until:
+                if time.monotonic() > deadline:
                     raise
                 log.warning(f"{error} It is tried again.")
                 time.sleep(_RETRY_SECONDS)
 
     def _start(self, attempt: int) -> Links:
-        hosts, names = dict(enumerate(self.hosts)), tuple(host.name for host in self.hosts)
+        """Start the command on every host, or on none."""
+        hosts = dict(enumerate(self.hosts))
         record = self.request["record"] | {"hosts": len(hosts), "attempt": attempt}
         requests = {
             rank: self.request
@@ -96,131 +108,165 @@ class Launch:
             | {"record": record | {"host": host.name}}
             for rank, host in hosts.items()
         }
-        links = Links(hosts, "jobs", requests, beats=True)
+        links = Links(hosts, "jobs", requests, heartbeats=True)
         try:
-            coordinator = host_and_port(hosts[0].address, _all_say(links, "ready")[0])
+            free_ports = _await_all(links, "ready")
+            coordinator = host_and_port(hosts[0].address, free_ports[0])
+            names = tuple(host.name for host in self.hosts)
             secret = new_secret()  # it travels on the links, and is in no command line or record
             for rank, host in hosts.items():
-                job = Membership(rank, len(hosts), coordinator, names, self.job, secret=secret)
-                restartable = {"RECPOD_RESTARTABLE": "1"} if self.restarts else {}
-                links.send(
-                    rank, host.environment | job.environment() | restartable | self.environment
-                )
-            _all_say(links, "started")
+                member = Membership(rank, len(hosts), coordinator, names, self.job, secret=secret)
+                environment = host.environment | member.environment()
+                if self.restarts:
+                    environment["RECPOD_RESTARTABLE"] = "1"
+                links.send(rank, environment | self.environment)
+            _await_all(links, "started")
         except BaseException:
             for rank in hosts:
-                links.send(rank, 0)
+                links.send(rank, 0)  # no seconds to end in
             links.close()
             raise
         return links
 
 
 class _KilledError(RecpodError):
-    """By `recpod pod kill`, between two attempts."""
+    """`recpod pod kill` ended the job between two attempts."""
 
 
-def stay_behind() -> None:
+def run_in_background() -> None:
     """The process of `Launch.detach`. It prints JSON: null once the job runs, or why not."""
-    given, told = json.loads(input()), False
-    launch = Launch(**given | {"hosts": [Host(*host) for host in given["hosts"]]})
+    fields = json.loads(input())
+    fields["hosts"] = [Host(*host) for host in fields["hosts"]]
+    has_replied = False
 
-    def tell(problem: str | None = None) -> None:
-        nonlocal told
-        if not told:
+    def reply(problem: str | None = None) -> None:
+        nonlocal has_replied
+        if not has_replied:
             print(json.dumps(problem), flush=True)
-        told = True
+        has_replied = True
 
     try:
-        launch.run(lambda *_: None, tell)
+        Launch(**fields).run(_show_nothing, on_start=reply)
     except RecpodError as error:
-        tell(str(error))
+        reply(str(error))
 
 
-def _all_say(links: Links, word: str) -> dict[int, Any]:
-    """What a host says after that waits for its turn."""
-    said, errors, later = dict[int, Any](), dict[int, str](), []
-    until = time.monotonic() + CONNECT_SECONDS
-    while waiting := links.hosts.keys() - said.keys() - errors.keys():
-        if not (found := links.next(until - time.monotonic())):
+def _show_nothing(rank: int, stream: str, lines: str) -> None:
+    """A detached job's output goes only to the hosts' logs."""
+
+
+def _await_all(links: Links, key: str) -> dict[int, Any]:
+    """Wait for a reply with `key` from every host. Their later replies are put back."""
+    values: dict[int, Any] = {}
+    errors: dict[int, str] = {}
+    later = []
+    deadline = time.monotonic() + CONNECT_SECONDS
+    while waiting := links.hosts.keys() - values.keys() - errors.keys():
+        received = links.next(deadline - time.monotonic())
+        if received is None:
             errors |= dict.fromkeys(waiting, f"no answer in {CONNECT_SECONDS} s")
-        elif found[0] not in waiting:
-            later.append(found)
-        elif word in found[1]:
-            said[found[0]] = found[1][word]
-        elif "error" in found[1]:
-            errors[found[0]] = found[1]["error"]
+            break
+        rank, reply = received
+        if rank not in waiting:
+            later.append(received)
+        elif key in reply:
+            values[rank] = reply[key]
+        elif "error" in reply:
+            errors[rank] = reply["error"]
         else:
             raise _KilledError("The job was killed.")
     raise_any(links.named(errors))
     links.put_back(later)
-    return said
+    return values
 
 
-class _Watch:
-    def __init__(self, launch: Launch, links: Links, show: Show, until: float) -> None:
-        self._launch, self._links, self._show, self._until = launch, links, show, until
-        self._end_at = self._leave_at = math.inf
+class _Watcher:
+    """Shows a running job's output, and ends the job at a failure, the deadline or Ctrl-C."""
+
+    def __init__(self, launch: Launch, links: Links, show: Show, deadline: float) -> None:
+        self._launch = launch
+        self._links = links
+        self._show = show
+        self._deadline = deadline
+        self._end_time = math.inf
+        """When the hosts that are left after a failure are told to end."""
+        self._give_up_time = math.inf
         self._statuses: dict[int, int] = {}
-        self._own: int | None = None
-        """The launcher's reason for ending the job."""
+        self._stop_reason: int | None = None
+        """`TIMED_OUT` or `INTERRUPTED`, if the launcher itself ends the job."""
         self._killed = False
 
     def wait(self) -> tuple[int, bool]:
         """The job's exit status, and whether starting it again could help."""
         links = self._links
-        while links.open and time.monotonic() < self._leave_at:
+        while links.open and time.monotonic() < self._give_up_time:
             try:
-                self._attend()
+                self._poll()
             except KeyboardInterrupt:
-                again, self._own = self._own == INTERRUPTED, INTERRUPTED
-                if not again:
-                    log.warning("Ending the job on every host. Ctrl-C again kills it.")
-                self._end(0 if again else self._launch.grace)
+                self._interrupt()
         for rank in sorted(links.open):
             log.warning(f"{links.name(rank)} did not confirm its end. Try `recpod pod kill`.")
             self._statuses[rank] = CUT_OFF
-        failed = [status for status in self._statuses.values() if status]
-        status = self._own or next(iter(failed), 0)
-        hopeless = self._own or self._killed or {1, 2} & set(failed)
-        return 128 - status if status < 0 else status, bool(failed) and not hopeless
+        if self._stop_reason:
+            return self._stop_reason, False
+        failures = [status for status in self._statuses.values() if status]
+        if not failures:
+            return 0, False
+        first = failures[0]
+        can_restart = not self._killed and _FINAL_STATUSES.isdisjoint(failures)
+        return (128 - first if first < 0 else first), can_restart
 
-    def _attend(self) -> None:
+    def _interrupt(self) -> None:
+        if self._stop_reason == INTERRUPTED:
+            self._end(0)
+            return
+        self._stop_reason = INTERRUPTED
+        log.warning("Ending the job on every host. Ctrl-C again kills it.")
+        self._end(self._launch.grace)
+
+    def _poll(self) -> None:
         now = time.monotonic()
-        if now >= self._until:
+        if now >= self._deadline:
             late = ", ".join(map(self._links.name, sorted(self._links.open)))
             log.warning(f"The timeout has passed. Ending the job on {late}.")
-            self._own, self._until = TIMED_OUT, math.inf
+            self._stop_reason = TIMED_OUT
+            self._deadline = math.inf
             self._end(self._launch.grace)
-        if now >= self._end_at:
-            self._end_at = math.inf
+        if now >= self._end_time:
+            self._end_time = math.inf
             self._end(_LAGGING_SECONDS)
-        if found := self._links.next(0.1):
-            self._take(*found)
+        if received := self._links.next(0.1):
+            rank, reply = received
+            self._on_reply(rank, reply)
 
-    def _take(self, rank: int, reply: Reply) -> None:
-        for kind in reply.keys() & {"out", "err"}:
-            self._show(rank, kind, reply[kind])
+    def _on_reply(self, rank: int, reply: Reply) -> None:
+        for stream in reply.keys() & {"out", "err"}:
+            self._show(rank, stream, reply[stream])
         if rank in self._links.open:
             return
-        outcome, name = reply.get("result", {"status": CUT_OFF}), self._links.name(rank)
+        outcome = reply.get("result", {"status": CUT_OFF})
         self._statuses[rank] = status = outcome["status"]
         self._killed |= outcome.get("killed", False)
+        has_failed = status and not self._stop_reason
         if "error" in reply:
-            log.warning(f"{name} was lost: {reply['error']}")
-        elif status and not self._own:
-            log.warning(f"{name} {describe_end(status)}.")
+            log.warning(f"{self._links.name(rank)} was lost: {reply['error']}")
+        elif has_failed:
+            log.warning(f"{self._links.name(rank)} {describe_end(status)}.")
         # A detached job needs no link. If the host itself is lost, the others will say so.
-        fatal = self._launch.request["attached"] if "error" in reply else self._launch.together
-        if status and not self._own and (fatal or status == LOST):
-            self._end_at = min(self._end_at, time.monotonic() + _LAGGING_SECONDS)
+        is_fatal = self._launch.request["attached"] if "error" in reply else self._launch.together
+        if has_failed and (is_fatal or status == LOST):
+            self._end_time = min(self._end_time, time.monotonic() + _LAGGING_SECONDS)
 
     def _end(self, seconds: float) -> None:
-        self._leave_at = min(self._leave_at, time.monotonic() + seconds + 3 * _LAGGING_SECONDS)
+        """Have every host send SIGTERM to its processes now, and SIGKILL after `seconds`."""
+        latest = time.monotonic() + seconds + 3 * _LAGGING_SECONDS
+        self._give_up_time = min(self._give_up_time, latest)
         for rank in self._links.open:
             self._links.send(rank, seconds)
 
 
 def describe_end(status: int) -> str:
-    if status < 0:
-        return f"was ended by {next((s.name for s in signal.Signals if s == -status), -status)}"
-    return f"exited with status {status}"
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was ended by {names.get(-status, -status)}"

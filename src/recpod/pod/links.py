@@ -11,41 +11,51 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 from recpod.errors import RecpodError
 from recpod.pod.hosts import Host
 from recpod.pod.on_host.start import MARK
 
+Request = Mapping[str, object]
 Reply = dict[str, Any]
-_BEAT_SECONDS, _CLOSE_SECONDS = 5, 5
+
+_SCRIPTS = Path(__file__).with_name("on_host")
+_BEAT_SECONDS = 5
+_CLOSE_SECONDS = 5
 _MOST_REPLIES = 4096
+_MOST_ERRORS = 8
 
 
 class Links:
-    """By rank. Each host's last reply has `result` or `error`. With `beats`, idle links send empty
-    lines, by which a script knows that the launcher lives."""
+    """A connection to each host, by rank. A host's last reply has `result` or `error`.
+
+    With `heartbeats`, idle links send empty lines, by which a script knows that the launcher lives.
+    """
 
     def __init__(
         self,
         hosts: Mapping[int, Host],
         script: str,
-        requests: Mapping[int, Any],
-        beats: bool = False,
+        requests: Mapping[int, Request],
+        heartbeats: bool = False,
     ) -> None:
-        self.hosts, self.open, self._beats = hosts, set(hosts), beats
+        self.hosts = hosts
+        self.open = set(hosts)
+        """The ranks whose last reply is still to come."""
+        self._heartbeats = heartbeats
         self._replies: queue.Queue[tuple[int, Reply]] = queue.Queue(_MOST_REPLIES)
-        self._early = deque[tuple[int, Reply]]()
+        self._put_back = deque[tuple[int, Reply]]()
         self._outboxes = {rank: queue.SimpleQueue[Iterable[bytes] | None]() for rank in hosts}
         self._processes: list[subprocess.Popen[bytes]] = []
-        sources = [
-            (Path(__file__).parent / f"on_host/{n}.py").read_text() for n in ("start", script)
-        ]
-        pipes: Any = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        sources = [(_SCRIPTS / f"{name}.py").read_text() for name in ("start", script)]
         for rank, host in hosts.items():
             try:
-                # In a session of its own, Ctrl-C does not cut the link before the host has heard.
-                process = subprocess.Popen(host.command, start_new_session=True, **pipes)
+                # In a new session, Ctrl-C does not cut the link before the host has heard of it.
+                process = subprocess.Popen(
+                    host.command, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
+                )
             except OSError as error:
                 self.close()
                 raise RecpodError(f"Cannot run {host.command[0]}: {error.strerror}.") from None
@@ -57,41 +67,46 @@ class Links:
     def __enter__(self) -> "Links":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def name(self, rank: int) -> str:
         return f"host {rank} ({self.hosts[rank].name})"
 
-    def send(self, rank: int, value: Any, then: Iterable[bytes] = ()) -> None:
+    def send(self, rank: int, value: object, payload: Iterable[bytes] = ()) -> None:
+        """Send `value` as a line of JSON, followed by the raw bytes of `payload`."""
         self._outboxes[rank].put([json.dumps(value).encode() + b"\n"])
-        self._outboxes[rank].put(then)
+        self._outboxes[rank].put(payload)
 
     def next(self, seconds: float) -> tuple[int, Reply] | None:
+        """A reply and its host's rank, or None if none comes in time."""
         try:
-            rank, reply = (
-                self._early.popleft() if self._early else self._replies.get(True, max(seconds, 0))
-            )
+            if self._put_back:
+                rank, reply = self._put_back.popleft()
+            else:
+                rank, reply = self._replies.get(timeout=max(seconds, 0))
         except queue.Empty:
             return None
-        if "result" in reply or "error" in reply:
+        if _is_last(reply):
             self.open.discard(rank)
         return rank, reply
 
     def put_back(self, replies: list[tuple[int, Reply]]) -> None:
-        self._early.extend(replies)
+        self._put_back.extend(replies)
         self.open.update(rank for rank, _ in replies)
 
     def results(
         self, seconds: float, on_reply: Callable[[int, Reply], None] = lambda *_: None
     ) -> tuple[dict[int, Any], list[str]]:
         """The results by rank, and the errors. `seconds` is the longest that all may be silent."""
-        results, errors = {}, dict[int, str]()
+        results: dict[int, Any] = {}
+        errors: dict[int, str] = {}
         while self.open:
-            if not (found := self.next(seconds)):
+            received = self.next(seconds)
+            if received is None:
                 errors |= dict.fromkeys(self.open, f"no answer in {seconds:g} s")
                 break
-            rank, reply = found
+            rank, reply = received
             if "result" in reply:
                 results[rank] = reply["result"]
             elif "error" in reply:
@@ -104,17 +119,18 @@ class Links:
         return [f"{self.name(rank)}: {errors[rank].rstrip('.')}." for rank in sorted(errors)]
 
     def close(self) -> None:
-        """A script sees its input end."""
+        """End each script's input, and then cut the connections that are still open."""
         for outbox in self._outboxes.values():
             outbox.put(None)
-        until = time.monotonic() + (0.2 if self.open else _CLOSE_SECONDS)
+        deadline = time.monotonic() + (0.2 if self.open else _CLOSE_SECONDS)
         for host, process in zip(self.hosts.values(), self._processes, strict=False):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(until - time.monotonic(), 0))
-            if process.poll() is None and not host.is_local:  # which would be the script itself
+                process.wait(max(deadline - time.monotonic(), 0))
+            if process.poll() is None and not host.is_local:  # a local one is the script itself
                 os.killpg(process.pid, signal.SIGTERM)
 
-    def _write(self, rank: int, process: Any) -> None:
+    def _write(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin
         with contextlib.suppress(OSError), process.stdin:
             for chunk in self._outgoing(rank):
                 process.stdin.write(chunk)
@@ -125,29 +141,35 @@ class Links:
             try:
                 chunks = self._outboxes[rank].get(timeout=_BEAT_SECONDS)
             except queue.Empty:
-                chunks = [b"\n"] * self._beats
+                chunks = [b"\n"] if self._heartbeats else []
             if chunks is None:
                 return
             yield from chunks
 
-    def _read(self, rank: int, process: Any) -> None:
-        said: list[bytes] = []
-        listener = threading.Thread(target=lambda: said.append(process.stderr.read()), daemon=True)
+    def _read(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        stdout, stderr = process.stdout, process.stderr
+        assert stdout and stderr
+        errors: list[bytes] = []
+        listener = threading.Thread(target=lambda: errors.append(stderr.read()), daemon=True)
         listener.start()
-        for line in process.stdout:
+        for line in stdout:
             if line.startswith(MARK.encode()) and line.endswith(b"\n"):
-                self._replies.put((rank, reply := json.loads(line[len(MARK) :])))
-                if "result" in reply or "error" in reply:
+                reply = json.loads(line[len(MARK) :])
+                self._replies.put((rank, reply))
+                if _is_last(reply):
                     return
         status = process.wait()
         listener.join(1)
-        lines = b"".join(said).decode(errors="replace").strip().splitlines()
+        lines = b"".join(errors).decode(errors="replace").strip().splitlines()
         cause = " ".join(lines[-3:]) or f"the connection ended, with status {status}"
         self._replies.put((rank, {"error": cause}))
 
 
 def raise_any(errors: list[str]) -> None:
     if errors:
-        raise RecpodError(
-            " ".join(errors[:8]) + f" And {len(errors) - 8} more." * (len(errors) > 8)
-        )
+        more = f" And {len(errors) - _MOST_ERRORS} more." if len(errors) > _MOST_ERRORS else ""
+        raise RecpodError(" ".join(errors[:_MOST_ERRORS]) + more)
+
+
+def _is_last(reply: Reply) -> bool:
+    return "result" in reply or "error" in reply

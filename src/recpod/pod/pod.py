@@ -9,22 +9,25 @@ import secrets
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.messages import speaking
-from recpod.pod import hosts as finding
 from recpod.pod.environment import install_request
-from recpod.pod.hosts import Host
+from recpod.pod.hosts import Host, local_hosts, ssh_hosts, tpu_hosts
 from recpod.pod.launch import CONNECT_SECONDS, GRACE_SECONDS, Launch
-from recpod.pod.links import Links, raise_any
+from recpod.pod.links import Links, Reply, Request, raise_any
 from recpod.pod.sync import sync
 
 log = logging.getLogger(__name__)
 
 ACCELERATORS = r"/dev/(accel/?(accel)?\d+|vfio/\d+|nvidia\d+|kfd)"
-_CHECK_SECONDS, _SETUP_SECONDS, _FOLLOW_SECONDS = 300, 3600, 7 * 86400
+_CHECK_SECONDS = 300
+_SETUP_SECONDS = 3600
+_FOLLOW_SECONDS = 7 * 86400
 
 
 class Pod:
@@ -50,22 +53,22 @@ class Pod:
         python: str | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        if (local is not None) + (hosts is not None) + bool(tpu) != 1:
+        if [local is not None, hosts is not None, bool(tpu)].count(True) != 1:
             raise RecpodError("Give one of --local N, --hosts FILE and --tpu NAME.")
         if local is not None:
-            self._hosts = finding.local_hosts(local)
+            self._hosts = local_hosts(local)
         elif hosts is not None:
-            self._hosts = finding.ssh_hosts(Path(hosts).expanduser(), ssh or "ssh")
+            self._hosts = ssh_hosts(Path(hosts).expanduser(), ssh or "ssh")
         else:
-            self._hosts = finding.tpu_hosts(
-                [tpu] if isinstance(tpu, str) else tpu, zone, project, ssh or ""
-            )
-        self._here, self._tpu = local is not None and folder is None, bool(tpu)
-        own = Path.cwd() if local else f"~/recpod/{Path.cwd().name}"
-        self._folder = (
-            str(Path(folder).expanduser().absolute()) if local and folder else folder or str(own)
-        )
-        pythons = [sys.executable] if self._here else [".venv/bin/python", sys.executable]
+            slices = [tpu] if isinstance(tpu, str) else tpu
+            self._hosts = tpu_hosts(slices, zone, project, ssh or "")
+        self._is_tpu = bool(tpu)
+        self._in_place = local is not None and folder is None
+        if local:
+            self._folder = str(Path(folder or "").expanduser().absolute())
+        else:
+            self._folder = folder or f"~/recpod/{Path.cwd().name}"
+        pythons = [sys.executable] if self._in_place else [".venv/bin/python", sys.executable]
         self._pythons = {"pythons": [python] if python else pythons, "fallback": python}
         self._environment = dict(environment or {})
         for name in self._environment:
@@ -83,7 +86,7 @@ class Pod:
         with speaking():
             if sync:
                 self.sync()
-            return self._launch(list(command), False, timeout=timeout).run(self._labelled)
+            return self._launch(list(command), python=False, timeout=timeout).run(self._show)
 
     def train(
         self,
@@ -102,11 +105,15 @@ class Pod:
         """
         if restarts < 0:
             raise RecpodError("--restarts must be 0 or more.")
-        options = {"timeout": timeout, "restarts": restarts, "grace": grace, "together": True}
-        launch = self._launch(["-m", "recpod", "train", *arguments], True, not detach, **options)
+        command = ["-m", "recpod", "train", *arguments]
+        launch = self._launch(command, python=True, timeout=timeout, attached=not detach)
+        launch = replace(launch, restarts=restarts, grace=grace, together=True)
 
-        def show(rank: int, kind: str, lines: str) -> None:
-            self._labelled(rank, kind, lines, plain=kind == "out")  # so that --json stays JSON
+        def show(rank: int, stream: str, lines: str) -> None:
+            if stream == "out":  # without a label, so that --json stays JSON
+                _print("", stream, lines)
+            else:
+                self._show(rank, stream, lines)
 
         with speaking():
             if sync:
@@ -118,7 +125,7 @@ class Pod:
 
     def sync(self, paths: Sequence[str] = ()) -> None:
         """Send the working tree, and these files and folders in it even if git ignores them."""
-        if self._here:
+        if self._in_place:
             return
         with speaking():
             for rank, sent in sync(self._machines, self._folder, paths).items():
@@ -131,105 +138,130 @@ class Pod:
         self, packages: Sequence[str] = (), requirements: str | os.PathLike[str] | None = None
     ) -> None:
         """Install this recpod, with the versions installed here, in each `folder/.venv`."""
-        if self._here:
+        if self._in_place:
             raise RecpodError("Local processes use this environment. With --dir they get another.")
-        own = [*packages, *["recpod[tpu]"] * self._tpu]
-        request = install_request(own, Path(requirements) if requirements else None)
+        if self._is_tpu:
+            packages = [*packages, "recpod[tpu]"]
+        request = install_request(packages, Path(requirements) if requirements else None)
         request |= {"folder": self._folder, "environment": self._environment}
-        raise_any(self._ask("install", request, _SETUP_SECONDS)[1])
+        _, errors = self._ask("install", request, _SETUP_SECONDS)
+        raise_any(errors)
 
     def check(self) -> list[dict[str, Any]]:
         """Each host's `host`, `devices`, their `kind` and `versions`, once all agree on those and
         have completed a collective."""
-        found, said = dict[int, Any](), dict[int, list[str]]()
+        facts: dict[int, dict[str, Any]] = {}
+        last_lines: dict[int, str] = {}
 
-        def collect(rank: int, kind: str, lines: str) -> None:
-            if kind == "out" and lines.startswith("{"):
-                found[rank] = {"host": self._hosts[rank].name, **json.loads(lines)}
+        def collect(rank: int, stream: str, lines: str) -> None:
+            if stream == "out" and lines.startswith("{"):
+                facts[rank] = {"host": self._hosts[rank].name, **json.loads(lines)}
             else:
-                said.setdefault(rank, []).extend(lines.splitlines())
+                last_lines[rank] = lines.splitlines()[-1]
 
         command = ["-m", "recpod.distributed.check"]
+        launch = replace(self._launch(command, python=True, timeout=_CHECK_SECONDS), together=True)
         with speaking():
-            if self._launch(command, True, timeout=_CHECK_SECONDS, together=True).run(collect):
-                last = {lines[-1]: rank for rank, lines in sorted(said.items(), reverse=True)}
-                causes = [self._cause(rank, line) for line, rank in last.items()]
-                raise_any(causes or ["The check did not finish."])
-        return [found[rank] for rank in sorted(found)]
+            status = launch.run(collect)
+        if status:
+            causes: dict[str, str] = {}
+            for rank, line in sorted(last_lines.items()):
+                causes.setdefault(line, self._cause(rank, line))
+            raise_any(list(causes.values()) or ["The check did not finish."])
+        return [facts[rank] for rank in sorted(facts)]
 
     def status(self, job: str | None = None) -> list[dict[str, Any]]:
         """Each process of a job, or of this folder's jobs: its `job`, `rank`, `host`, `command`,
         when it `started`, whether it is `running`, its exit `status` and its `attempt`."""
         with speaking():
             records = self._records()
-        own = [r for r in records if (r["job"] == job if job else r["folder"] == self._folder)]
-        if job and not own:
-            hint = suggest(job, dict.fromkeys(r["job"] for r in reversed(records))) * bool(records)
+        if not job:
+            return [record for record in records if record["folder"] == self._folder]
+        names = dict.fromkeys(record["job"] for record in reversed(records))
+        if job not in names:
+            hint = suggest(job, names) if names else ""
             raise RecpodError(f"These hosts have no job {quote(job)}. {hint}")
-        return own
+        return [record for record in records if record["job"] == job]
 
     def logs(self, job: str | None = None, *, follow: bool = False) -> None:
         """Print what a job printed, by default the latest. With `follow`, until it ends."""
         records = self._one_job(job, running=False)
-        names, requests = {r["rank"]: r["host"] for r in records}, dict[int, Any]()
+        names = {record["rank"]: record["host"] for record in records}
+        requests: dict[int, dict[str, Any]] = {}
         for record in records:
             base = {"do": "logs", "job": record["job"], "follow": follow, "ranks": []}
             requests.setdefault(record["through"], base)["ranks"].append(record["rank"])
 
-        def show(_: int, reply: dict[str, Any]) -> None:
+        def show(_: int, reply: Reply) -> None:
             _print(f"[{reply['rank']} {names[reply['rank']]}] ", "out", reply["out"])
 
-        with Links({at: self._hosts[at] for at in requests}, "jobs", requests, beats=True) as links:
-            raise_any(links.results(_FOLLOW_SECONDS if follow else CONNECT_SECONDS, show)[1])
+        hosts = {rank: self._hosts[rank] for rank in requests}
+        with Links(hosts, "jobs", requests, heartbeats=True) as links:
+            _, errors = links.results(_FOLLOW_SECONDS if follow else CONNECT_SECONDS, show)
+        raise_any(errors)
 
     def kill(self, job: str | None = None, *, grace: float = GRACE_SECONDS) -> str:
         """End a job, by default the one that runs from this folder, and return its name.
 
         SIGTERM has training save. What is left after `grace` seconds is killed.
         """
-        request = {"do": "kill", "job": self._one_job(job, running=True)[0]["job"], "grace": grace}
-        raise_any(self._ask("jobs", request, grace + CONNECT_SECONDS)[1])
-        return str(request["job"])
+        name: str = self._one_job(job, running=True)[0]["job"]
+        request = {"do": "kill", "job": name, "grace": grace}
+        _, errors = self._ask("jobs", request, grace + CONNECT_SECONDS)
+        raise_any(errors)
+        return name
 
     def holders(self) -> list[dict[str, Any]]:
         """What has an accelerator open: each one's `host`, `pid`, `devices`, `command`, `job`."""
-        found, errors = self._ask("jobs", {"do": "holders", "devices": ACCELERATORS})
+        results, errors = self._ask("jobs", {"do": "holders", "devices": ACCELERATORS})
         raise_any(errors)
         with speaking():
-            if any(own["hidden"] for own in found.values()):
+            if any(result["hidden"] for result in results.values()):
                 log.warning("Other users' processes cannot be seen.")
         return [
-            {"host": self._hosts[rank].name, **each}
-            for rank, own in found.items()
-            for each in own["processes"]
+            {"host": self._hosts[rank].name, **process}
+            for rank, result in results.items()
+            for process in result["processes"]
         ]
 
     @property
     def _machines(self) -> dict[int, Host]:
-        """A machine that runs several processes is asked once."""
-        ranks = {tuple(host.command): rank for rank, host in reversed(list(enumerate(self._hosts)))}
-        return {rank: self._hosts[rank] for rank in sorted(ranks.values())}
+        """The first host of each machine, so that one with several processes is asked once."""
+        first_ranks: dict[tuple[str, ...], int] = {}
+        for rank, host in enumerate(self._hosts):
+            first_ranks.setdefault(tuple(host.command), rank)
+        return {rank: self._hosts[rank] for rank in first_ranks.values()}
 
-    def _ask(self, script: str, request: Any, seconds: float = CONNECT_SECONDS) -> Any:
+    def _ask(
+        self, script: str, request: Request, seconds: float = CONNECT_SECONDS
+    ) -> tuple[dict[int, Any], list[str]]:
         with Links(self._machines, script, dict.fromkeys(self._machines, request)) as links:
             return links.results(seconds)
 
     def _records(self) -> list[dict[str, Any]]:
-        """A host that is lost must not keep the others' jobs from being seen and ended."""
-        found, errors = self._ask("jobs", {"do": "status"})
-        raise_any([] if found else errors)
+        """Every process of every job, oldest first. `through` is the host that reported it.
+
+        A lost host is only a warning, so that the others' jobs can still be seen and ended.
+        """
+        results, errors = self._ask("jobs", {"do": "status"})
+        if not results:
+            raise_any(errors)
         for error in errors:
             log.warning(error)
         records = {
-            (r["started"], r["job"], r["rank"]): r | {"through": at}
-            for at in found
-            for r in found[at]
+            (record["started"], record["job"], record["rank"]): record | {"through": rank}
+            for rank, reported in results.items()
+            for record in reported
         }
         return [records[key] for key in sorted(records)]
 
     def _one_job(self, job: str | None, running: bool) -> list[dict[str, Any]]:
+        """The records of `job`. By default, of the one that is `running`, or of the latest."""
         records = self.status(job)
-        names = list(dict.fromkeys(r["job"] for r in records if job or r["running"] or not running))
+        candidates = records
+        if running and not job:
+            candidates = [record for record in records if record["running"]]
+        names = list(dict.fromkeys(record["job"] for record in candidates))
         if not names:
             raise RecpodError(f"No job {'is running' if running else 'has run'} in {self._folder}.")
         if running and len(names) > 1:
@@ -237,43 +269,42 @@ class Pod:
         return [record for record in records if record["job"] == names[-1]]
 
     def _launch(
-        self, command: list[str], python: bool, attached: bool = True, **options: Any
+        self, command: list[str], *, python: bool, timeout: float | None, attached: bool = True
     ) -> Launch:
-        if options.get("timeout") is not None and not options["timeout"] > 0:
+        """With `python`, `command` is `-m`, a module and its arguments."""
+        if timeout is not None and not timeout > 0:
             raise RecpodError("--timeout must be above 0 seconds.")
         job = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
-        record = {"command": command[python:], "folder": self._folder, "started": time.time()}
+        shown = command[1:] if python else command
+        record = {"command": shown, "folder": self._folder, "started": time.time()}
         request = {"command": command, "python": python, "attached": attached, "record": record}
         request |= {"folder": self._folder, **self._pythons}
-        return Launch(self._hosts, job, request, self._environment, **options)
+        return Launch(self._hosts, job, request, self._environment, timeout)
 
     def _cause(self, rank: int, line: str) -> str:
-        """From the last line that a host printed."""
-        if (line := line.removeprefix("error: ")).startswith("host "):
+        """Why a host failed, from the last line that it printed."""
+        line = line.removeprefix("error: ")
+        if line.startswith("host "):
             return line
-        remedy = ". Run `recpod pod setup`." * ("No module named" in line)
+        remedy = ". Run `recpod pod setup`." if "No module named" in line else ""
         return f"host {rank} ({self._hosts[rank].name}): {line}{remedy}"
 
-    def _labelled(self, rank: int, kind: str, lines: str, plain: bool = False) -> None:
-        _print("" if plain else f"[{rank} {self._hosts[rank].name}] ", kind, lines)
+    def _show(self, rank: int, stream: str, lines: str) -> None:
+        _print(f"[{rank} {self._hosts[rank].name}] ", stream, lines)
 
 
-def _print(label: str, kind: str, lines: str) -> None:
+def _print(label: str, stream: str, lines: str) -> None:
     text = "".join(f"{label}{line}\n" for line in lines.removesuffix("\n").split("\n"))
     readable = text.encode(errors="surrogateescape").decode(errors="replace")
-    print(readable, end="", file=sys.stdout if kind == "out" else sys.stderr, flush=True)
+    print(readable, end="", file=sys.stdout if stream == "out" else sys.stderr, flush=True)
 
 
 def _data_in(arguments: Sequence[str]) -> list[str]:
-    """What they name inside the working folder, less the run."""
-    found = []
-    for before, word in zip(["", *arguments], arguments, strict=False):
+    """The paths inside the working folder that the arguments name, other than the run's."""
+    paths = []
+    for previous, word in pairwise(["", *arguments]):
         name = word.removeprefix("--config=").removeprefix("--items=")
-        if (
-            before != "--out"
-            and name
-            and not Path(name).is_absolute()
-            and ".." not in Path(name).parts
-        ):
-            found += [name] if os.path.exists(name) else glob.glob(name, recursive=True)  # noqa: PTH110
-    return found
+        is_inside = not Path(name).is_absolute() and ".." not in Path(name).parts
+        if name and is_inside and previous != "--out":
+            paths += [name] if os.path.exists(name) else glob.glob(name, recursive=True)  # noqa: PTH110
+    return paths

@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from recpod.errors import RecpodError
 from recpod.pod.hosts import Host
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _NEVER = {".git", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"}
 _NOT_SOURCE = ("run.json", "pyvenv.cfg")
-"""They mark a run and an environment, which would replace the host's own."""
+"""These files mark a run and an environment, which must not replace those on the host."""
 _PRIVATE = re.compile(
     r"\..*|.*\.(env|pem|key|p12|pfx|jks|keytab|tfstate|tfvars)|id_(rsa|dsa|ecdsa|ed25519)(_.*)?"
     r"|(.*[-_.])?(credentials?|secrets?|service[-_]account|key)\.(json|toml|ya?ml|ini|txt)"
@@ -26,7 +26,9 @@ _PRIVATE = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 """Hidden names, and the usual names of keys and passwords."""
-_CHUNK, _SILENCE_SECONDS, _NAMES_SHOWN = 1 << 22, 900, 8
+_CHUNK = 1 << 22
+_SILENCE_SECONDS = 900
+_NAMES_SHOWN = 8
 
 
 class Selection(NamedTuple):
@@ -37,27 +39,33 @@ class Selection(NamedTuple):
 
 def sync(hosts: Mapping[int, Host], folder: str, paths: Iterable[str]) -> dict[int, dict[str, int]]:
     """By rank: the `files` and `bytes` sent, and how many files were `removed`."""
-    tree, named, files = working_tree(), Selection(set(), set()), {}
+    tree = working_tree()
+    named = Selection(set(), set())
     for path in paths:
         _walk(_inside(path), named, follow=True)
-    if private := sorted((tree.private | named.private) - named.files - tree.files):
+    private = sorted((tree.private | named.private) - named.files - tree.files)
+    if private:
         more = f" and {len(private) - _NAMES_SHOWN:,} more" if len(private) > _NAMES_SHOWN else ""
         log.info(
             f"Not sent, since they are hidden or may hold secrets: "
             f"{', '.join(private[:_NAMES_SHOWN])}{more}. To send one, name it to `recpod pod sync`."
         )
+    files = {}
     for name in sorted(tree.files | named.files):
-        facts = Path(name).stat()
+        stat = Path(name).stat()
         if not os.access(name, os.R_OK):
             raise RecpodError(f"Cannot read {name}: Permission denied.")
-        files[name] = facts.st_size, facts.st_mtime_ns, facts.st_mode & 0o777 | 0o600
-    own_digest = functools.cache(lambda name: digest(Path(name)))
+        files[name] = stat.st_size, stat.st_mtime_ns, stat.st_mode & 0o777 | 0o600
+    local_digest = functools.cache(lambda name: digest(Path(name)))
+
+    def differs(name: str, remote_digest: str | None) -> bool:
+        return remote_digest is None or remote_digest != local_digest(name)
 
     def on_reply(rank: int, reply: Reply) -> None:
         if "doubtful" in reply:
-            held = reply["doubtful"]
-            names = [n for n in files if n in held and not (held[n] and held[n] == own_digest(n))]
-            links.send(rank, names, _pieces(names))
+            digests = reply["doubtful"]
+            names = [name for name in files if name in digests and differs(name, digests[name])]
+            links.send(rank, names, _chunks(names))
         elif "kept" in reply:
             log.warning(
                 f"{links.name(rank)} had {reply['count']:,} of these files in versions that sync "
@@ -89,7 +97,7 @@ def working_tree() -> Selection:
     for path in tracked | untracked:
         if any(map(skipped, path.parents[:-1])):
             continue
-        private = [each for each in (path, *path.parents) if _PRIVATE.fullmatch(each.name)]
+        private = [entry for entry in (path, *path.parents) if _PRIVATE.fullmatch(entry.name)]
         if private and path not in tracked:
             selection.private.add(private[-1].as_posix())
         else:
@@ -98,16 +106,16 @@ def working_tree() -> Selection:
 
 
 def _listed_by_git(which: str) -> set[Path]:
-    """Without its answer, what it ignores would be sent: secrets, perhaps."""
+    """A failure is an error, because sending the files that git ignores could leak secrets."""
     command = ["git", "ls-files", "-z", which, "--exclude-standard"]
     try:
-        done = subprocess.run(command, capture_output=True, timeout=_SILENCE_SECONDS)
+        git = subprocess.run(command, capture_output=True, timeout=_SILENCE_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RecpodError(f"Cannot ask git which files to send: {error}.") from None
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip()
+    if git.returncode:
+        cause = git.stderr.decode(errors="replace").strip()
         raise RecpodError(f"Cannot ask git which files to send: {cause}")
-    return {Path(os.fsdecode(name)) for name in done.stdout.split(b"\0") if name}
+    return {Path(os.fsdecode(name)) for name in git.stdout.split(b"\0") if name}
 
 
 def _inside(name: str) -> Path:
@@ -135,7 +143,8 @@ def _is_skipped(folder: Path) -> bool:
     return folder.name in _NEVER or any((folder / mark).exists() for mark in _NOT_SOURCE)
 
 
-def _pieces(names: list[str]) -> Iterator[Any]:
+def _chunks(names: list[str]) -> Iterator[bytes]:
+    """The files' contents. Each chunk follows a line with its size, and size 0 ends a file."""
     for name in names:
         with Path(name).open("rb") as file:
             while chunk := file.read(_CHUNK):

@@ -13,36 +13,43 @@ import shutil
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable  # noqa: UP035  (Python 3.8 cannot subscript the other)
 
-_TREE, _SYNCED = ".recpod-sent.json", ".recpod-synced.json"
-"""Both give files' times: of the working tree's that were sent, and of all that were made equal."""
-_KEPT = ".recpod-kept"
+Say = Callable[..., None]
+
+_TREE = ".recpod-sent.json"
+"""The times of the working tree's files that were sent."""
+_SYNCED = ".recpod-synced.json"
+"""The times of all files that were made equal to the launcher's."""
+_BACKUPS = ".recpod-kept"
 
 
-def main(request: dict[str, Any], say: Any) -> dict[str, int]:
+def main(request: dict[str, Any], say: Say) -> dict[str, int]:
     """`files` gives each name's size, time and mode. A file of the same size and time is the same.
 
-    For the rest it says what it has, and is sent those that differ, in counted pieces.
+    For the others it reports the digest of what it has, and is then sent those that differ.
     """
-    folder, files, doubtful = Path(request["folder"]).expanduser(), request["files"], {}
+    folder = Path(request["folder"]).expanduser()
+    files = request["files"]
     folder.mkdir(parents=True, exist_ok=True)
     synced = _read_times(folder / _TREE)
     synced.update(_read_times(folder / _SYNCED))
+    doubtful = {}
     foreign = set()
     for name, (size, written, _) in files.items():
-        held = (folder / name).stat() if (folder / name).is_file() else None
-        if not held or (held.st_size, held.st_mtime_ns) != (size, written):
-            doubtful[name] = digest(folder / name) if held and held.st_size == size else None
-            if held and held.st_mtime_ns != synced.get(name):
+        stat = (folder / name).stat() if (folder / name).is_file() else None
+        if not stat or (stat.st_size, stat.st_mtime_ns) != (size, written):
+            doubtful[name] = digest(folder / name) if stat and stat.st_size == size else None
+            if stat and stat.st_mtime_ns != synced.get(name):
                 foreign.add(name)
     say(doubtful=doubtful)
-    names, total = json.loads(sys.stdin.buffer.readline()), 0
-    kept = folder / _KEPT / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    names = json.loads(sys.stdin.buffer.readline())
+    backup = folder / _BACKUPS / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     if foreign.intersection(names):
-        say(kept=str(kept), count=len(foreign.intersection(names)))
+        say(kept=str(backup), count=len(foreign.intersection(names)))
+    total = 0
     for name in names:
-        total += _receive(folder / name, kept / name if name in foreign else None, say)
+        total += _receive(folder / name, backup / name if name in foreign else None, say)
     for name in doubtful:
         _, written, mode = files[name]
         (folder / name).chmod(mode)
@@ -55,16 +62,17 @@ def main(request: dict[str, Any], say: Any) -> dict[str, int]:
 
 
 def digest(path: Path) -> str:
-    found = hashlib.sha256()
+    sha256 = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
-            found.update(chunk)
-    return found.hexdigest()
+            sha256.update(chunk)
+    return sha256.hexdigest()
 
 
-def _receive(path: Path, aside: Path | None, say: Any) -> int:
+def _receive(path: Path, aside: Path | None, say: Say) -> int:
     """The file that is at `path` first moves `aside`, if that is given."""
-    draft, total = path.parent / f".{os.urandom(6).hex()}.draft", 0
+    draft = path.parent / f".{os.urandom(6).hex()}.draft"
+    total = 0
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
@@ -86,17 +94,20 @@ def _receive(path: Path, aside: Path | None, say: Any) -> int:
     return total
 
 
-def _remove_old(folder: Path, tree: set[str], files: dict[str, Any], came: set[str]) -> int:
-    """What left the working tree goes, unless it was changed here or was never sent: this folder
-    may be the working tree itself."""
-    before, removed = _read_times(folder / _TREE), 0
+def _remove_old(folder: Path, tree: set[str], files: dict[str, Any], received: set[str]) -> int:
+    """Delete the files that have left the working tree, and return how many.
+
+    One that was changed here or was never sent stays: this folder may be the working tree itself.
+    """
+    before = _read_times(folder / _TREE)
+    removed = 0
     for name in before.keys() - files.keys():
         with contextlib.suppress(OSError):
             if (folder / name).stat().st_mtime_ns == before[name]:
                 (folder / name).unlink()
                 removed += 1
                 os.removedirs((folder / name).parent)
-    sent = {name: files[name][1] for name in tree if name in came or name in before}
+    sent = {name: files[name][1] for name in tree if name in received or name in before}
     if sent or before:
         _write_times(folder / _TREE, sent)
     return removed

@@ -15,11 +15,11 @@ from typing import Any
 
 TOOLS = Path(os.environ.get("RECPOD_HOME") or Path.home() / ".recpod") / "tools/recpod-uv"
 _MARK = "made-by-recpod"
-"""In an environment that may be replaced."""
+"""A file that marks an environment which may be replaced."""
 _STEP_SECONDS = 1800
 
 
-def main(request: dict[str, Any], say: Any) -> None:
+def main(request: dict[str, Any], say: object) -> None:
     folder = Path(request["folder"]).expanduser().resolve()
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(request["environment"])
@@ -30,9 +30,11 @@ def main(request: dict[str, Any], say: Any) -> None:
 
 
 def _install(folder: Path, request: dict[str, Any]) -> None:
-    uv, venv, python = _uv(), folder / ".venv", folder / ".venv/bin/python"
-    version = f"import sys; sys.exit('%d.%d' % sys.version_info[:2] != {request['python']!r})"
-    if not python.exists() or _run(python, "-c", version):
+    uv = _uv()
+    venv = folder / ".venv"
+    python = venv / "bin/python"
+    check_version = f"import sys; sys.exit('%d.%d' % sys.version_info[:2] != {request['python']!r})"
+    if not python.exists() or _failure_of(python, "-c", check_version):
         if (venv / _MARK).exists():
             shutil.rmtree(venv)
         venv.mkdir(exist_ok=True)
@@ -42,39 +44,44 @@ def _install(folder: Path, request: dict[str, Any]) -> None:
                 "only one that it marked as its own. Delete it, or choose another --dir."
             )
         (venv / _MARK).touch()
-        _must(uv, "venv", "--allow-existing", "--no-project", "--python", request["python"], venv)
+        _run_or_raise(
+            uv, "venv", "--allow-existing", "--no-project", "--python", request["python"], venv
+        )
     with tempfile.TemporaryDirectory() as temporary:
         for name, content in request["files"].items():
             Path(temporary, name).write_bytes(base64.b64decode(content))
         os.chdir(temporary)
-        _must(uv, "pip", "install", "--python", python, *request["arguments"])
+        _run_or_raise(uv, "pip", "install", "--python", python, *request["arguments"])
 
 
 def _uv() -> str:
-    """From the package index that pip uses here, and no installer script."""
-    own = TOOLS / "bin/uv"
-    if found := shutil.which(own) or shutil.which("uv"):
-        return str(found)
-    if _run(sys.executable, "-m", "pip", "install", "--upgrade", "--target", TOOLS, "uv"):
-        _must(sys.executable, "-m", "venv", "--clear", TOOLS)
-        _must(TOOLS / "bin/python", "-m", "pip", "install", "uv")
-    return str(own)
+    """The path of uv. If it is missing, it comes from pip's index, and by no installer script."""
+    private_copy = TOOLS / "bin/uv"
+    if installed := shutil.which(private_copy) or shutil.which("uv"):
+        return str(installed)
+    if _failure_of(sys.executable, "-m", "pip", "install", "--upgrade", "--target", TOOLS, "uv"):
+        _run_or_raise(sys.executable, "-m", "venv", "--clear", TOOLS)
+        _run_or_raise(TOOLS / "bin/python", "-m", "pip", "install", "uv")
+    return str(private_copy)
 
 
-def _run(*command: Any) -> str:
-    """What it printed, if it failed."""
-    pipes: Any = {
-        "stdin": subprocess.DEVNULL,
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-    }
+def _failure_of(*command: str | Path) -> str | None:
+    """Run a command. If it fails, return what it printed."""
     try:
-        done = subprocess.run(list(map(str, command)), timeout=_STEP_SECONDS, **pipes)
+        process = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_STEP_SECONDS,
+        )
     except subprocess.TimeoutExpired:
         return f"it took more than {_STEP_SECONDS} s"
-    return (done.stdout.decode(errors="replace").strip() or "it failed") if done.returncode else ""
+    if process.returncode == 0:
+        return None
+    return process.stdout.decode(errors="replace").strip() or "it failed"
 
 
-def _must(*command: Any) -> None:
-    if problem := _run(*command):
+def _run_or_raise(*command: str | Path) -> None:
+    if problem := _failure_of(*command):
         raise OSError(f"{Path(command[0]).name} {command[1]} {command[2]}: {problem[-1500:]}")

@@ -12,7 +12,7 @@ MARK = "recpod-reply "
 
 
 def say(**reply: Any) -> None:
-    """The launcher may have gone."""
+    """Send a reply to the launcher. It is no error if the launcher has gone."""
     line = f"\n{MARK}{json.dumps(reply)}\n".encode()
     with contextlib.suppress(OSError):
         while line:
