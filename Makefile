@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --n
 # UV=uv installs with that program, which is much faster. $(1) is the environment.
 pip = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m pip install) --quiet
 
-.PHONY: demo install test test-slow test-tpu test-gpu lint lock
+.PHONY: demo install test test-slow test-tpu test-gpu lint lock proto
 .PHONY: bench-hstu bench-dlrm bench-store bench-serve bench-scaling bench-prepare bench-daily bench-plan bench-gpu
 .PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth
 
@@ -90,6 +90,22 @@ bench-gpu: $(VENV)/cuda.stamp $(PEERS)-cuda/peers.stamp
 lock: $(VENV)/dev.stamp
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras \
 		--no-header --no-annotate --output-file requirements.txt pyproject.toml
+
+# Compiles messages.proto to a descriptor set and to type hints. The hints begin with a checksum of
+# the other two files, by which a test sees that they belong together.
+PROTO_PYTHON := $(abspath $(VENV))-proto/bin/python
+CHECKSUM := import hashlib, sys; print("sha256", hashlib.sha256(sys.stdin.buffer.read()).hexdigest())
+proto: $(VENV)-proto/protoc.stamp
+	cd src/recpod/serving/proto && \
+	$(PROTO_PYTHON) -m grpc_tools.protoc -I. --descriptor_set_out=messages.binpb --pyi_out=. messages.proto && \
+	checksum=$$(cat messages.proto messages.binpb | $(PROTO_PYTHON) -c '$(CHECKSUM)') && \
+	printf '# %s\n' 'Written by `make proto`. Do not edit.' "$$checksum" 'ruff: noqa' 'fmt: off' | \
+	cat - messages_pb2.pyi > messages.pyi && rm messages_pb2.pyi
+
+$(VENV)-proto/protoc.stamp:
+	$(PYTHON) -m venv $(@D)
+	$(call pip,$(@D)) grpcio-tools==1.86.1
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 16) and "recpod needs Python 3.11 to 3.15: try make PYTHON=python3.11")'

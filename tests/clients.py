@@ -72,9 +72,8 @@ def send(server, path, body=None, headers=None, method=None):
         )
         reply = link.getresponse()
         raw = reply.read()
-        return reply.status, json.loads(raw) if "json" in reply.getheader(
-            "content-type", ""
-        ) else raw
+        is_json = "json" in reply.getheader("content-type", "")
+        return reply.status, json.loads(raw) if is_json else raw
 
 
 def metric(server, name, headers=None, **labels):

@@ -191,27 +191,27 @@ def mutants(count):
             list(Tensors.of(good[model]).layout),
             list(map(to_bytes, good[model].values())),
         )
-        at = chance.randrange(len(layout))
-        name, datatype, shape = layout[at]
+        index = chance.randrange(len(layout))
+        name, datatype, shape = layout[index]
         if chance.random() < 0.4:
             shape = [
                 chance.choice([0, 1, 2, 2, -1, 2**24, 2**62]) for _ in range(chance.randrange(4))
             ]
         if chance.random() < 0.5:
             dtype, datatype = chance.choice([*DATATYPES.items(), (np.dtype("u2"), "BF16")])
-            blobs[at] = chance.randbytes(dtype.itemsize * good[model][name].size)
+            blobs[index] = chance.randbytes(dtype.itemsize * good[model][name].size)
         else:
-            blobs[at] = damaged(blobs[at], chance)
-        layout[at] = name, datatype, shape
+            blobs[index] = damaged(blobs[index], chance)
+        layout[index] = name, datatype, shape
         yield model, layout, blobs, chance
 
 
 def damaged(raw, chance):
-    at = chance.randrange(len(raw))
+    offset = chance.randrange(len(raw))
     return (
-        raw[:at]
+        raw[:offset]
         + chance.randbytes(chance.randrange(3))
-        + raw[at + chance.choice([0, 1, 1, 2, 99]) :]
+        + raw[offset + chance.choice([0, 1, 1, 2, 99]) :]
     )
 
 

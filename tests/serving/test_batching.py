@@ -22,12 +22,12 @@ class Gated(Backend):
     def __init__(self):
         self.gate, self.batches = threading.Event(), []
 
-    def run(self, works):
-        self.batches.append([work.content for work in works])
+    def run(self, queries):
+        self.batches.append([query.content for query in queries])
         assert self.gate.wait(30)
         if "poison" in self.batches[-1]:
             raise RecpodError("poisoned")
-        return [work.content for work in works]
+        return [query.content for query in queries]
 
 
 def check(steps, seconds_a_row=0.0, **policy):
@@ -86,7 +86,7 @@ def test_overload_is_refused_at_once_and_passes():
         futures = [submit(0, 1)]  # an idle model takes even what it expects to be late with
         await started(1)
         with pytest.raises(RefusedError, match="overloaded"):
-            futures.extend(submit(at, 100) for at in range(100))
+            futures.extend(submit(index, 100) for index in range(100))
         assert 3 <= len(futures) <= 7
         backend.gate.set()
         await asyncio.gather(*futures)
@@ -123,14 +123,13 @@ def test_a_delay_waits_for_a_preferred_size_and_instances_run_at_once():
         futures = [submit(0)]
         await asyncio.sleep(0.05)
         assert backend.batches == []
-        futures += [submit(at) for at in (1, 2, 3)]
+        futures += [submit(index) for index in (1, 2, 3)]
         await started(2)
         assert sorted(backend.batches) == [[0, 1], [2, 3]]
         backend.gate.set()
         await asyncio.gather(*futures)
-        assert (await submit("alone", 1))[
-            0
-        ] == "alone"  # a delay never costs a request its deadline
+        result, _, _ = await submit("alone", 1)  # a delay never costs a request its deadline
+        assert result == "alone"
 
     check(steps, preferred=(2,), delay=300, instances=2)
 

@@ -17,10 +17,10 @@ from recpod.inference import cells
 from recpod.inference.json_outline import outline_of, stub_of
 from recpod.inference.limits import MAX_VALUES
 from recpod.inference.tensors import join_texts
-from recpod.serving.proto.messages import MESSAGES
-from recpod.serving.protocols.grpc import proto_sizes
-from recpod.serving.protocols.grpc import service as rpc
-from recpod.serving.protocols.http import infer as protocol
+from recpod.serving.proto import messages
+from recpod.serving.protocols.grpc import infer as grpc_infer
+from recpod.serving.protocols.grpc import proto_sizes, service
+from recpod.serving.protocols.http import infer as http_infer
 from recpod.serving.settings import LARGE_BODY
 from samples import shop_rows
 
@@ -32,16 +32,14 @@ values = st.recursive(
 
 
 def children(value):
-    return list(value.values()) if isinstance(value, dict) else value * 1 if is_list(value) else []
-
-
-def is_list(value):
-    return isinstance(value, list)
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
 
 
 def lists_in(value):
     inner = [each for child in children(value) for each in lists_in(child)]
-    return [value] * is_list(value) + inner
+    return [value, *inner] if isinstance(value, list) else inner
 
 
 @settings(max_examples=300)
@@ -52,13 +50,13 @@ def test_an_outline_has_the_counts_of_the_decoded_value(value, indent, escaped):
     assert json.dumps(json.loads(stub_of(members))) == json.dumps(value)
     for member, wanted in zip(members, value.values(), strict=True):
         assert member.length == len(children(wanted))
-        listed = [each for found in lists_in(wanted) for each in found]
+        listed = [each for nested in lists_in(wanted) for each in nested]
         empty = [each for each in listed if each in ("", None) or isinstance(each, list | dict)]
         assert member.filled == len(listed) - len(empty)
-        inner = [found for child in children(wanted) for found in lists_in(child)]
-        if not any(isinstance(each, list | dict) for found in inner for each in found):
+        inner = [nested for child in children(wanted) for nested in lists_in(child)]
+        if not any(isinstance(each, list | dict) for nested in inner for each in nested):
             assert member.longest == max(map(len, inner), default=0)
-            assert member.extra == sum(len(found) - 1 for found in inner if found)
+            assert member.extra == sum(len(nested) - 1 for nested in inner if nested)
 
 
 @settings(max_examples=500)
@@ -84,10 +82,10 @@ def test_a_message_is_counted_as_protobuf_reads_it(tensors, cut):
     inputs = [{"shape": [1, 300], "contents": each} for each in tensors]
     raw = service_pb2.ModelInferRequest(model_name="m", inputs=inputs).SerializeToString()
     typed = sum(len(each) for tensor in tensors for each in tensor.values())
-    kind = MESSAGES["InferRequest"]
+    kind = messages.InferRequest
     assert proto_sizes.count(raw, kind) == (2 * len(tensors), 1 + 2 * len(tensors) + typed)
     try:
-        rpc._parse("InferRequest", raw[:-cut])
+        service._parse(kind, raw[:-cut])
     except RecpodError:
         assert proto_sizes.count(raw[:-cut], kind)[0] == -1
     else:
@@ -170,9 +168,9 @@ PAST_A_LIMIT = {
 
 @pytest.mark.parametrize("message", PAST_A_LIMIT)
 def test_json_past_a_limit_is_refused_without_being_decoded(server, monkeypatch, message):
-    decoded, decode = [0], protocol._decode
+    decoded, decode = [0], http_infer._decode
     monkeypatch.setattr(
-        protocol, "_decode", lambda text, kind: decoded.append(len(text)) or decode(text, kind)
+        http_infer, "_decode", lambda text, kind: decoded.append(len(text)) or decode(text, kind)
     )
     path, body = PAST_A_LIMIT[message]
     status, reply = send(server, path, gzip.compress(body(), 1), {"Content-Encoding": "gzip"})
@@ -211,10 +209,10 @@ def test_grpc_past_a_limit_is_refused_without_being_read(server, monkeypatch):
         return request.SerializeToString()
 
     with grpc.insecure_channel(server.grpc_url) as channel:
-        call = channel.unary_unary(f"/{rpc.SERVICE}/ModelInfer")
+        call = channel.unary_unary(f"/{service.SERVICE}/ModelInfer")
         reply = service_pb2.ModelInferResponse.FromString(call(typed(5, 60_000), timeout=60))
         assert [output.shape for output in reply.outputs] == [[5, 10]] * 2
-        monkeypatch.setattr(rpc, "from_values", None)
+        monkeypatch.setattr(grpc_infer, "from_values", None)
         for raw, message in [
             (typed(1, 300_000), "at most 65,536"),
             (typed(1, MAX_VALUES), "4,194,304 typed values"),

@@ -3,6 +3,7 @@ import shutil
 import signal
 import ssl
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPSConnection
@@ -253,3 +254,14 @@ def test_workers_share_the_tables_and_every_decision_and_outlive_a_death(
         )  # it waits for the successor
         assert answers() == {("1", second)}
     assert server.process.returncode == 0 and not Path(f"/proc/{successor}").exists()
+
+
+def test_a_script_without_a_main_guard_can_have_workers(popular_run, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import recpod\n"
+        "print('started')\n"
+        f"recpod.serve({str(popular_run)!r}, http_port=0, workers=2).stop()\n"
+    )
+    ran = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert (ran.returncode, ran.stdout.count("started")) == (0, 1), ran.stderr

@@ -67,7 +67,7 @@ def test_the_intake_starts_a_few_in_each_turn_and_refuses_those_that_waited_too_
 
     async def main():
         batcher = SimpleNamespace(has_room_for=lambda *_: True)
-        intake = Intake(batcher, Statistics(), brake.Brake(), deadline=1000)
+        intake = Intake(batcher, Statistics(), brake.Brake(), timeout=1000)
         for each in (request("old", 400), request("patient", 400, True), *map(request, range(200))):
             intake.add(each)
         await asyncio.sleep(0)

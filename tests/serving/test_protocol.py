@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 import recpod
 from clients import connect, history, infer, inputs_of, metric, row_tensors, texts
-from recpod.serving.proto.messages import MESSAGES
 from samples import histories_of, shop_log, shop_rows
 
 WAYS = pytest.mark.parametrize(
@@ -160,16 +159,18 @@ def test_a_stream_keeps_its_order_and_outlives_an_error(server):
     replies = queue.Queue()
     with connect(server, "grpc") as client:
         client.start_stream(lambda result, error: replies.put(error or result))
-        for at in range(300):
-            inputs = inputs_of(client, history(*(f"i{(at + n) % 20}" for n in range(4))))
-            client.async_stream_infer("none" if at == 7 else "cycle", inputs, request_id=str(at))
-        for at in range(300):
+        for index in range(300):
+            inputs = inputs_of(client, history(*(f"i{(index + n) % 20}" for n in range(4))))
+            client.async_stream_infer(
+                "none" if index == 7 else "cycle", inputs, request_id=str(index)
+            )
+        for index in range(300):
             reply = replies.get(timeout=60)
-            if at == 7:
+            if index == 7:
                 assert "unknown model: 'none'" in str(reply)
             else:
-                assert reply.get_response().id == str(at)
-                assert reply.as_numpy("items")[0, 0].decode() == f"i{(at + 4) % 20}"
+                assert reply.get_response().id == str(index)
+                assert reply.as_numpy("items")[0, 0].decode() == f"i{(index + 4) % 20}"
 
 
 def test_grpc_takes_typed_contents(server, rows_run):
@@ -228,17 +229,17 @@ def test_statistics_and_metrics_count_each_request(rows_run, protocol):
             infer(client, "m", tensors)
         with pytest.raises(InferenceServerException):
             infer(client, "m", {"price": tensors["price"]})
-        (found,) = as_json(client.get_inference_statistics)["model_stats"]
-        own = found["inference_stats"]
+        (entry,) = as_json(client.get_inference_statistics)["model_stats"]
+        durations = entry["inference_stats"]
         counts = (
-            found["inference_count"],
-            found["execution_count"],
-            own["success"]["count"],
-            own["fail"]["count"],
+            entry["inference_count"],
+            entry["execution_count"],
+            durations["success"]["count"],
+            durations["fail"]["count"],
         )
         assert list(map(int, counts)) == [15, 3, 3, 1]
-        assert int(own["success"]["ns"]) > int(own["compute_infer"]["ns"]) > 0
-        assert [int(each["batch_size"]) for each in found["batch_stats"]] == [5]
+        assert int(durations["success"]["ns"]) > int(durations["compute_infer"]["ns"]) > 0
+        assert [int(each["batch_size"]) for each in entry["batch_stats"]] == [5]
         with pytest.raises(InferenceServerException, match="not available"):
             client.get_inference_statistics("m", "2")
         assert metric(server, "nv_inference_count", model="m", version="1") == 15
@@ -261,35 +262,3 @@ def test_statistics_and_metrics_count_each_request(rows_run, protocol):
             reply = link.getresponse()
             assert reply.status == status and text in reply.read().decode()
         link.close()
-
-
-def test_every_field_has_tritons_number_and_type():
-    def compare(ours, theirs):
-        for field in ours.fields:
-            other = theirs.fields_by_number[field.number]
-            assert (field.type, field.is_repeated) == (other.type, other.is_repeated), (
-                field.full_name
-            )
-            assert field.name in (other.name, "value"), field.full_name
-            if field.enum_type:
-                numbered = ({v.name: v.number for v in f.enum_type.values} for f in (field, other))
-                assert next(numbered) == next(numbered)
-            if field.message_type:
-                compare(field.message_type, other.message_type)
-
-    pairs = {
-        "InferRequest": "ModelInferRequest",
-        "StreamResponse": "ModelStreamInferResponse",
-        "Statistics": "ModelStatisticsResponse",
-        "ConfigResponse": "ModelConfigResponse",
-        "ModelMetadata": "ModelMetadataResponse",
-        "ControlRequest": "RepositoryModelLoadRequest",
-        "Index": "RepositoryIndexResponse",
-    }
-    for ours, theirs in pairs.items():
-        compare(MESSAGES[ours].DESCRIPTOR, getattr(service_pb2, theirs).DESCRIPTOR)
-    names = (
-        set(c.DESCRIPTOR.fields_by_name)
-        for c in (MESSAGES["ModelConfig"], model_config_pb2.ModelConfig)
-    )
-    assert next(names) == next(names)

@@ -77,6 +77,28 @@ def test_a_config_as_people_write_it(encoding):
 
 
 @pytest.mark.parametrize(
+    ("text", "misspelt"),
+    [
+        ('optimization { a: "}" } nmae: 1', '1:25 : Message type "ModelConfig"'),
+        ("optimization # }\n< a { b: 1 } # >\n c: 1 >\nnmae: 1", "4:1 : "),
+        ("model_warmup [{ a: 1 }, { b: 2 }] input { nmae: 1 }", '"Input"'),
+        ("instance_group [{ rate_limiter { a: 1 } }, { nmae: 1 }]", '"InstanceGroup"'),
+        ('name: "optimization {" nmae: 1', '"ModelConfig"'),
+    ],
+)
+def test_only_sections_that_are_not_read_may_have_unknown_fields(text, misspelt):
+    with pytest.raises(RecpodError, match=f'{misspelt}.*no field named "nmae"'):
+        model_config.parse_text(text.encode(), "config.pbtxt")
+    model_config.parse_text(text.replace("nmae: 1", "").encode(), "config.pbtxt")
+
+
+@pytest.mark.parametrize("text", ["optimization { a: 1", "optimization { a: }", "optimization { >"])
+def test_a_section_that_is_not_read_must_still_be_well_formed(text):
+    with pytest.raises(RecpodError, match="not a model config"):
+        model_config.parse_text(text.encode(), "config.pbtxt")
+
+
+@pytest.mark.parametrize(
     ("config", "message"),
     [
         ("max_batch_sise: 1", 'no field named "max_batch_sise"'),

@@ -11,7 +11,7 @@ from clients import connect, infer, row_tensors, send, serving
 from recpod import RecpodError
 from recpod.bundle.cache import CachedFolder
 from recpod.fs.mirror import cache_folder
-from recpod.serving.control import controller as control
+from recpod.serving.control import deployment
 from samples import shop_rows
 from services import eventually
 
@@ -156,7 +156,7 @@ def test_a_swap_refuses_another_signature_unless_it_was_forced(tmp_path, popular
 
 
 def test_a_version_is_tried_again_when_the_cache_has_room(tmp_path, popular_run, monkeypatch):
-    monkeypatch.setattr(control, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(deployment, "RETRY_SECONDS", 0.1)
     recpod.export(popular_run, tmp_path, "m")
     with recpod.serve(tmp_path, **POLLING) as server:
         with monkeypatch.context() as patch:

@@ -4,10 +4,11 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
+from typer.models import OptionInfo
 
 from recpod import api
 from recpod.cli import options, output, store
@@ -17,8 +18,8 @@ from recpod.messages import speaking
 from recpod.sigterm import exiting_on_sigterm, on_sigterm
 
 
-def _file(what: str) -> Any:
-    return Option(metavar="FILE", help=what, show_default=False)
+def _file(description: str) -> OptionInfo:
+    return Option(metavar="FILE", help=description, show_default=False)
 
 
 TokenFile = Annotated[Path | None, _file("The token for inference, in place of RECPOD_TOKEN.")]
@@ -32,7 +33,9 @@ def export(
         Literal["recpod", "triton", "onnx"],
         Option("--format", help="For recpod; for Triton too; or the dense part as ONNX."),
     ] = "recpod",
-    quantize: Annotated[Literal["int8"] | None, Option(help="Hold the tables' rows so.")] = None,
+    quantize: Annotated[
+        Literal["int8"] | None, Option(help="Store the tables' rows in this type.")
+    ] = None,
     index: Annotated[
         bool, Option("--index", help="Add an approximate index of the items.")
     ] = False,
@@ -78,14 +81,16 @@ def serve(
     ] = None,
     poll_seconds: Annotated[
         float,
-        Option("--poll-seconds", "--repository-poll-secs", metavar="S", help="Between polls."),
+        Option(
+            "--poll-seconds", "--repository-poll-secs", metavar="S", help="The time between polls."
+        ),
     ] = 2.0,
     workers: Annotated[int, Option(metavar="N", help="Processes, which share the tables.")] = 1,
     deadline: Annotated[
-        float, Option(metavar="S", help="For a request without one. Later ones are refused.")
+        float, Option(metavar="S", help="The time for a request that sets no timeout.")
     ] = 5.0,
     max_queue: Annotated[
-        int, Option(metavar="N", help="Requests for each model and worker.")
+        int, Option(metavar="N", help="The most that may wait, for each model and worker.")
     ] = 4096,
     cache: store.Cache = None,
     ram: store.Ram = None,
@@ -103,7 +108,9 @@ def serve(
     request_log: Annotated[
         Path | None, Option(metavar="FOLDER", help="Write requests and replies here, as Parquet.")
     ] = None,
-    log_share: Annotated[float, Option(metavar="X", help="Of the requests to log.")] = 1.0,
+    log_share: Annotated[
+        float, Option(metavar="X", help="The share of the requests to log.")
+    ] = 1.0,
 ) -> None:
     """Serve over HTTP and gRPC with the Open Inference Protocol, which Triton's clients speak."""
     if backend_config is not None and not backend_config.startswith("hps,ps="):
@@ -161,7 +168,7 @@ def verify(
         ),
     ] = None,
     rows: Annotated[int, Option(metavar="N", help="The most cases to replay.")] = 1000,
-    tolerance: Annotated[float, Option(metavar="X", help="By which a score may differ.")] = 1e-4,
+    tolerance: Annotated[float, Option(metavar="X", help="How much a score may differ.")] = 1e-4,
     min_recall: Annotated[
         float, Option(metavar="X", help="The share of the best items that must be found.")
     ] = 1.0,
@@ -170,16 +177,25 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Compare a server's scores on held-out cases with the run's. Exits 1 if they differ."""
-    limits: Any = {"rows": rows, "tolerance": tolerance, "min_recall": min_recall}
-    access: Any = {"token": _token(token_file), "tls_ca": tls_ca}
-    result = api.verify(run, url, name=name, version=version, cases=cases, **limits, **access)
+    result = api.verify(
+        run,
+        url,
+        name=name,
+        version=version,
+        cases=cases,
+        rows=rows,
+        tolerance=tolerance,
+        min_recall=min_recall,
+        token=_token(token_file),
+        tls_ca=tls_ca,
+    )
     output.show(result, output.verification, as_json)
     raise typer.Exit(0 if result["passed"] else 1)
 
 
 def prune(
     repository: Annotated[Path, Argument(metavar="REPOSITORY", help="The repository's folder.")],
-    keep: Annotated[int, Option(metavar="N", help="The newest versions of each model.")] = 3,
+    keep: Annotated[int, Option(metavar="N", help="How many versions of each model stay.")] = 3,
     name: Annotated[str | None, Option("--name", metavar="NAME", help="Only this model.")] = None,
 ) -> None:
     """Delete old versions, but none that is in use."""

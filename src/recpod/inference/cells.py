@@ -1,7 +1,7 @@
 """Kernels that read a request's bytes as numbers and keys, with no Python object for a cell.
 
-They take only what is plainly right. For all else they return False, and `data.read_features`,
-their reference, gives the value or the error.
+They take only the usual cases. For any other they return False, and their reference,
+`read_features`, gives the value or the error.
 """
 
 import numpy as np
@@ -20,12 +20,17 @@ from recpod.keys.scheme import key_of
 from recpod.keys.text import is_whole_number, key_of_bytes, trimmed
 
 KIND, ITEM_BYTES, PER_ROW, COLUMN, ROLE, SEPARATOR = range(6)
-"""A plan has these for each tensor. A separator of -1 is none."""
+"""The columns of a plan, which has a row for each tensor. A separator of -1 is none."""
 KINDS = "Obiuf"
+"""NumPy's letters for the kinds of element. A plan's `KIND` is an index into this."""
 _TEXT, _BOOL, _SIGNED, _UNSIGNED, _FLOAT = range(5)
 NUMBER, ID, WHOLE_ID, BOOLEAN_ID = range(4)
+"""A plan's `ROLE`. A whole id may end in ".0", and a boolean id is true or false in any case."""
 _TRUE, _FALSE = key_of("true"), key_of("false")
-_ODD, _MISSING, _PRESENT = range(3)
+_UNUSUAL, _MISSING, _PRESENT = range(3)
+"""What an element holds. An unusual one is left to the reference."""
+_DOT, _ZERO = b".0"
+_SPACE = ord(" ")
 
 
 @kernel
@@ -33,117 +38,143 @@ def read_rows(
     data: np.ndarray, sizes: np.ndarray, plan: np.ndarray, numbers: np.ndarray, cells: np.ndarray
 ) -> tuple[bool, np.ndarray]:
     """Fill the arrays of a `Packed`. Returns whether that worked, and the keys."""
-    room = 0
-    for tensor, own in enumerate(plan):
-        elements = len(cells) * own[PER_ROW]
-        if elements * own[ITEM_BYTES] > sizes[tensor]:
+    capacity = 0
+    for tensor, spec in enumerate(plan):
+        elements = len(cells) * spec[PER_ROW]
+        if elements * spec[ITEM_BYTES] > sizes[tensor]:
             return False, np.empty(0, np.int64)
-        room += sizes[tensor] // 2 if own[SEPARATOR] >= 0 else elements
-    keys, count, at = np.empty(room + 1, np.int64), 0, 0
-    for tensor, own in enumerate(plan):
-        end = at + sizes[tensor]
+        capacity += sizes[tensor] // 2 if spec[SEPARATOR] >= 0 else elements
+    keys = np.empty(capacity + 1, np.int64)
+    count, offset = 0, 0
+    for tensor, spec in enumerate(plan):
+        end = offset + sizes[tensor]
+        kind, item_bytes, column, role = spec[KIND], spec[ITEM_BYTES], spec[COLUMN], spec[ROLE]
         for row in range(len(cells)):
-            if own[ROLE] == NUMBER:
-                numbers[row, own[COLUMN]] = _number(
-                    address_of(data) + at, own[KIND], own[ITEM_BYTES]
-                )
-                at += own[ITEM_BYTES]
-                if np.isinf(numbers[row, own[COLUMN]]):
+            if role == NUMBER:
+                numbers[row, column] = _number(address_of(data) + offset, kind, item_bytes)
+                offset += item_bytes
+                if np.isinf(numbers[row, column]):
                     return False, keys
                 continue
             first = count
-            for _ in range(own[PER_ROW]):
-                if own[KIND] == _TEXT:
-                    at, count = _read_text(data, at, end, own[ROLE], own[SEPARATOR], keys, count)
+            for _ in range(spec[PER_ROW]):
+                if kind == _TEXT:
+                    offset, count = _read_text(
+                        data, offset, end, role, spec[SEPARATOR], keys, count
+                    )
                 else:
-                    state, keys[count] = _key(address_of(data) + at, own[KIND], own[ITEM_BYTES])
-                    at, count = at + own[ITEM_BYTES] if state else -1, count + (state == _PRESENT)
-                if at < 0 or count - first > MAX_BAG:
+                    state, keys[count] = _key(address_of(data) + offset, kind, item_bytes)
+                    offset = -1 if state == _UNUSUAL else offset + item_bytes
+                    count += state == _PRESENT
+                if offset < 0 or count - first > MAX_BAG:
                     return False, keys
-            cells[row, own[COLUMN], 0], cells[row, own[COLUMN], 1] = first, count - first
-        if at != end:
+            cells[row, column, 0] = first
+            cells[row, column, 1] = count - first
+        if offset != end:
             return False, keys
     return True, keys[:count]
 
 
 @kernel
 def read_ids(data: np.ndarray, count: int) -> tuple[bool, np.ndarray, np.ndarray]:
-    """Of one BYTES tensor: whether that worked, the keys, and which elements have one."""
-    room = min(count, len(data) // 4)
-    keys, present, at, found = np.empty(room + 1, np.int64), np.empty(room, np.bool_), 0, 0
-    for element in range(room):
-        at, after = _read_text(data, at, len(data), ID, -1, keys, found)
-        if at < 0:
+    """Read one BYTES tensor. Returns whether that worked, the keys, and which elements have one."""
+    capacity = min(count, len(data) // 4)
+    keys = np.empty(capacity + 1, np.int64)
+    present = np.empty(capacity, np.bool_)
+    offset, key_count = 0, 0
+    for element in range(capacity):
+        offset, new_count = _read_text(data, offset, len(data), ID, -1, keys, key_count)
+        if offset < 0:
             break
-        present[element], found = after > found, after
-    return room == count and at == len(data), keys[:found], present
+        present[element] = new_count > key_count
+        key_count = new_count
+    return capacity == count and offset == len(data), keys[:key_count], present
 
 
 @kernel
 def count_ids(data: np.ndarray, rows: int, per_row: int, separator: np.ndarray) -> tuple[int, int]:
-    """The ids in a BYTES tensor of bags, and in its fullest row. An empty separator is none."""
-    at, total, most = 0, 0, 0
+    """Count the ids in a BYTES tensor of bags, and in its fullest row. `separator` may be empty."""
+    offset, total, most = 0, 0, 0
     for _ in range(rows):
         count = 0
         for _ in range(per_row):
-            if at + 4 > len(data):
+            if offset + 4 > len(data):
                 return total, most
-            end = min(at + 4 + int(np.int64(load_uint32(address_of(data) + at))), len(data))
-            at, inside = at + 4, False
-            while at < end:
+            end = min(offset + 4 + int(np.int64(load_uint32(address_of(data) + offset))), len(data))
+            offset += 4
+            in_id = False
+            while offset < end:
                 matched = 0
                 while (
-                    matched < min(len(separator), end - at)
-                    and data[at + matched] == separator[matched]
+                    matched < min(len(separator), end - offset)
+                    and data[offset + matched] == separator[matched]
                 ):
                     matched += 1
                 if 0 < matched == len(separator):
-                    at, inside = at + matched, False
+                    offset += matched
+                    in_id = False
                     continue
-                if data[at] > 32 and not inside:
-                    count, inside = count + 1, True
-                at += 1
-        total, most = total + count, max(most, count)
+                if data[offset] > _SPACE and not in_id:
+                    count += 1
+                    in_id = True
+                offset += 1
+        total += count
+        most = max(most, count)
     return total, most
 
 
 @inlined
 def _read_text(
-    data: np.ndarray, at: int, limit: int, role: int, separator: int, keys: np.ndarray, count: int
+    data: np.ndarray,
+    offset: int,
+    limit: int,
+    role: int,
+    separator: int,
+    keys: np.ndarray,
+    count: int,
 ) -> tuple[int, int]:
     """Add one element's keys. Returns where the next starts, or -1; and the new count."""
-    end = (
-        at + 4 + int(np.int64(load_uint32(address_of(data) + at))) if at + 4 <= limit else limit + 1
-    )
-    after, at = end if end <= limit else -1, at + 4
-    while after >= 0 and at < end:
-        stop = end if separator < 0 else at
+    end = limit + 1
+    if offset + 4 <= limit:
+        end = offset + 4 + int(np.int64(load_uint32(address_of(data) + offset)))
+    next_offset = end if end <= limit else -1
+    offset += 4
+    while next_offset >= 0 and offset < end:
+        stop = end if separator < 0 else offset
         while stop < end and data[stop] != separator:
             stop += 1
-        first, last = trimmed(data, at, stop)
-        if role == WHOLE_ID and last - first > 2 and data[last - 2] == 46 and data[last - 1] == 48:
-            last -= 2 * is_whole_number(data, first, last - 2)  # without its ".0"
+        first, last = trimmed(data, offset, stop)
+        if (
+            role == WHOLE_ID
+            and last - first > 2
+            and data[last - 2] == _DOT
+            and data[last - 1] == _ZERO
+        ):
+            last = last - 2 if is_whole_number(data, first, last - 2) else last
         if first < 0:
-            after = -1
+            next_offset = -1
         elif first < last:
             if role == BOOLEAN_ID:
                 state, keys[count] = _boolean(address_of(data) + first, last - first)
-                after = after if state else -1
+                if state == _UNUSUAL:
+                    next_offset = -1
             else:
                 keys[count] = key_of_bytes(data, first, last)
             count += 1
-        at = stop + 1
-    return int(after), count
+        offset = stop + 1
+    return int(next_offset), count
 
 
 @inlined
 def _boolean(address: int, size: int) -> tuple[int, int]:
     word = 0
-    for at in range(size if size <= 5 else 0):
-        word = word << 8 | load_uint8(address + at) | 0x20
+    for offset in range(size if size <= 5 else 0):
+        word = word << 8 | load_uint8(address + offset) | 0x20  # in lower case
     if word == 0x74727565:  # "true"
         return _PRESENT, _TRUE
-    return _PRESENT if word == 0x66616C7365 else _ODD, _FALSE
+    if word == 0x66616C7365:  # "false"
+        return _PRESENT, _FALSE
+    return _UNUSUAL, _FALSE
 
 
 @inlined
@@ -151,11 +182,14 @@ def _integer(address: int, kind: int, size: int) -> int:
     if size == 8:
         return int(load_int64(address))
     value = 0
-    for at in range(size):
-        value |= load_uint8(address + at) << 8 * at
+    for offset in range(size):
+        value |= load_uint8(address + offset) << 8 * offset
     if kind == _BOOL:
         return int(value != 0)
-    return value - (value >> (8 * size - 1) << 8 * size if kind == _SIGNED else 0)
+    if kind == _SIGNED:
+        sign_bit = value >> (8 * size - 1)
+        return value - (sign_bit << 8 * size)
+    return value
 
 
 @inlined
@@ -172,8 +206,10 @@ def _key(address: int, kind: int, size: int) -> tuple[int, int]:
         number = _number(address, kind, size)
         if abs(number) < (2.0**24 if size == 4 else 2.0**53) and number == np.floor(number):
             return _PRESENT, int(number)
-        return _ODD if number == number else _MISSING, 0
+        return (_MISSING if np.isnan(number) else _UNUSUAL), 0
     value = _integer(address, kind, size)
     if kind == _BOOL:
         return _PRESENT, _TRUE if value else _FALSE
-    return _ODD if kind == _UNSIGNED and value < 0 else _PRESENT, value
+    if kind == _UNSIGNED and value < 0:  # it is beyond int64
+        return _UNUSUAL, value
+    return _PRESENT, value

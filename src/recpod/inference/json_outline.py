@@ -20,30 +20,31 @@ _QUOTE, _ESCAPE, _COMMA, _COLON, _LIST, _LIST_END, _OBJECT, _OBJECT_END, _NULL =
 _SPACE = ord(" ")
 _EMPTY = {_LIST: b"[]", _OBJECT: b"{}", _QUOTE: b'""'}
 _NAME, _START, _END, _LENGTH, _FILLED, _LONGEST, _EXTRA = range(7)
+"""The columns of the table that `_scan` fills. `_NAME` is where a member's name starts."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """A value, which is `text[start:end]`. Of JSON that is not valid, the counts mean little."""
+    """A value, which is `text[start:end]`. If the JSON is not valid, the counts mean little."""
 
     text: bytes
     name: str
     start: int
     end: int
     length: int = 0
-    """Its members, if it is a list or an object."""
+    """How many members it has, if it is a list or an object."""
     filled: int = 0
-    """The texts and numbers anywhere in its lists, less the empty texts."""
+    """How many numbers and non-empty texts are in its lists, at any depth."""
     longest: int = 0
-    """Of the innermost lists inside its members."""
+    """The length of the longest innermost list inside its members."""
     extra: int = 0
-    """The members of the lists inside its members, beyond the first of each."""
+    """How many values the lists inside its members have, not counting the first of each."""
 
     def members(self) -> list["Outline"]:
-        """Those of a list have no names."""
+        """The outline of each member. Those of a list have no names."""
         data = np.frombuffer(self.text, np.uint8)
-        facts = np.zeros((min(self.length or _MOST_MEMBERS, _MOST_MEMBERS) + 1, 7), np.int64)
-        count, values = _scan(data, self.start, self.end, facts, MAX_VALUES)
+        table = np.zeros((min(self.length or _MOST_MEMBERS, _MOST_MEMBERS) + 1, 7), np.int64)
+        count, values = _scan(data, self.start, self.end, table, MAX_VALUES)
         if values > MAX_VALUES:
             raise RefusedError(
                 413,
@@ -54,8 +55,8 @@ class Outline:
             what = quote(self.name) if self.name else "A request"
             raise RecpodError(f"{what} may have {_MOST_MEMBERS:,} members.")
         return [
-            Outline(self.text, self._name(name, start), start, *rest)
-            for name, start, *rest in facts[:count].tolist()
+            Outline(self.text, self._name(name, start), start, *counts)
+            for name, start, *counts in table[:count].tolist()
         ]
 
     def whole(self) -> bytes:
@@ -89,54 +90,60 @@ def stub_of(members: list[Outline]) -> bytes:
 
 
 @uncounted
-def _scan(data: np.ndarray, at: int, end: int, facts: np.ndarray, most: int) -> tuple[int, int]:
-    """Fill a row of `facts` for each member of the first list or object, until they run out.
+def _scan(data: np.ndarray, offset: int, end: int, table: np.ndarray, most: int) -> tuple[int, int]:
+    """Fill a row of `table` for each member of the first list or object, until they run out.
 
     Returns how many rows, and how many values there are at any depth. It stops after `most`.
     """
-    row, values, depth, run = -1, 0, 0, 0
+    row, values, depth = -1, 0, 0
+    run = 0  # the values so far in the innermost list
     lists = 0  # a bit for each open bracket, set for a list's
     starts_member = follows_name = False
-    while at < end and values <= most:
-        byte = data[at]
-        at += 1
+    while offset < end and values <= most:
+        byte = data[offset]
+        offset += 1
         if byte <= _SPACE:
             continue
-        opens, closes = (
-            (byte == _LIST) | (byte == _OBJECT),
-            (byte == _LIST_END) | (byte == _OBJECT_END),
-        )
+        opens = (byte == _LIST) | (byte == _OBJECT)
+        closes = (byte == _LIST_END) | (byte == _OBJECT_END)
         if follows_name:
-            facts[row, _START], follows_name = at - 1, False
+            table[row, _START] = offset - 1
+            follows_name = False
         if starts_member and not closes:
             values += 1
             if depth == 1:
-                if row + 1 == len(facts):
+                if row + 1 == len(table):
                     break
                 row += 1
-                facts[row, _NAME], facts[row, _START], facts[row, _END] = at - 1, at - 1, end
+                table[row, _NAME] = table[row, _START] = offset - 1
+                table[row, _END] = end
             elif depth == 2:
-                facts[row, _LENGTH] += 1
+                table[row, _LENGTH] += 1
             elif lists & 1:
                 run += 1
-                facts[row, _EXTRA] += run > 1
-                facts[row, _LONGEST] = max(facts[row, _LONGEST], run)
+                table[row, _EXTRA] += run > 1
+                table[row, _LONGEST] = max(table[row, _LONGEST], run)
             if depth > 1 and lists & 1 and not opens and byte != _NULL:
-                facts[row, _FILLED] += not (byte == _QUOTE and at < end and data[at] == _QUOTE)
+                is_empty_text = byte == _QUOTE and offset < end and data[offset] == _QUOTE
+                table[row, _FILLED] += not is_empty_text
         starts_member = opens or byte == _COMMA
         if byte == _QUOTE:
-            while at < end and data[at] != _QUOTE:
-                at += 2 if data[at] == _ESCAPE else 1
-            at += 1
+            while offset < end and data[offset] != _QUOTE:
+                offset += 2 if data[offset] == _ESCAPE else 1
+            offset += 1
         elif opens:
-            depth, lists, run = depth + 1, lists << 1 | (byte == _LIST), 0
+            depth += 1
+            lists = lists << 1 | (byte == _LIST)
+            run = 0
         elif byte == _COLON:
             follows_name = depth == 1 and row >= 0
         elif closes or byte == _COMMA:
             if depth == 1 and row >= 0:
-                facts[row, _END] = at - 1
+                table[row, _END] = offset - 1
             if closes:
-                depth, lists, run = depth - 1, lists >> 1, 0
+                depth -= 1
+                lists >>= 1
+                run = 0
             if depth <= 0:
                 break
     return row + 1, values

@@ -20,7 +20,9 @@ def explain(error: Exception) -> tuple[int, str]:
     """The status and the message for a client. A fault of the server's goes to the log instead."""
     if isinstance(error, RefusedError):
         return error.status, error.message
+    if isinstance(error, TrainingDivergedError):
+        return 500, str(error)
     if isinstance(error, RecpodError):
-        return 500 if isinstance(error, TrainingDivergedError) else 400, str(error)
+        return 400, str(error)
     log.error("A request failed.", exc_info=error)
     return 500, "Internal error. The server's log has the details."

@@ -10,19 +10,21 @@ import os
 import pickle
 import sys
 from pathlib import Path
-from typing import Any
 
 from recpod.errors import RecpodError
-from recpod.inference.tensors import Tensors
+from recpod.inference.tensors import Header, Query, Result, Tensors
 from recpod.serving.backends.base import Backend
 from recpod.serving.runtime import tuning
+
+_Request = tuple[tuple[Header, ...], list[bytes]]
+_Output = tuple[str, tuple[int, ...], bytes | list[str]]
 
 
 def main(exchange: str, bundle: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing which a library prints gets among the replies
 
-    def send(value: Any) -> None:
+    def send(value: object) -> None:
         pickle.dump(value, replies, 4)
         replies.flush()
 
@@ -45,27 +47,26 @@ def main(exchange: str, bundle: str) -> None:
         send(_answers(backend, pickle.load(sys.stdin.buffer)))
 
 
-def _answers(backend: Backend, requests: list[Any]) -> list[Any]:
-    answers: list[Any] = []
-    for request in requests:
+def _answers(backend: Backend, requests: list[_Request]) -> list[str | list[_Output]]:
+    answers: dict[int, str | list[_Output]] = {}
+    queries: dict[int, Query] = {}
+    for index, (layout, blobs) in enumerate(requests):
         try:
-            answers.append(backend.admit(Tensors.joined(*request)))
+            queries[index] = backend.admit(Tensors.joined(layout, blobs))
         except RecpodError as error:
-            answers.append(str(error))
-    good = [at for at, answer in enumerate(answers) if not isinstance(answer, str)]
-    for at, result in zip(
-        good, backend.run([answers[at] for at in good]) if good else (), strict=True
-    ):
-        answers[at] = [
-            (
-                name,
-                array.shape,
-                array.ravel().tolist() if array.dtype == object else array.tobytes(),
-            )
-            for name, array in result.outputs.items()
-        ]
-    return answers
+            answers[index] = str(error)
+    if queries:
+        for index, result in zip(queries, backend.run(list(queries.values())), strict=True):
+            answers[index] = _outputs(result)
+    return [answers[index] for index in range(len(requests))]
+
+
+def _outputs(result: Result) -> list[_Output]:
+    return [
+        (name, array.shape, array.ravel().tolist() if array.dtype == object else array.tobytes())
+        for name, array in result.outputs.items()
+    ]
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(exchange=sys.argv[1], bundle=sys.argv[2])

@@ -1,4 +1,4 @@
-"""The little of a client that `verify` needs. It works with Triton too."""
+"""The small HTTP client that `verify` needs. It works with Triton too."""
 
 import json
 import ssl
@@ -16,33 +16,38 @@ from recpod.inference.refusal import RefusedError
 from recpod.inference.tensors import Tensors
 from recpod.serving.protocols.http.infer import LENGTH_HEADER
 
-SECONDS, _TRIES = 60, 6
+_TIMEOUT_SECONDS = 60
+_TRIES = 6
 
 
 class Client:
     def __init__(self, url: str, token: str | None, trusted: Path | None) -> None:
-        self._url, self._headers = url, {"Authorization": f"Bearer {token}"} if token else {}
+        self._url = url
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError("it is not like http://HOST:PORT")
             self._prefix = parts.path.partition("/v2")[0].rstrip("/")
-            place = parts.hostname, parts.port
-            self._link = HTTPConnection(*place, timeout=SECONDS)
+            host, port = parts.hostname, parts.port
+            self._connection = HTTPConnection(host, port, timeout=_TIMEOUT_SECONDS)
             if parts.scheme == "https":
                 context = ssl.create_default_context(cafile=trusted)
-                self._link = HTTPSConnection(*place, timeout=SECONDS, context=context)
+                self._connection = HTTPSConnection(
+                    host, port, timeout=_TIMEOUT_SECONDS, context=context
+                )
         except (ValueError, OSError, HTTPException) as error:
             raise RecpodError(f"Cannot use the URL {quote(url)}: {error}.") from None
 
     def call(self, path: str, body: bytes | None = None, **headers: str) -> Any:
-        """A server that is overloaded is asked again, for up to three seconds."""
+        """The reply's JSON. A server that is overloaded is asked again, for three seconds."""
         for attempt in range(_TRIES):
-            time.sleep(attempt and 0.05 * 2**attempt)
+            if attempt:
+                time.sleep(0.05 * 2**attempt)
             try:
                 method = "GET" if body is None else "POST"
-                self._link.request(method, self._prefix + path, body, self._headers | headers)
-                response = self._link.getresponse()
+                self._connection.request(method, self._prefix + path, body, self._headers | headers)
+                response = self._connection.getresponse()
                 status, raw = response.status, response.read()
             except (OSError, HTTPException, ValueError) as error:
                 raise RecpodError(f"Cannot reach {self._url} over HTTP: {quote(error)}.") from None
@@ -74,4 +79,4 @@ class Client:
         return {output["name"]: output["data"] for output in reply["outputs"]}
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()

@@ -1,26 +1,37 @@
 """A model's `config.pbtxt`: reading it, what it asks for, and filling it in from the model."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf import json_format, text_format
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.message import Message
 
 from recpod.config import saved_text
 from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.tensors import TensorSpec
 from recpod.serving.backends.base import Backend
-from recpod.serving.proto.messages import MESSAGES
+from recpod.serving.proto import messages
+from recpod.serving.proto.messages import ModelConfig
 
-ModelConfig = MESSAGES["ModelConfig"]
-_DATA_TYPES = MESSAGES["Input"].DESCRIPTOR.fields_by_name["data_type"].enum_type
 MOST_INSTANCES = 64
+_DATA_TYPES = messages.DESCRIPTOR.enum_types_by_name["DataType"]
+_UNREAD_SECTIONS = {
+    field.name
+    for message in messages.DESCRIPTOR.message_types_by_name.values()
+    for field in message.fields
+    if field.message_type is messages.Unread.DESCRIPTOR
+}
+_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?|\w+|[{}<>]""")
+"""A comment, a quoted text, a word or a section's bracket, in protobuf's text format."""
 
 
 @dataclass(frozen=True)
 class Policy:
-    """How a model's requests queue. A size of 0 is no limit of the config's."""
+    """How a model's requests queue. Where a size or a time is 0, the config sets none."""
 
     max_rows: int = 0
     preferred: tuple[int, ...] = ()
@@ -30,57 +41,99 @@ class Policy:
     instances: int = 1
 
 
-class _Parser(text_format._Parser):
-    """It skips what is inside a section that recpod does not read, and is strict elsewhere."""
-
-    allow_unknown_field: bool
-
-    def _MergeField(self, tokenizer: Any, message: Any) -> None:
-        self.allow_unknown_field = message.DESCRIPTOR.name == "Unread"
-        super()._MergeField(tokenizer, message)
-
-
-def parse_text(raw: bytes, label: str) -> Any:
-    config = ModelConfig()
+def parse_text(raw: bytes, label: str) -> ModelConfig:
+    """An unknown field is refused, unless it is inside a section that recpod does not read."""
     try:
-        _Parser().ParseLines(saved_text(raw, "replace").splitlines(), config)
+        text = "\n".join(saved_text(raw, "replace").splitlines())
+        text_format.Parse(_blank_unread_sections(text), ModelConfig())
+        return text_format.Parse(text, ModelConfig(), allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
         raise RecpodError(f"{label} is not a model config: {str(error)[:500]}") from None
-    return config
 
 
-def parse_json(text: str) -> Any:
-    """The `config` of a load call."""
+def _blank_unread_sections(text: str) -> str:
+    """Their contents become spaces, so that an error still names the right line and column."""
+    pieces, copied = [], 0
+    field, depth = "", 0  # the last field named, and the brackets open inside an unread section
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        if token in ("{", "<") and field in _UNREAD_SECTIONS:
+            depth += 1
+            if depth == 1:
+                pieces.append(text[copied : match.end()])
+                copied = match.end()
+        elif token in ("}", ">") and depth:
+            depth -= 1
+            if depth == 0:
+                pieces.append(re.sub(".", " ", text[copied : match.start()]))
+                copied = match.start()
+        elif depth == 0 and not token.startswith("#"):
+            field = token
+    return "".join(pieces) + text[copied:]
 
-    def without_unread(value: Any, kind: Any) -> Any:
-        if isinstance(value, list):
-            return [without_unread(each, kind) for each in value]
-        if not isinstance(value, dict) or kind is None or kind.GetOptions().map_entry:
-            return value
-        kinds = {name: f.message_type for f in kind.fields for name in (f.name, f.json_name)}
-        own = {} if kind.name == "Unread" else value
-        return {name: without_unread(each, kinds.get(name)) for name, each in own.items()}
 
+def parse_json(text: str) -> ModelConfig:
+    """The `config` parameter of a load call."""
     try:
-        if not isinstance(given := json.loads(text), dict):
+        fields = json.loads(text)
+        if not isinstance(fields, dict):
             raise ValueError("it is not a JSON object")
-        return json_format.ParseDict(without_unread(given, ModelConfig.DESCRIPTOR), ModelConfig())
+        fields = _empty_unread_sections(fields, ModelConfig.DESCRIPTOR)
+        return json_format.ParseDict(fields, ModelConfig())
     except (json_format.ParseError, ValueError, TypeError, RecursionError) as error:
         raise RecpodError(
             f"The parameter 'config' is not a model config: {str(error)[:500]}"
         ) from None
 
 
-def to_text(config: Any) -> str:
+def _empty_unread_sections(value: object, message_type: Descriptor | None) -> object:
+    if isinstance(value, list):
+        return [_empty_unread_sections(element, message_type) for element in value]
+    if not isinstance(value, dict) or message_type is None or message_type.GetOptions().map_entry:
+        return value
+    if message_type is messages.Unread.DESCRIPTOR:
+        return {}
+    types = {
+        name: field.message_type
+        for field in message_type.fields
+        for name in (field.name, field.json_name)
+    }
+    return {name: _empty_unread_sections(inner, types.get(name)) for name, inner in value.items()}
+
+
+def to_text(config: ModelConfig) -> str:
     return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
 
 
-def check(config: Any, name: str) -> None:
-    """Refuse what would be served differently from what it asks."""
+def to_json(message: Message) -> dict[str, Any]:
+    """A config as Triton writes it. `json_format` would write its 64-bit integers as text."""
+    fields: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            inner = field.message_type.fields_by_name["value"]
+            fields[field.name] = {str(key): _json_value(inner, value[key]) for key in sorted(value)}
+        elif hasattr(value, "append"):
+            fields[field.name] = [_json_value(field, element) for element in value]
+        elif not field.has_presence or message.HasField(field.name):
+            fields[field.name] = _json_value(field, value)
+    return fields
+
+
+def _json_value(field: FieldDescriptor, value: object) -> object:
+    if field.message_type:
+        return to_json(value)
+    if field.enum_type and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return value
+
+
+def check(config: ModelConfig, name: str) -> None:
+    """Refuse a config that asks for something which recpod would not do."""
     if config.name not in ("", name):
         raise RecpodError(f"Its config has the name {quote(config.name)}, and its folder {name!r}.")
     tensors = [*config.input, *config.output]
-    asked = {
+    unsupported = {
         "sequence_batching": config.HasField("sequence_batching"),
         "a decoupled model_transaction_policy": config.model_transaction_policy.decoupled,
         "batch_input": config.batch_input,
@@ -88,12 +141,11 @@ def check(config: Any, name: str) -> None:
         "model_repository_agents": config.HasField("model_repository_agents"),
         "reshape": any(tensor.HasField("reshape") for tensor in tensors),
     }
-    for feature in (feature for feature, used in asked.items() if used):
-        raise RecpodError(f"Its config asks for {feature}, which recpod does not have.")
-    if (
-        config.max_batch_size < 0
-        or min(config.dynamic_batching.preferred_batch_size, default=1) < 1
-    ):
+    for feature, is_used in unsupported.items():
+        if is_used:
+            raise RecpodError(f"Its config asks for {feature}, which recpod does not have.")
+    smallest_preferred = min(config.dynamic_batching.preferred_batch_size, default=1)
+    if config.max_batch_size < 0 or smallest_preferred < 1:
         raise RecpodError("Its config has a batch size that is not positive.")
     if not 1 <= policy(config).instances <= MOST_INSTANCES:
         raise RecpodError(f"Its config's instance_group must count 1 to {MOST_INSTANCES}.")
@@ -102,58 +154,51 @@ def check(config: Any, name: str) -> None:
             raise RecpodError(f"Its config gives {quote(tensor.name)} no data_type.")
 
 
-def chosen_versions(config: Any, present: Sequence[int]) -> list[int]:
-    """Of those present, which are in rising order."""
+def chosen_versions(config: ModelConfig, present: Sequence[int]) -> list[int]:
+    """The versions that its `version_policy` picks. `present` is in rising order."""
     rule = config.version_policy
     if rule.HasField("specific"):
         return [version for version in present if version in rule.specific.versions]
-    return list(present if rule.HasField("all") else present[-(rule.latest.num_versions or 1) :])
+    if rule.HasField("all"):
+        return list(present)
+    return list(present[-(rule.latest.num_versions or 1) :])
 
 
-def policy(config: Any) -> Policy:
+def policy(config: ModelConfig) -> Policy:
     batching = config.dynamic_batching
     return Policy(
-        config.max_batch_size,
-        tuple(sorted(batching.preferred_batch_size)),
-        batching.max_queue_delay_microseconds / 1e6,
-        batching.default_queue_policy.max_queue_size,
-        batching.default_queue_policy.default_timeout_microseconds / 1e6,
-        sum(group.count or 1 for group in config.instance_group) or 1,
+        max_rows=config.max_batch_size,
+        preferred=tuple(sorted(batching.preferred_batch_size)),
+        delay=batching.max_queue_delay_microseconds / 1e6,
+        queue_size=batching.default_queue_policy.max_queue_size,
+        deadline=batching.default_queue_policy.default_timeout_microseconds / 1e6,
+        instances=sum(group.count or 1 for group in config.instance_group) or 1,
     )
 
 
-def declared(config: Any, side: str) -> list[TensorSpec]:
-    """`side` is `input` or `output`."""
-    batch, specs = (-1,) if config.max_batch_size else (), []
+def declared(config: ModelConfig, side: str) -> list[TensorSpec]:
+    """The tensors that the config lists. `side` is `input` or `output`."""
+    batch_axis = (-1,) if config.max_batch_size else ()
+    specs = []
     for tensor in getattr(config, side):
-        datatype = _DATA_TYPES.values[tensor.data_type].name[5:].replace("STRING", "BYTES")
+        type_name = _DATA_TYPES.values[tensor.data_type].name
+        datatype = type_name.removeprefix("TYPE_").replace("STRING", "BYTES")
         optional = side == "input" and tensor.optional
-        specs.append(TensorSpec(tensor.name, datatype, (*batch, *tensor.dims), optional))
+        specs.append(TensorSpec(tensor.name, datatype, (*batch_axis, *tensor.dims), optional))
     return specs
 
 
-def completed(given: Any, name: str, kind: str, backend: Backend) -> Any:
-    """A copy, in which what `given` leaves out is as the model has it."""
+def completed(partial: ModelConfig, name: str, kind: str, backend: Backend) -> ModelConfig:
+    """A copy of the config, with what it leaves out filled in from the model."""
     config = ModelConfig()
-    config.CopyFrom(given)
+    config.CopyFrom(partial)
     config.name = name
     if not config.platform and not config.backend:
         setattr(config, "platform" if kind == "ensemble" else "backend", kind)
     if not config.input and not config.output and not config.max_batch_size:
         config.max_batch_size = backend.max_rows
-    for side, specs in (("input", backend.inputs), ("output", backend.outputs)):
-        tensors, names = getattr(config, side), [spec.name for spec in specs]
-        for tensor in (tensor for tensor in tensors if tensor.name not in names):
-            hint = suggest(tensor.name, names)
-            raise RecpodError(f"Its config has the {side} {quote(tensor.name)}. {hint}")
-        named = {tensor.name for tensor in tensors}
-        for spec in (spec for spec in specs if spec.name not in named):
-            dims = spec.shape[1:] or (-1,) if config.max_batch_size else spec.shape
-            data_type = "TYPE_" + spec.datatype.replace("BYTES", "STRING")
-            tensor = tensors.add(name=spec.name, data_type=data_type, dims=dims)
-            if side == "input":
-                tensor.optional = spec.optional
-                tensor.allow_ragged_batch = bool(backend.manifest) and -1 in dims
+    _complete_tensors(config, "input", backend.inputs, backend)
+    _complete_tensors(config, "output", backend.outputs, backend)
     if not config.version_policy.WhichOneof("choice"):
         config.version_policy.latest.num_versions = 1
     if kind != "ensemble":
@@ -162,3 +207,23 @@ def completed(given: Any, name: str, kind: str, backend: Backend) -> Any:
         if not config.instance_group:
             config.instance_group.add(name=name, kind="KIND_CPU", count=1)
     return config
+
+
+def _complete_tensors(
+    config: ModelConfig, side: str, specs: Sequence[TensorSpec], backend: Backend
+) -> None:
+    tensors = getattr(config, side)
+    listed = [tensor.name for tensor in tensors]
+    known = [spec.name for spec in specs]
+    for name in listed:
+        if name not in known:
+            raise RecpodError(f"Its config has the {side} {quote(name)}. {suggest(name, known)}")
+    for spec in specs:
+        if spec.name in listed:
+            continue
+        dims = (spec.shape[1:] or (-1,)) if config.max_batch_size else spec.shape
+        data_type = "TYPE_" + spec.datatype.replace("BYTES", "STRING")
+        tensor = tensors.add(name=spec.name, data_type=data_type, dims=dims)
+        if side == "input":
+            tensor.optional = spec.optional
+            tensor.allow_ragged_batch = bool(backend.manifest) and -1 in dims

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from recpod.errors import RecpodError
 from recpod.serving.control.controller import Control
+from recpod.serving.control.deployment import Deployment
 from recpod.serving.control.source import ModelSource
 from recpod.serving.processes.child import Child
 from recpod.serving.protocols.listeners import Listeners, with_free_ports
@@ -59,7 +60,10 @@ class Server:
             time.sleep(0.05)  # not `join`: on Python 3.11, Ctrl-C there marks the thread as ended
 
     def stop(self) -> None:
-        """Answer the requests under way, for up to 30 seconds, and stop, or after 120 give up."""
+        """Answer the requests under way, for up to 30 seconds, and stop.
+
+        After 120 seconds it returns even if the server has not stopped.
+        """
         self._stopping.set()
         deadline = time.monotonic() + _STOP_SECONDS
         while self._thread.is_alive() and time.monotonic() < deadline:
@@ -75,29 +79,32 @@ class Server:
 
     async def _serve(self, source: ModelSource) -> None:
         try:
-            worker, control = Worker(self._settings), Control(source, self._settings)
+            worker = Worker(self._settings)
         except Exception as error:
             self._ready.set_exception(error)
             return
-        control.workers.append(worker)
+        deployment = Deployment(source, self._settings)
+        deployment.workers.members.append(worker)
+        control = Control(deployment)
         listeners = Listeners(worker, control)
-        children = [Child(control, self._settings) for _ in range(self._settings.workers - 1)]
-        running = asyncio.create_task(self._run(control, listeners, children))
+        children = [Child(deployment, control) for _ in range(self._settings.workers - 1)]
+        running = asyncio.create_task(self._run(deployment, listeners, children))
         while not self._stopping.is_set() and not running.done():
             await asyncio.wait([running], timeout=0.05)
         running.cancel()
         await asyncio.gather(listeners.close(), *(child.stop() for child in children))
         await worker.close()
-        control.close()
+        deployment.close()
 
-    async def _run(self, control: Control, listeners: Listeners, children: list[Child]) -> None:
+    async def _run(
+        self, deployment: Deployment, listeners: Listeners, children: list[Child]
+    ) -> None:
         try:
             await listeners.open(with_metrics=True)
             async with asyncio.timeout(LOAD_SECONDS):
                 for child in children:
                     await child.start()
-                await control.start()
-                await control.announce()
+                await deployment.start()
                 await asyncio.gather(*(child.listen() for child in children))
         except ConnectionError:
             self._ready.set_exception(RecpodError("A worker ended while the server started."))
@@ -108,19 +115,19 @@ class Server:
         except Exception as error:
             self._ready.set_exception(error)
             return
-        self._ready.set_result(control.serving)
-        await asyncio.gather(self._poll(control), *(child.keep() for child in children))
+        self._ready.set_result(deployment.serving)
+        await asyncio.gather(self._poll(deployment), *(child.supervise() for child in children))
 
-    async def _poll(self, control: Control) -> None:
+    async def _poll(self, deployment: Deployment) -> None:
         if self._settings.model_control_mode != "poll":
             await asyncio.Event().wait()
-        said = ""
+        last_warning = ""
         while True:
             await asyncio.sleep(self._settings.poll_seconds)
             try:
-                await control.poll()
-                said = ""
+                await deployment.poll()
+                last_warning = ""
             except Exception as error:  # such as a mount that is away: what is loaded goes on
-                if str(error) != said:
+                if str(error) != last_warning:
                     log.warning(f"The repository was not polled: {error}")
-                said = str(error)
+                last_warning = str(error)

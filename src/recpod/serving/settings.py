@@ -3,6 +3,7 @@
 import ipaddress
 import math
 import os
+import re
 import socket
 import ssl
 from dataclasses import dataclass, field
@@ -19,6 +20,16 @@ LARGE_BODY = 1 << 18
 DRAIN_SECONDS = 30
 LOAD_SECONDS = 3600
 MODES = ("none", "explicit", "poll")
+_RANGES = {
+    "http_port": (0, 65535),
+    "grpc_port": (0, 65535),
+    "metrics_port": (0, 65535),
+    "poll_seconds": (0.01, 86400),
+    "workers": (1, 1024),
+    "deadline": (0.001, 86400),
+    "max_queue": (1, math.inf),
+    "log_share": (0, 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,17 +57,12 @@ class Settings:
     log_share: float
 
     def __post_init__(self) -> None:
-        for name, low, high in (
-            *((f"{kind}_port", 0, 65535) for kind in ("http", "grpc", "metrics")),
-            ("poll_seconds", 0.01, 86400),
-            ("workers", 1, 1024),
-            ("deadline", 0.001, 86400),
-            ("max_queue", 1, math.inf),
-            ("log_share", 0, 1),
-        ):
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
                 raise RecpodError(f"{_flag(name)} must be from {low} to {high}, not {value}.")
-        if (mode := self.model_control_mode) not in MODES:
+        mode = self.model_control_mode
+        if mode not in MODES:
             raise RecpodError(f"Unknown control mode {quote(mode)}. {suggest(str(mode), MODES)}")
         if self.load_models and mode != "explicit":
             raise RecpodError("--load-model goes with --model-control-mode explicit.")
@@ -68,7 +74,7 @@ class Settings:
 
     def _check_access(self) -> None:
         for token in (self.token, self.admin_token):
-            if token is not None and not (token and all("!" <= each <= "~" for each in token)):
+            if token is not None and not re.fullmatch("[!-~]+", token):
                 raise RecpodError("A token is one or more ASCII characters, and has no spaces.")
         if self.admin_token is None and not ipaddress.ip_address(self.host).is_loopback:
             raise RecpodError(
@@ -91,9 +97,8 @@ class Settings:
                 context.load_verify_locations(self.tls_client_ca)
                 context.verify_mode = ssl.CERT_REQUIRED
         except OSError as error:
-            files = ", ".join(
-                map(str, filter(None, (self.tls_cert, self.tls_key, self.tls_client_ca)))
-            )
+            paths = self.tls_cert, self.tls_key, self.tls_client_ca
+            files = ", ".join(str(path) for path in paths if path)
             raise RecpodError(f"Cannot load {files} as PEM files for TLS: {error}.") from None
         return context
 
@@ -102,17 +107,22 @@ class Settings:
 
 
 def numeric_host(host: str) -> str:
-    """A name's IPv4 address, if it has one."""
+    """A name's address. IPv4 is preferred."""
     try:
-        found = socket.getaddrinfo(host or "0.0.0.0", 0, type=socket.SOCK_STREAM)
+        entries = socket.getaddrinfo(host or "0.0.0.0", 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise RecpodError(f"--host {quote(host)} is not an address: {error}.") from None
-    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+    addresses = [(family, address[0]) for family, *_, address in entries]
+    ipv4 = [address for family, address in addresses if family == socket.AF_INET]
+    return str(ipv4[0] if ipv4 else addresses[0][1])
 
 
-def token_from(given: str | None, variable: str) -> str | None:
-    """An empty variable is an error later, since it is more likely a lost secret than a choice."""
-    token = os.environ.get(variable) if given is None else given
+def token_from(argument: str | None, variable: str) -> str | None:
+    """The argument, or else the environment's variable.
+
+    An empty one is kept, and refused later: it is more likely a lost secret than a choice.
+    """
+    token = os.environ.get(variable) if argument is None else argument
     return token and token.strip()
 
 

@@ -1,16 +1,14 @@
 """Triton's ensembles: models of this server in a row, such as `hps` and then a dense network."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from recpod.errors import RecpodError
 from recpod.inference.limits import check_rows
 from recpod.inference.tensors import (
     Header,
-    InferRequest,
     Preview,
     Query,
-    Result,
     Tensors,
     TensorSpec,
     check_exactly,
@@ -28,7 +26,7 @@ class Step(NamedTuple):
 
 
 class EnsembleBackend(Backend):
-    """It has no queue and no `run`: each step waits in its own model's."""
+    """It orders the steps and reads requests. It has no `run`: `ServedEnsemble` runs them."""
 
     def __init__(
         self,
@@ -39,12 +37,15 @@ class EnsembleBackend(Backend):
     ) -> None:
         self.inputs, self.outputs, self.max_rows = inputs, outputs, max_rows
         self.steps: list[Step] = []
-        made, left = {spec.name for spec in inputs}, list(steps)
-        while step := next((each for each in left if made >= set(each.inputs.values())), None):
-            self.steps.append(left.pop(left.index(step)))
-            made.update(step.outputs.values())
-        needed = {name for step in left for name in step.inputs.values()}
-        if lacking := needed.union(spec.name for spec in outputs) - made:
+        available = {spec.name for spec in inputs}
+        waiting = list(steps)
+        while runnable := [step for step in waiting if available >= set(step.inputs.values())]:
+            waiting.remove(runnable[0])
+            self.steps.append(runnable[0])
+            available.update(runnable[0].outputs.values())
+        needed = {name for step in waiting for name in step.inputs.values()}
+        needed.update(spec.name for spec in outputs)
+        if lacking := needed - available:
             raise RecpodError(f"No input or step of the ensemble gives {min(lacking)!r}.")
 
     def check(self, preview: Preview) -> None:
@@ -57,24 +58,7 @@ class EnsembleBackend(Backend):
         return Query(rows, rows, tensors.arrays())
 
     def _rows(self, layout: tuple[Header, ...]) -> int:
-        return layout[0][2][0] if self.max_rows and layout else 1
-
-    async def chain(self, work: Query, find: Callable[[str, str], Any], deadline: float) -> Result:
-        """It takes each model's version at the start, and keeps that through any swap."""
-        models, arrays = [find(step.model, step.version) for step in self.steps], dict(work.content)
-        facts: dict[str, int | str] = {}
-        for model in models:
-            model.users += 1
-        try:
-            for step, model in zip(self.steps, models, strict=True):
-                own = {
-                    name: arrays[outer] for name, outer in step.inputs.items() if outer in arrays
-                }
-                request = InferRequest(Tensors.of(own), outputs=dict.fromkeys(step.outputs, True))
-                result = await model.answer(lambda r=request: r, lambda _, r: r, 0, deadline)
-                arrays |= {outer: result.outputs[name] for name, outer in step.outputs.items()}
-                facts |= result.parameters
-        finally:
-            for model in models:
-                model.users -= 1
-        return Result({spec.name: arrays[spec.name] for spec in self.outputs}, facts)
+        if not (self.max_rows and layout):
+            return 1
+        _, _, shape = layout[0]
+        return shape[0]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,14 @@ from recpod.store.hps.config import TableConfig, read_config
 MAX_REPLY_BYTES = 1 << 30
 
 
+class _Lookup(NamedTuple):
+    keys_by_table: list[np.ndarray]
+    samples: int
+
+
 class HpsBackend(Backend):
-    max_rows, batch_cost = 0, 1 << 16
+    max_rows = 0
+    batch_cost = 1 << 16
     inputs = (TensorSpec("KEYS", "INT64", (-1, -1)), TensorSpec("NUMKEYS", "INT32", (-1, -1)))
     outputs = (TensorSpec("OUTPUT0", "FP32", (-1,)),)
 
@@ -28,21 +35,23 @@ class HpsBackend(Backend):
         config = read_config(file)
         if name not in config.models:
             raise RecpodError(f"{file} has no model {quote(name)}. {suggest(name, config.models)}")
-        self._settings = [_shared(each) if shared else each for each in config.models[name]]
+        self._settings = [_shared(table) if shared else table for table in config.models[name]]
         self._store = hps.open_config(replace(config, models={name: self._settings}), frozen=frozen)
-        self._tables = [self._store.table(each.name) for each in self._settings]
+        self._tables = [self._store.table(table.name) for table in self._settings]
 
     def check(self, preview: Preview) -> None:
         check_layout(preview.layout, self.inputs)
         for name, datatype, shape in preview.layout:
-            if datatype != (wanted := "INT64" if name == "KEYS" else "INT32"):
+            wanted = "INT64" if name == "KEYS" else "INT32"
+            if datatype != wanted:
                 raise RecpodError(f"Input {name!r} must be {wanted}, not {datatype}.")
             if name == "NUMKEYS" and math.prod(shape) != len(self._tables):
                 raise RecpodError(
                     f"NUMKEYS must have a count for each of {len(self._tables)} tables, and its "
                     f"shape is {list(shape)}."
                 )
-            samples, most = self._samples(math.prod(shape)), self._settings[0].max_batch_size
+            samples = self._samples(math.prod(shape))
+            most = self._settings[0].max_batch_size
             if name == "KEYS" and samples > most:
                 raise RecpodError(
                     f"The request has {samples:,} samples, and max_batch_size is {most:,}."
@@ -61,24 +70,28 @@ class HpsBackend(Backend):
         if 4 * size > MAX_REPLY_BYTES:
             raise RecpodError(f"A reply may have {MAX_REPLY_BYTES >> 20} MiB. Send fewer keys.")
         by_table = np.split(keys, np.cumsum(counts)[:-1])
-        return Query(1, len(keys) + 1, (by_table, self._samples(len(keys))))
+        return Query(1, len(keys) + 1, _Lookup(by_table, self._samples(len(keys))))
 
     def _samples(self, keys: int) -> int:
-        return keys // max(sum(each.keys_per_sample for each in self._settings), 1)
+        return keys // max(sum(table.keys_per_sample for table in self._settings), 1)
 
-    def run(self, works: Sequence[Query]) -> list[Result]:
-        vectors = []
-        for at, table in enumerate(self._tables):
-            asked = [work.content[0][at] for work in works]
+    def run(self, queries: Sequence[Query]) -> list[Result]:
+        vectors_by_table = []
+        for index, table in enumerate(self._tables):
+            keys = [query.content.keys_by_table[index] for query in queries]
             try:
-                found = table.lookup(np.concatenate(asked))
+                vectors = table.lookup(np.concatenate(keys))
             except RecpodError as error:
                 raise RefusedError(503, str(error)) from None
-            vectors.append(np.split(found, np.cumsum(list(map(len, asked)))[:-1]))
-        device = {"DeviceID": (*self._settings[0].devices, 0)[0]}
+            vectors_by_table.append(np.split(vectors, np.cumsum(list(map(len, keys)))[:-1]))
+        devices = self._settings[0].devices
+        device = devices[0] if devices else 0
         return [
-            Result({"OUTPUT0": np.concatenate(own, None)}, {"NumSample": work.content[1], **device})
-            for work, *own in zip(works, *vectors, strict=True)
+            Result(
+                {"OUTPUT0": np.concatenate(query_vectors, axis=None)},
+                {"NumSample": query.content.samples, "DeviceID": device},
+            )
+            for query, *query_vectors in zip(queries, *vectors_by_table, strict=True)
         ]
 
     def warm(self) -> None:
@@ -86,11 +99,11 @@ class HpsBackend(Backend):
             table.lookup(np.zeros(1, np.int64))
 
     def counters(self) -> dict[tuple[str, ...], int]:
-        found = table_counters({table.name.partition("/")[2]: table for table in self._tables})
+        counters = table_counters({table.name.partition("/")[2]: table for table in self._tables})
         for feed in self._store.feeds:
-            found |= {("store_kafka", name): count for name, count in feed.counters().items()}
-            found["store_kafka", "stopped"] = int(feed.error is not None)
-        return found
+            counters |= {("store_kafka", name): count for name, count in feed.counters().items()}
+            counters["store_kafka", "stopped"] = int(feed.error is not None)
+        return counters
 
     def close(self, retired: bool) -> None:
         self._store.close()

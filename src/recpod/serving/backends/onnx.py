@@ -20,7 +20,7 @@ from recpod.inference.tensors import (
 )
 from recpod.serving.backends.base import Backend
 
-_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
 
@@ -31,18 +31,18 @@ class OnnxBackend(Backend):
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # it also raises what it would log
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        providers = [each for each in _PROVIDERS if each in runtime.get_available_providers()]
+        providers = [name for name in _PROVIDERS if name in runtime.get_available_providers()]
         try:
             self._session = session = runtime.InferenceSession(str(file), options, providers)
-            self.inputs, self.outputs = (
-                [_spec(each.name, each.type, each.shape) for each in side]
-                for side in (session.get_inputs(), session.get_outputs())
-            )
+            self.inputs = [_spec(node.name, node.type, node.shape) for node in session.get_inputs()]
+            self.outputs = [
+                _spec(node.name, node.type, node.shape) for node in session.get_outputs()
+            ]
         except Exception as error:  # its errors share no class
             raise RecpodError(f"Cannot load {file}: {error}") from None
         self.max_rows = self.batch_cost = max_rows
-        for spec in [*self.inputs, *self.outputs] if max_rows else ():
-            if spec.shape[:1] != (-1,):
+        for spec in [*self.inputs, *self.outputs]:
+            if max_rows and spec.shape[:1] != (-1,):
                 raise RecpodError(
                     f"{file}: {spec.name!r} has no batch axis. Set max_batch_size: 0."
                 )
@@ -60,22 +60,26 @@ class OnnxBackend(Backend):
         rows = tensors.layout[0][2][0] if self.max_rows else 1
         return Query(rows, rows, tensors.arrays())
 
-    def run(self, works: Sequence[Query]) -> list[Result]:
-        inputs, names = works[0].content, [spec.name for spec in self.outputs]
-        if len(works) > 1:
-            if len({tuple(work.content[n].shape[1:] for n in inputs) for work in works}) > 1:
-                return [self.run([work])[0] for work in works]
-            inputs = {name: np.concatenate([w.content[name] for w in works]) for name in inputs}
+    def run(self, queries: Sequence[Query]) -> list[Result]:
+        names = [spec.name for spec in self.outputs]
+        inputs = queries[0].content
+        if len(queries) > 1:
+            row_shapes = {tuple(q.content[name].shape[1:] for name in inputs) for q in queries}
+            if len(row_shapes) > 1:  # their tensors cannot be joined
+                return [self.run([query])[0] for query in queries]
+            inputs = {name: np.concatenate([q.content[name] for q in queries]) for name in inputs}
         try:
             outputs = self._session.run(names, inputs)
         except Exception as error:
             raise RecpodError(f"ONNX Runtime refused the inputs: {str(error)[:1000]}") from None
-        cuts = np.cumsum([work.rows for work in works])[:-1]
+        cuts = np.cumsum([query.rows for query in queries])[:-1]
         parts = [np.split(output, cuts) if len(cuts) else [output] for output in outputs]
-        return [Result(dict(zip(names, own, strict=True)), {}) for own in zip(*parts, strict=True)]
+        return [
+            Result(dict(zip(names, arrays, strict=True)), {}) for arrays in zip(*parts, strict=True)
+        ]
 
     def warm(self) -> None:
-        """Zeros need not suit a model, so only a success means anything."""
+        """Run it once on zeros. They need not suit the model, so a failure is ignored."""
         zeros = {
             spec.name: np.zeros(list(map(abs, spec.shape)), DTYPES[spec.datatype])
             for spec in self.inputs
@@ -86,7 +90,7 @@ class OnnxBackend(Backend):
 
 def _spec(name: str, kind: str, shape: list[int | str | None]) -> TensorSpec:
     element = kind.removeprefix("tensor(").removesuffix(")")
-    datatype = DATATYPES[np.dtype(_NAMES.get(element, element))]
+    datatype = DATATYPES[np.dtype(_NUMPY_NAMES.get(element, element))]
     return TensorSpec(
         name, datatype, tuple(size if isinstance(size, int) else -1 for size in shape)
     )

@@ -18,7 +18,7 @@ from recpod.serving.control.stamps import stamp_of
 
 
 def copy_bundle(folder: Path) -> CachedFolder:
-    """Of a run, a bundle or a delta. Whoever opens the copy verifies its checksums."""
+    """Copy a run's bundle, a bundle or a delta. Whoever opens the copy verifies its checksums."""
     bundle = find_bundle(folder)
     manifest = read_manifest(bundle)
     if (bundle / deltas.FILE).exists():
@@ -27,7 +27,7 @@ def copy_bundle(folder: Path) -> CachedFolder:
 
 
 def copy_folder(folder: Path) -> CachedFolder:
-    """Of all its files, since an ONNX model may name others that hold its weights."""
+    """Copy all its files, since an ONNX model may name others that hold its weights."""
     paths = [
         Path(top, name) for top, _, names in os.walk(folder, followlinks=True) for name in names
     ]

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from recpod.fs.atomic import draft_in
 from recpod.fs.folder import open_folder
 from recpod.inference.refusal import RefusedError
 from recpod.keys.scheme import key_of
+from recpod.serving.control.calls import WorkerGroup
 from recpod.serving.control.record import ModelRecord
 from recpod.serving.control.source import ModelSource
 
@@ -23,26 +23,27 @@ Change = Callable[[RepositoryState], RepositoryState]
 
 
 class Decisions:
-    """`tell(method, *arguments)` calls a method of every worker."""
-
-    def __init__(self, source: ModelSource, tell: Callable[..., Awaitable[Any]]) -> None:
-        self._source, self._tell, self.lock = source, tell, asyncio.Lock()
+    def __init__(self, source: ModelSource, workers: WorkerGroup) -> None:
+        self._source = source
+        self._workers = workers
+        self.lock = asyncio.Lock()
+        """Held while the workers hear of a decision, so that a new worker cannot miss one."""
 
     async def read(self, name: str) -> RepositoryState:
         return await asyncio.to_thread(self._source.state, name)
 
     async def check_writable(self, name: str) -> None:
-        """For a decision that takes effect before it is saved."""
+        """Call it before a decision that takes effect first and is saved afterwards."""
         if file := self._source.state_file(name):
             await asyncio.to_thread(_try_writing, file)
 
     async def change(self, name: str, model: ModelRecord, change: Change) -> None:
-        """It is saved first. If it cannot be, that is an error, and no worker hears of it."""
+        """Save a change, and then tell the workers. If it cannot be saved, none hears of it."""
         async with self.lock:
             state = await self.read(name)
             if change(state) != state:
                 state = await asyncio.to_thread(_save, self._source.state_file(name), change)
-            await self._share(name, model, state)
+            await self._tell_workers(name, model, state)
 
     async def withdraw(
         self, name: str, model: ModelRecord, items: list[str], restore: bool
@@ -55,18 +56,21 @@ class Decisions:
 
         await self.change(name, model, change)
 
-    async def share(self, name: str, model: ModelRecord) -> RepositoryState:
+    async def refresh(self, name: str, model: ModelRecord) -> RepositoryState:
+        """Read the saved decisions again, and tell the workers."""
         async with self.lock:
-            await self._share(name, model, state := await self.read(name))
+            state = await self.read(name)
+            await self._tell_workers(name, model, state)
         return state
 
-    async def _share(self, name: str, model: ModelRecord, state: RepositoryState) -> None:
-        await self._tell("withdraw", name, await asyncio.to_thread(keys_of, state.withdrawn))
+    async def _tell_workers(self, name: str, model: ModelRecord, state: RepositoryState) -> None:
+        keys = await asyncio.to_thread(keys_of, state.withdrawn)
+        await self._workers.broadcast(lambda worker: worker.withdraw(name, keys))
         model.withdrawn = state.withdrawn
 
 
 def _save(file: Path | None, change: Change) -> RepositoryState:
-    """It is read again under a lock, so that what other servers have saved stays."""
+    """The file is read again under a lock, so that what other servers have saved stays."""
     if file is None:
         raise RecpodError("This model has no folder to save that in. Export it to a repository.")
     folder = open_folder(file.parent)
@@ -77,7 +81,8 @@ def _save(file: Path | None, change: Change) -> RepositoryState:
 
 
 def _try_writing(file: Path) -> None:
-    folder, probe = open_folder(file.parent), draft_in(file.parent).name
+    folder = open_folder(file.parent)
+    probe = draft_in(file.parent).name
     with _saving():
         folder.write(probe, b"")
         folder.remove([probe])
@@ -90,7 +95,7 @@ def _saving() -> Iterator[None]:
     except (RecpodError, OSError) as error:
         raise RefusedError(
             503,
-            f"Nothing was changed, because the decision could not be saved. "
+            "Nothing was changed, because the decision could not be saved. "
             f"{str(error).rstrip('.')}. The server must be able to write there.",
         ) from None
 

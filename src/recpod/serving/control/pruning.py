@@ -3,7 +3,6 @@
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 from recpod.bundle import deltas, repository
 from recpod.bundle.format import MANIFEST, is_run_or_bundle, read_manifest
@@ -14,11 +13,13 @@ from recpod.fs.objects import Url
 from recpod.fs.versions import CLAIM, delete_version, sweep_versions
 from recpod.serving import model_config
 from recpod.serving.control.source import ModelSource
+from recpod.serving.proto.messages import ModelConfig
 from recpod.serving.runtime import loading
 from recpod.tasks.signature import FORCED
 
 log = logging.getLogger(__name__)
-_TRITON_MODEL, _TRITON_MARK = "model.py", b"`recpod export --format triton` wrote this file"
+_TRITON_MODEL = "model.py"
+_TRITON_MARK = b"`recpod export --format triton` wrote this file"
 _COMPILED_BY_TRITON = re.compile(r"__pycache__/model\.[\w-]+\.pyc")
 _ONNX_PRODUCER = re.compile(rb"\x08.\x12\x06recpod", re.DOTALL)
 """How an ONNX file begins whose `producer_name` is recpod."""
@@ -28,11 +29,12 @@ def prune_repository(path: Path, keep: int, name: str | None) -> list[Path | str
     """Every model is judged before anything is deleted. Object storage is judged by its copy."""
     if keep < 1:
         raise RecpodError(f"--keep must be at least 1, not {keep}.")
-    if path.is_file() or is_run_or_bundle((source := ModelSource(path, name, None)).path):
+    source = None if path.is_file() else ModelSource(path, name, None)
+    if source is None or is_run_or_bundle(source.path):
         raise RecpodError(
             f"{Url.of(path) or path} is not a repository. Give that of `export --to`."
         )
-    models = [_Model(source, each, Url.of(path / each)) for each in source.names()]
+    models = [_Model(source, model, Url.of(path / model)) for model in source.names()]
     unwanted = [model.unwanted(keep) for model in models]
     return [
         path / model.name / str(number) if model.url is None else str(model.url / str(number))
@@ -43,24 +45,29 @@ def prune_repository(path: Path, keep: int, name: str | None) -> list[Path | str
 
 class _Model:
     def __init__(self, source: ModelSource, name: str, url: Url | None) -> None:
-        self._source, self.name, self.url = source, name, url
+        self._source = source
+        self.name = name
+        self.url = url
         self._folders = {number: path for number, path in source.folders(name).items() if path}
         self._whole: dict[int, bool] = {}
 
     def unwanted(self, keep: int) -> set[int]:
-        """The highest number stays in any case, so that the next export does not take it again.
+        """The versions to delete, so that `keep` good ones are left.
 
-        Damaged and rolled-back versions do not count among those kept.
+        Damaged and rolled-back versions are not good. The highest number stays in any case, so that
+        the next export does not take it again.
         """
         folders = self._folders
         if not any(
             (path / MANIFEST).exists() or _is_onnx_export(path) for path in folders.values()
         ):
             return set()
-        config, good = self._source.config(self.name), list[int]()
+        config = self._source.config(self.name)
+        good: list[int] = []
         usable = self._source.state(self.name).usable(folders)
         while usable and len(good) < max(keep, config.version_policy.latest.num_versions):
-            if self._is_whole(config, number := usable.pop()):
+            number = usable.pop()
+            if self._is_whole(config, number):
                 good.append(number)
         if not good:
             return set()
@@ -100,7 +107,7 @@ class _Model:
             sweep_drafts(self._source.path / self.name)
         return sorted(deleted)
 
-    def _is_whole(self, config: Any, number: int) -> bool:
+    def _is_whole(self, config: ModelConfig, number: int) -> bool:
         if number not in self._whole:
             try:
                 loading.check_files(config, self._folders[number])

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from recpod.bundle import repository
 from recpod.bundle.format import RUN, find_bundle, is_run_or_bundle
@@ -16,7 +15,7 @@ from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
 from recpod.serving import model_config
 from recpod.serving.control.stamps import stamp_of
-from recpod.serving.model_config import ModelConfig
+from recpod.serving.proto.messages import ModelConfig
 from recpod.store.hps.config import read_config
 
 log = logging.getLogger(__name__)
@@ -27,39 +26,43 @@ class ModelSource:
     """Every call reads the disk afresh. `names` first renews any copy of object storage."""
 
     def __init__(self, path: Path, name: str | None, hps_config: Path | None) -> None:
-        self._url, self._failed_reads = Url.of(path), 0
+        self._url = Url.of(path)
+        self._failed_reads = 0
         self._origin = path if self._url else path.absolute()
         path = mirror(self._url) if self._url else path
-        self.path, self._only, self._hps = path.absolute(), name, hps_config
-        self._single = is_run_or_bundle(path)
-        if self._single:
-            own = re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", path.resolve().name)[:128]
-            self._only = repository.check_name(name or own)
+        self.path = path.absolute()
+        self._only_model = name
+        self._hps_config = hps_config
+        self._is_one_model = is_run_or_bundle(path)
+        if self._is_one_model:
+            folder_name = re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", path.resolve().name)[:128]
+            self._only_model = repository.check_name(name or folder_name)
             find_bundle(path)
         elif not path.exists():
             raise RecpodError(
                 f"{path} does not exist. Give the folder of `train --out` or `export --to`."
             )
-        elif name is not None and name not in (names := self._all()):
-            raise RecpodError(f"{path} has no model {quote(name)}. {suggest(name, names)}")
+        elif name is not None and name not in self._all_names():
+            hint = suggest(name, self._all_names())
+            raise RecpodError(f"{path} has no model {quote(name)}. {hint}")
         self._device = path.stat().st_dev
 
     def names(self) -> list[str]:
-        if self._url and not self._single:
+        if self._url and not self._is_one_model:
             try:
                 mirror(self._url)
             except RecpodError as error:
                 log.warning(f"{error} The last copy stands in.")
-        names = [name for name in self._all() if self._only in (None, name)]
+        names = [name for name in self._all_names() if self._only_model in (None, name)]
         if not names and self.path.stat().st_dev != self._device:
             raise RecpodError(f"{self.path} is no longer mounted.")
         return names
 
-    def config(self, name: str) -> Any:
+    def config(self, name: str) -> ModelConfig:
         if self.path.is_file():
             return ModelConfig(backend="hps")
         file = self.path / name / repository.CONFIG
-        if self._single or not os.path.lexists(file):
+        if self._is_one_model or not os.path.lexists(file):
             return ModelConfig()
         with file.open("rb") as opened:
             raw = opened.read(_MOST_CONFIG_BYTES + 1)
@@ -68,17 +71,19 @@ class ModelSource:
         return model_config.parse_text(raw, str(file))
 
     def folders(self, name: str) -> dict[int, Path | None]:
-        """By version, in rising order."""
-        if self._single or self.path.is_file():
-            return {1: find_bundle(self.path) if self._single else None}
+        """Each version's folder, in rising order. A model of an HPS config has none."""
+        if self._is_one_model:
+            return {1: find_bundle(self.path)}
+        if self.path.is_file():
+            return {1: None}
         return {n: self.path / name / str(n) for n in repository.versions(self.path / name)}
 
     def state_file(self, name: str) -> Path | None:
-        """For what operators decide about the model. On object storage it is not the copy's.
+        """Where operators' decisions are saved: at the origin, and never in a local copy.
 
         A bundle never changes, so its file lies beside it. An HPS config has none.
         """
-        if not self._single:
+        if not self._is_one_model:
             return None if self.path.is_file() else self._origin / name / repository.STATE
         if (self.path / RUN).exists():
             return self._origin / repository.STATE
@@ -90,40 +95,40 @@ class ModelSource:
 
     def state(self, name: str) -> repository.RepositoryState:
         file = self.state_file(name)
+        if file is None:
+            return repository.RepositoryState()
         try:
-            return (
-                repository.RepositoryState.read(file.parent, file.name)
-                if file
-                else repository.RepositoryState()
-            )
+            return repository.RepositoryState.read(file.parent, file.name)
         except RecpodError:
-            self._failed_reads += bool(self._url)  # it changes `stamp`, so a poll tries again
+            if self._url:
+                self._failed_reads += 1  # it changes `stamp`, so a poll tries again
             raise
 
     def stamp(self, name: str) -> str:
         """It changes with anything that loading the model would read."""
-        files, remote = [self.path / name / repository.CONFIG], ""
-        if (state_file := self.state_file(name)) and (url := Url.of(state_file)):
-            remote = f"{url.stamp()} {self._failed_reads}"
-        elif state_file:
-            files.append(state_file)
-        folders = self.folders(name)
-        served = [folder for folder in folders.values() if folder]
-        hps = [self._hps] if self._hps and not any(map(is_run_or_bundle, served)) else []
-        return stamp_of(*files, *served, *hps) + remote
+        paths = [self.path / name / repository.CONFIG]
+        remote_stamp = ""
+        if state_file := self.state_file(name):
+            if url := Url.of(state_file):
+                remote_stamp = f"{url.stamp()} {self._failed_reads}"
+            else:
+                paths.append(state_file)
+        folders = [folder for folder in self.folders(name).values() if folder]
+        paths += folders
+        if self._hps_config and not any(map(is_run_or_bundle, folders)):
+            paths.append(self._hps_config)
+        return stamp_of(*paths) + remote_stamp
 
-    def _all(self) -> list[str]:
-        if self._single:
-            return [str(self._only)]
-        return (
-            list(read_config(self.path).models)
-            if self.path.is_file()
-            else repository.models(self.path)
-        )
+    def _all_names(self) -> list[str]:
+        if self._is_one_model:
+            return [str(self._only_model)]
+        if self.path.is_file():
+            return list(read_config(self.path).models)
+        return repository.models(self.path)
 
 
 def write_upload(files: Mapping[str, bytes]) -> Path:
-    """The `file:` parameters of a load call, in a folder of this process's."""
+    """Write the `file:` parameters of a load call into a new temporary folder."""
     for name in files:
         parts = name.split("/")
         if len(parts) < 2 or {"", ".", ".."} & set(parts) or "\0" in name:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 
 def stamp_of(*paths: Path) -> str:
-    """From the names, sizes and times of these files, and of all in these folders."""
+    """A digest of the names, sizes and times of these files, and of all in these folders."""
     digest = hashlib.sha256()
     for path in paths:
         inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
         for file in sorted(inside) if path.is_dir() else [path]:
             try:
-                found = file.stat()
-                facts = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+                stat = file.stat()
             except OSError:
                 continue
-            digest.update(os.fsencode(f"{file} {facts}\n"))
+            identity = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+            digest.update(os.fsencode(f"{file} {identity}\n"))
         digest.update(os.fsencode(path))
     return digest.hexdigest()

@@ -1,4 +1,9 @@
-"""Workers beyond the first, each a process that the first starts, restarts and ends."""
+"""Workers beyond the first, each a process that the first starts, restarts and ends.
+
+`multiprocessing` cannot start them. Its `fork` is unsafe once JAX or gRPC has threads, and its
+other ways run the caller's script again, which would start a second server unless the script has a
+`__main__` guard.
+"""
 
 import asyncio
 import contextlib
@@ -9,11 +14,12 @@ import signal
 import socket
 import subprocess
 import sys
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from recpod.errors import RecpodError
 from recpod.messages import speaking
 from recpod.serving.control.controller import Control
+from recpod.serving.control.deployment import Deployment
 from recpod.serving.processes.channel import Channel
 from recpod.serving.protocols.listeners import Listeners
 from recpod.serving.runtime import tuning
@@ -27,8 +33,9 @@ _LONGEST_PAUSE = 60
 class Child:
     """It listens only once it is warm, so no request reaches a worker that is loading."""
 
-    def __init__(self, control: Control, settings: Settings) -> None:
-        self._control, self._settings = control, settings
+    def __init__(self, deployment: Deployment, control: Control) -> None:
+        self._deployment = deployment
+        self._control = control
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
 
@@ -43,16 +50,16 @@ class Child:
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
         assert process.stdin
-        with process.stdin:  # and not arguments, which would show the tokens
-            pickle.dump(self._settings, process.stdin)
+        with process.stdin:  # a command line would show the tokens
+            pickle.dump(self._deployment.settings, process.stdin)
         self._channel = await Channel.over(ours, self._control)
-        await self._control.admit(self._channel.remote)
+        await self._deployment.add_worker(self._channel.remote)
 
     async def listen(self) -> None:
         assert self._channel
         await self._channel.remote.listen()
 
-    async def keep(self) -> None:
+    async def supervise(self) -> None:
         """Replace the process whenever it ends."""
         while True:
             assert self._channel
@@ -85,18 +92,19 @@ class Child:
         if self._channel:
             self._channel.close()
             with contextlib.suppress(ValueError):
-                self._control.workers.remove(self._channel.remote)
+                self._deployment.workers.members.remove(self._channel.remote)
         return process.wait()
 
 
-class _Inside:
+class _ChildCalls:
     """What the first process can call: the worker's coroutines, and `listen`."""
+
+    listeners: Listeners
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self.listeners: Any = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[object]]:
         return getattr(self._worker, name)
 
     async def listen(self) -> None:
@@ -105,6 +113,7 @@ class _Inside:
 
 
 def main(descriptor: int) -> None:
+    """What the child runs. `descriptor` is its end of the channel."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process passes it on as SIGTERM
     settings = pickle.load(sys.stdin.buffer)
     tuning.tune_process()
@@ -114,11 +123,13 @@ def main(descriptor: int) -> None:
 
 
 async def _work(end: socket.socket, settings: Settings) -> None:
-    inside, stop = _Inside(worker := Worker(settings)), asyncio.Event()
+    worker = Worker(settings)
+    calls = _ChildCalls(worker)
+    stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    channel = await Channel.over(end, inside)
-    inside.listeners = Listeners(worker, channel.remote)
+    channel = await Channel.over(end, calls)
+    calls.listeners = Listeners(worker, channel.remote)
     channel.reading.add_done_callback(lambda _: stop.set())
     await stop.wait()
-    await inside.listeners.close()
+    await calls.listeners.close()
     await worker.close()

@@ -10,13 +10,13 @@ OPEN, INFERENCE, ADMIN = range(3)
 
 def authorize(settings: Settings, level: int, authorization: bytes | None) -> None:
     """The admin token opens every route. Without one, the admin routes take the other token."""
-    needed = settings.admin_token or settings.token if level == ADMIN else settings.token
+    needed = (settings.admin_token or settings.token) if level == ADMIN else settings.token
     if level == OPEN or needed is None:
         return
-    scheme, _, given = (authorization or b"").strip().partition(b" ")
+    scheme, _, credential = (authorization or b"").strip().partition(b" ")
 
     def holds(token: str | None) -> bool:
-        same = token is not None and hmac.compare_digest(given.strip(), token.encode())
+        same = token is not None and hmac.compare_digest(credential.strip(), token.encode())
         return same and scheme.lower() == b"bearer"
 
     if holds(needed) or holds(settings.admin_token):

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import socket
 import time
+from collections.abc import Generator
 from dataclasses import replace
-from typing import Any
 
 import grpc
 import uvicorn
@@ -13,8 +13,8 @@ import uvicorn
 from recpod.errors import RecpodError
 from recpod.inference.json_outline import outline_of
 from recpod.inference.limits import MAX_BODY
-from recpod.serving.control.controller import Control
-from recpod.serving.proto.messages import MESSAGES
+from recpod.serving.control.calls import ControlCalls
+from recpod.serving.proto import messages
 from recpod.serving.protocols.grpc.proto_sizes import check_sizes
 from recpod.serving.protocols.grpc.service import Service
 from recpod.serving.protocols.http import connections
@@ -25,24 +25,28 @@ from recpod.serving.settings import DRAIN_SECONDS, Settings
 _BACKLOG = 4096
 _SWEEP_SECONDS = 0.25
 _GRPC_CALL_SECONDS = 0.002
-"""Of its deadline, what is allowed for each call that waits to be read."""
+"""The time that each unread gRPC call is assumed to add to the wait of those behind it."""
 
 
 def with_free_ports(settings: Settings) -> Settings:
-    """With a port in place of each 0. It also shows that no other server has one, which sharing
-    the ports would hide."""
+    """The settings, with a free port in place of each 0.
+
+    It also raises if another server has one of the ports, which sharing them would hide.
+    """
     ports = {}
     with contextlib.ExitStack() as held:
         for kind in ("http", "grpc", "metrics"):
-            if (port := getattr(settings, f"{kind}_port")) is not None:
+            port = getattr(settings, f"{kind}_port")
+            if port is not None:
                 probe = held.enter_context(_listen(settings.host, port, kind, shared=False))
                 ports[f"{kind}_port"] = probe.getsockname()[1]
     return replace(settings, **ports)
 
 
 class _Uvicorn(uvicorn.Server):
-    def capture_signals(self) -> Any:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield  # signals are left to the process that has the server
 
     async def main_loop(self) -> None:
         while not self.should_exit:
@@ -52,16 +56,32 @@ class _Uvicorn(uvicorn.Server):
 
 
 class Listeners:
-    def __init__(self, worker: Worker, control: Control) -> None:
-        self._worker, self._control, self._service = worker, control, Service(worker, control)
+    def __init__(self, worker: Worker, control: ControlCalls) -> None:
+        self._worker = worker
+        self._control = control
+        self._service = Service(worker, control)
         self._http: dict[_Uvicorn, asyncio.Task[None]] = {}
-        self._grpc: Any = None
+        self._grpc: grpc.aio.Server | None = None
 
     async def open(self, with_metrics: bool) -> None:
         settings = self._worker.settings
-        self._open_http("http", settings.http_port, None)
+        self._open_http("http", settings.http_port)
         if with_metrics and settings.metrics_port:
-            self._open_http("metrics", settings.metrics_port, "metrics")
+            self._open_http("metrics", settings.metrics_port, only="metrics")
+        await self._open_grpc()
+        await asyncio.to_thread(_compile_kernels)
+
+    async def close(self) -> None:
+        """Take no more requests, and answer those under way."""
+        self._worker.unready = STOPPING
+        for server in self._http:
+            server.should_exit = True
+        self._service.end_streams()
+        stopping = [self._grpc.stop(DRAIN_SECONDS)] if self._grpc else []
+        await asyncio.gather(*self._http.values(), *stopping)
+
+    async def _open_grpc(self) -> None:
+        settings = self._worker.settings
         # Calls wait inside gRPC until Python takes them. In a longer line they would all expire.
         unread = int(
             min(max(settings.deadline / _GRPC_CALL_SECONDS, 64), connections.MAX_CONNECTIONS)
@@ -82,9 +102,9 @@ class Listeners:
         try:
             if settings.tls_cert and settings.tls_key:
                 pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
-                clients = settings.tls_client_ca and settings.tls_client_ca.read_bytes()
+                client_ca = settings.tls_client_ca and settings.tls_client_ca.read_bytes()
                 server.add_secure_port(
-                    address, grpc.ssl_server_credentials([pair], clients, bool(clients))
+                    address, grpc.ssl_server_credentials([pair], client_ca, bool(client_ca))
                 )
             else:
                 server.add_insecure_port(address)
@@ -94,18 +114,8 @@ class Listeners:
             ) from None
         await server.start()
         self._grpc = server
-        await asyncio.to_thread(_compile_kernels)
 
-    async def close(self) -> None:
-        """Take no more requests, and answer those under way."""
-        self._worker.unready = STOPPING
-        for server in self._http:
-            server.should_exit = True
-        self._service.end_streams()
-        stopping = [self._grpc.stop(DRAIN_SECONDS)] if self._grpc else []
-        await asyncio.gather(*self._http.values(), *stopping)
-
-    def _open_http(self, kind: str, port: int, only: str | None) -> None:
+    def _open_http(self, kind: str, port: int, only: str | None = None) -> None:
         settings = self._worker.settings
         config = uvicorn.Config(
             Application(self._worker, self._control, only),
@@ -132,7 +142,7 @@ class Listeners:
 def _compile_kernels() -> None:
     """So that the first large request does not wait for them."""
     outline_of(b"{}")
-    check_sizes(b"", MESSAGES["InferRequest"])
+    check_sizes(b"", messages.InferRequest)
 
 
 def _listen(host: str, port: int, kind: str, shared: bool) -> socket.socket:

@@ -40,13 +40,15 @@ class Unread(Protocol):
 
 
 class Intake:
-    """Only the event loop calls it. `deadline` is in seconds, for requests that set none."""
+    """Only the event loop calls it. `timeout` is in seconds, for requests that set none."""
 
     def __init__(
-        self, batcher: Batcher, statistics: Statistics, brake: Brake, deadline: float
+        self, batcher: Batcher, statistics: Statistics, brake: Brake, timeout: float
     ) -> None:
-        self._batcher, self._statistics, self._brake = batcher, statistics, brake
-        self.deadline = deadline
+        self.timeout = timeout
+        self._batcher = batcher
+        self._statistics = statistics
+        self._brake = brake
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[Unread] = deque()
 
@@ -56,12 +58,14 @@ class Intake:
         self._waiting.append(request)
 
     def _take_turn(self) -> None:
-        now, spent, started = time.monotonic(), 0.0, 0
+        now = time.monotonic()
+        started = 0
+        spent = 0.0  # counted in starts of small requests
         try:
             while self._waiting and spent < _STARTS_IN_A_TURN:
                 request = self._waiting[0]
                 arrived = request.arrived()
-                deadline = arrived + self.deadline
+                deadline = arrived + self.timeout
                 late = waited_too_long(arrived, now, deadline)
                 full = not late and not self._batcher.has_room_for(started + 1, now, deadline)
                 if full and started:
@@ -72,7 +76,8 @@ class Intake:
                     spent += 1 / _REFUSALS_PER_START
                 else:
                     request.start(arrived)
-                    spent, started = spent + 1 + request.size / _BYTES_PER_START, started + 1
+                    started += 1
+                    spent += 1 + request.size / _BYTES_PER_START
         finally:
             if self._waiting:
                 self._loop.call_soon(self._take_turn)

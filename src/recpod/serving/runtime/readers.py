@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from recpod.inference.refusal import RefusedError
 
@@ -18,20 +18,26 @@ class Readers:
 
     def __init__(self, limit: int) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "recpod reader")
-        self._limit, self._waiting, self._seconds = limit, 0, 0.0
+        self._limit = limit
+        self._waiting = 0
+        self._mean_seconds = 0.0
 
-    async def read(self, deadline: float, work: Callable[..., T], *arguments: Any) -> T:
-        """If all threads are busy, it must be done in half of the time that is left."""
+    async def read(self, deadline: float, function: Callable[..., T], *arguments: object) -> T:
+        """Call the function on a thread.
+
+        If all threads are busy, the request is refused unless half of its time should be enough.
+        """
         queued = self._waiting >= _THREADS
-        wait = self._seconds * (self._waiting / _THREADS + 1)
+        wait = self._mean_seconds * (self._waiting / _THREADS + 1)
         if queued and (self._waiting >= self._limit or 2 * wait > deadline - time.monotonic()):
             raise RefusedError(503, _OVERLOADED)
 
         def timed() -> T:
-            if (began := time.monotonic()) > deadline and queued:
+            began = time.monotonic()
+            if queued and began > deadline:
                 raise RefusedError(503, _OVERLOADED)
-            result = work(*arguments)
-            self._seconds += (time.monotonic() - began - self._seconds) / 4
+            result = function(*arguments)
+            self._mean_seconds += (time.monotonic() - began - self._mean_seconds) / 4
             return result
 
         self._waiting += 1

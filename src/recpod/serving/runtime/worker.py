@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,10 @@ from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.refusal import RefusedError
 from recpod.keys.scheme import key_of
 from recpod.serving import model_config
-from recpod.serving.backends.ensemble import EnsembleBackend
-from recpod.serving.model_config import ModelConfig
+from recpod.serving.proto.messages import ModelConfig
 from recpod.serving.runtime import loading, tuning
 from recpod.serving.runtime.brake import Brake
+from recpod.serving.runtime.ensemble import ServedEnsemble
 from recpod.serving.runtime.loading import LoadPlan
 from recpod.serving.runtime.readers import Readers
 from recpod.serving.runtime.served import Served
@@ -23,105 +24,127 @@ from recpod.serving.telemetry.request_log import RequestLog
 from recpod.serving.telemetry.statistics import Snapshot
 
 log = logging.getLogger(__name__)
-STARTING, STOPPING = "The models are still loading.", "The server is stopping."
+STARTING = "The models are still loading."
+STOPPING = "The server is stopping."
+
+
+class _Prepared(NamedTuple):
+    """A version that is loaded and warm, and the config that it will have once it is committed."""
+
+    served: Served
+    config: ModelConfig
 
 
 class Worker:
-    """It lives on one event loop. The control calls the coroutines, from any process."""
+    """It lives on one event loop. The control reaches it as `WorkerCalls`, from any process."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.log = settings.request_log and RequestLog(settings.request_log, settings.log_share)
+        self.readers = Readers(settings.max_queue)
+        self.brake = Brake()
+        self.log: RequestLog | None = None
+        if settings.request_log:
+            self.log = RequestLog(settings.request_log, settings.log_share)
         self.unready = STARTING
-        """Why the server is not ready, or empty."""
+        """Why the server is not ready, or empty if it is."""
         self._models: dict[str, dict[str, Served]] = {}
         """Each model's versions in rising order, and then the newest again under ""."""
-        self._prepared: dict[str, dict[str, tuple[Served, Any]]] = {}
-        self._absent: dict[str, str] = {}
+        self._prepared: dict[str, dict[str, _Prepared]] = {}
+        self._why_unavailable: dict[str, str] = {}
         self._withdrawn: dict[str, np.ndarray] = {}
         self._draining: set[Served] = set()
-        self._held, self.readers, self.brake = 0, Readers(settings.max_queue), Brake()
+        self._held_bytes = 0
+
+    def get(self, name: str, version: str) -> Served | None:
+        return self._models.get(name, {}).get(version)
 
     def find(self, name: str, version: str = "") -> Served:
+        """That version, or by default the newest. If it is not served, the error says why."""
         versions = self._models.get(name)
-        if served := versions and versions.get(version):
-            return served
+        if versions and version in versions:
+            return versions[version]
         if self.unready == STARTING:
             raise RefusedError(503, STARTING)
         if versions:
             cause = f"version {quote(version)} is not among {', '.join(self.versions(name))}."
-        elif name in self._absent:
-            cause = f"has no available versions: {self._absent[name]}"
+        elif name in self._why_unavailable:
+            cause = f"has no available versions: {self._why_unavailable[name]}"
         else:
             cause = f"is not found. {suggest(name[:256], self._models) if self._models else ''}"
         raise RefusedError(404, f"Request for unknown model: {quote(name)} {cause}".strip())
 
     def versions(self, name: str) -> list[str]:
-        return list(self._models.get(name, ()))[:-1]
+        return [version for version in self._models.get(name, ()) if version]
 
     def hold(self, size: int) -> None:
-        """Count a request's bytes. Whoever calls it gives them back, even if it raises."""
-        self._held += size
-        if size > 0 and self._held > MAX_HELD:
+        """Count a request's bytes. The caller gives them back with `-size`, even if this raises."""
+        self._held_bytes += size
+        if size > 0 and self._held_bytes > MAX_HELD:
             raise RefusedError(503, f"{MAX_HELD >> 20} MiB of requests are under way. Try again.")
 
     async def prepare(self, plan: LoadPlan) -> dict[int, str]:
-        """Load, check and warm what the plan lacks. Returns why any version failed."""
-        config, name, problems = ModelConfig.FromString(plan.config), plan.name, {}
-        earlier, ready = self._prepared.get(name, {}), {}
-        made = [served for served, _ in earlier.values()]
+        """Load, check and warm the versions that are not loaded yet. Returns why any failed."""
+        name = plan.name
+        config = ModelConfig.FromString(plan.config)
+        last_attempt = {key: entry.served for key, entry in self._prepared.get(name, {}).items()}
+        maybe_unused = list(last_attempt.values())
+        prepared, problems = {}, {}
         for number, version in plan.versions.items():
             key = str(number)
             try:
-                served = earlier[key][0] if key in earlier else self._models.get(name, {}).get(key)
+                served = last_attempt.get(key) or self.get(name, key)
                 if served is None or served.identity != loading.identity_of(config, version):
                     loaded = await asyncio.to_thread(
                         loading.load, name, config, version, self.settings
                     )
-                    made.append(served := Served(self, name, key, loaded))
-                self._check_steps(served)
+                    served_class = ServedEnsemble if version.kind == "ensemble" else Served
+                    served = served_class(self, name, key, loaded)
+                    maybe_unused.append(served)
+                served.check_members()
                 completed = model_config.completed(config, name, version.kind, served.backend)
-                ready[key] = served, completed
+                prepared[key] = _Prepared(served, completed)
             except (RecpodError, OSError) as error:
                 problems[number] = str(error)
             except Exception as error:
                 log.exception(f"Version {number} of {name} did not load.")
                 problems[number] = f"Internal error: {error!r}"
-        self._prepared[name] = ready
-        await self._retire(made)
+        self._prepared[name] = prepared
+        await self._retire_unused(maybe_unused)
         return problems
 
     async def commit(self, name: str) -> None:
-        """Swap the prepared versions in at once, and wait until the others are out of use."""
-        before, versions = self._models.get(name, {}), {}
+        """Swap the prepared versions in at once, and wait until the old ones are out of use."""
+        old_versions = self._models.get(name, {})
+        versions = {}
         for key, (served, config) in self._prepared.pop(name).items():
             served.configure(config)
             served.backend.withdraw(self._withdrawn.get(name, np.zeros(0, np.int64)))
             versions[key] = served
-        self._models[name] = {**versions, "": served}
-        self._absent.pop(name, None)
-        await self._retire(list(before.values()))
+        self._models[name] = {**versions, "": versions[max(versions, key=int)]}
+        self._why_unavailable.pop(name, None)
+        await self._retire_unused(old_versions.values())
         asyncio.get_running_loop().call_soon(tuning.collect)
 
     async def discard(self, name: str) -> None:
-        await self._retire([served for served, _ in self._prepared.pop(name, {}).values()])
+        """Close the prepared versions, and go on serving the old ones."""
+        await self._retire_unused(entry.served for entry in self._prepared.pop(name, {}).values())
 
     async def drop(self, name: str, reason: str | None) -> None:
-        """Without a reason the model is forgotten."""
-        self._absent.pop(name, None)
+        """Stop serving a model. Its callers are told the reason, or else that it is not found."""
+        self._why_unavailable.pop(name, None)
         self._withdrawn.pop(name, None)
         if reason is not None:
-            self._absent[name] = reason
-        await self._retire(list(self._models.pop(name, {}).values()))
+            self._why_unavailable[name] = reason
+        await self._retire_unused(self._models.pop(name, {}).values())
         asyncio.get_running_loop().call_soon(tuning.collect)
 
     async def withdraw(self, name: str, keys: np.ndarray) -> None:
-        """It returns once no batch that could choose one of them is running."""
+        """Set the withdrawn items. It returns once no running batch could choose one of them."""
         self._withdrawn[name] = keys
-        versions = [each for each in self._serving() | self._draining if each.name == name]
+        versions = [served for served in self._serving() | self._draining if served.name == name]
         for served in versions:
             served.backend.withdraw(keys)
-        await asyncio.gather(*(served.batcher.settled() for served in versions))
+        await asyncio.gather(*(served.batcher.wait_for_running() for served in versions))
 
     async def count_unknown(self, name: str, ids: list[str]) -> int:
         """How many of these items no served version of the model knows."""
@@ -129,21 +152,24 @@ class Worker:
 
         def count() -> int:
             keys = np.fromiter(map(key_of, set(ids)), np.int64)
-            return len(keys) - int(np.any([each.knows(keys) for each in backends], 0).sum())
+            is_known = np.any([backend.knows(keys) for backend in backends], axis=0)
+            return len(keys) - int(is_known.sum())
 
         return await asyncio.to_thread(count)
 
     async def set_unready(self, reason: str) -> None:
-        self.unready = STOPPING if self.unready == STOPPING else reason
+        if self.unready != STOPPING:
+            self.unready = reason
 
     async def snapshot(self) -> Snapshot:
-        return {(each.name, each.version): each.sums() for each in self._serving()}
+        return {(served.name, served.version): served.sums() for served in self._serving()}
 
     async def close(self) -> None:
-        everything, self._models, self._prepared = self._in_use(), {}, {}
+        in_use = self._in_use()
+        self._models, self._prepared = {}, {}
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
-                await asyncio.gather(*(served.close(False) for served in everything))
+                await asyncio.gather(*(served.close(retired=False) for served in in_use))
         self.readers.close()
         if self.log:
             await asyncio.to_thread(self.log.close, DRAIN_SECONDS)
@@ -152,28 +178,24 @@ class Worker:
         return {served for versions in self._models.values() for served in versions.values()}
 
     def _in_use(self) -> set[Served]:
-        return self._serving() | {
-            own[0] for each in self._prepared.values() for own in each.values()
-        }
+        prepared = [entry for versions in self._prepared.values() for entry in versions.values()]
+        return self._serving() | {entry.served for entry in prepared}
 
-    async def _retire(self, candidates: list[Served]) -> None:
-        """Copies of one bundle share their rows in Redis, so only the last one deletes them."""
+    async def _retire_unused(self, candidates: Iterable[Served]) -> None:
+        """Close those that are neither served nor prepared.
+
+        Copies of one bundle share their rows in Redis, so only the last copy deletes them.
+        """
         in_use = self._in_use()
-        seals = {(each.backend.manifest or {}).get("sha256") for each in in_use}
-        self._draining |= (retired := set(candidates) - in_use)
+        checksums_in_use = {_bundle_checksum(served) for served in in_use}
+        unused = set(candidates) - in_use
+        self._draining |= unused
         try:
-            for served in retired:
-                await served.close((served.backend.manifest or {}).get("sha256") not in seals)
+            for served in unused:
+                await served.close(retired=_bundle_checksum(served) not in checksums_in_use)
         finally:
-            self._draining -= retired
+            self._draining -= unused
 
-    def _check_steps(self, served: Served) -> None:
-        for step in served.backend.steps if isinstance(served.backend, EnsembleBackend) else ():
-            member = self._models.get(step.model, {}).get(step.version)
-            if member is None or isinstance(member.backend, EnsembleBackend):
-                state = "is an ensemble too" if member else "is not loaded in that version"
-                raise RecpodError(f"The step's model {quote(step.model)} {state}.")
-            sides = (step.inputs, member.backend.inputs), (step.outputs, member.backend.outputs)
-            for used, specs in sides:
-                for name in used.keys() - (known := [spec.name for spec in specs]):
-                    raise RecpodError(f"{step.model} has no {quote(name)}. {suggest(name, known)}")
+
+def _bundle_checksum(served: Served) -> str | None:
+    return (served.backend.manifest or {}).get("sha256")

@@ -12,11 +12,12 @@ import msgspec
 from recpod.errors import RecpodError, quote
 from recpod.inference.refusal import RefusedError, explain
 from recpod.inference.tensors import InferRequest, Result
-from recpod.serving.control.controller import Control
-from recpod.serving.proto import messages as proto
+from recpod.serving import model_config
+from recpod.serving.control.calls import ControlCalls
 from recpod.serving.protocols import metadata
 from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, authorize
 from recpod.serving.protocols.http import bodies, openapi, plain
+from recpod.serving.protocols.http.asgi import Receive, Scope, Send
 from recpod.serving.protocols.http.infer import (
     LENGTH_HEADER,
     decode_json,
@@ -31,10 +32,13 @@ from recpod.serving.telemetry import metrics
 
 T = TypeVar("T")
 _LENGTH = LENGTH_HEADER.encode()
-_JSON, _BINARY = ((b"content-type", b"application/" + kind) for kind in (b"json", b"octet-stream"))
+_JSON = b"content-type", b"application/json"
+_BINARY = b"content-type", b"application/octet-stream"
 
 
 class Call(NamedTuple):
+    """A request whose body has come. `name` and `version` are from its path, or empty."""
+
     name: str
     version: str
     headers: dict[bytes, bytes]
@@ -47,11 +51,19 @@ class Reply(NamedTuple):
     headers: tuple[tuple[bytes, bytes], ...] = (_JSON,)
 
 
-class _Index(msgspec.Struct):
+class _Route(NamedTuple):
+    handler: Callable[[Call], Awaitable[object]]
+    """It returns a `Reply`, or a value to send as JSON."""
+    level: int
+    name: str
+    version: str
+
+
+class _IndexRequest(msgspec.Struct):
     ready: bool = False
 
 
-class _Control(msgspec.Struct):
+class _ControlRequest(msgspec.Struct):
     parameters: dict[str, str | bool | int] = {}
 
 
@@ -90,12 +102,14 @@ _LACKING = re.compile(r"/v2/((system|cuda)sharedmemory/.*|logging|(models/[^/]+/
 class Application:
     """With `only`, it has just that handler's route, as the metrics port does."""
 
-    def __init__(self, worker: Worker, control: Control, only: str | None = None) -> None:
-        self._worker, self._control, self._only = worker, control, only
+    def __init__(self, worker: Worker, control: ControlCalls, only: str | None = None) -> None:
+        self._worker = worker
+        self._control = control
+        self._only = only
         self._route = functools.lru_cache(256)(self._match)
 
-    def intake_for(self, scope: Any) -> Intake | None:
-        """None unless this is a rightful request to a model that is served."""
+    def intake_for(self, scope: Scope) -> Intake | None:
+        """The intake of the model, if this is an authorized request for scores from one."""
         try:
             handler, level, name, version = self._route(scope["method"], scope["path"])
             if handler.__name__ not in _SCORING:
@@ -106,59 +120,58 @@ class Application:
         except RecpodError:
             return None
 
-    async def __call__(
-        self, scope: Any, receive: Callable[[], Awaitable[Any]], send: Callable[[Any], Any]
-    ) -> None:
-        status, held, worker = 200, 0, self._worker
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        worker = self._worker
+        status = 200
+        held = 0
         try:
             handler, level, name, version = self._route(scope["method"], scope["path"])
             headers = dict(scope["headers"])
             self._authorize(level, headers)
             bodies.check_size(int(headers.get(b"content-length", 0)))
-            parts, more = [], scope["method"] == "POST"
-            while more:
+            chunks = []
+            more_body = scope["method"] == "POST"
+            while more_body:
                 message = await receive()
                 if message["type"] != "http.request":
                     return
-                parts.append(message["body"])
-                more, held = message["more_body"], held + len(parts[-1])
-                worker.hold(len(parts[-1]))
+                chunk, more_body = message["body"], message["more_body"]
+                chunks.append(chunk)
+                held += len(chunk)
+                worker.hold(len(chunk))
                 bodies.check_size(held)
-            body, parts = b"".join(parts), []
-            if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
+            body = b"".join(chunks)
+            chunks = []
+            encoding = headers.get(b"content-encoding", b"identity").lower()
+            if encoding != b"identity":
                 deadline = time.monotonic() + worker.settings.deadline
                 body = await worker.readers.read(deadline, bodies.decompress, body, encoding)
                 held += len(body)
                 worker.hold(len(body))
             reply = await handler(Call(name, version, headers, body, scope.get("arrived")))
-            reply = reply if isinstance(reply, Reply) else Reply(msgspec.json.encode(reply))
+            if not isinstance(reply, Reply):
+                reply = Reply(msgspec.json.encode(reply))
         except Exception as error:
             status, cause = explain(error)
-            text = msgspec.json.encode({"error": cause.encode(errors="replace").decode()})
-            reply = Reply(
-                text, (_JSON, (b"www-authenticate", b"Bearer")) if status == 401 else (_JSON,)
-            )
+            reply = _error_reply(status, cause)
         finally:
             worker.hold(-held)
         if status == 503:
-            body, parts = b"", []  # they no longer count as held
+            body, chunks = b"", []  # they no longer count as held
             await worker.brake.wait(HTTP_COST + COST_PER_BYTE * min(held, LARGE_BODY))
-        own = (*reply.headers, (b"content-length", b"%d" % len(reply.body)))
-        await send({"type": "http.response.start", "status": status, "headers": own})
+        reply_headers = (*reply.headers, (b"content-length", b"%d" % len(reply.body)))
+        await send({"type": "http.response.start", "status": status, "headers": reply_headers})
         await send({"type": "http.response.body", "body": reply.body})
 
-    def _match(self, method: str, path: str) -> tuple[Any, int, str, str]:
+    def _match(self, method: str, path: str) -> _Route:
         for pattern, wanted, level, handler in _ROUTES:
-            if self._only in (None, handler) and (match := pattern.fullmatch(path)):
+            match = pattern.fullmatch(path)
+            if match and self._only in (None, handler):
                 if method.replace("HEAD", "GET") != wanted:
                     raise RefusedError(405, f"{quote(path)} takes {wanted}, not {method}.")
-                own = match.groupdict("")
-                return (
-                    getattr(self, f"_{handler}"),
-                    level,
-                    own.get("name", ""),
-                    own.get("version", ""),
-                )
+                groups = match.groupdict("")
+                name, version = groups.get("name", ""), groups.get("version", "")
+                return _Route(getattr(self, f"_{handler}"), level, name, version)
         if _LACKING.fullmatch(path):
             raise RecpodError(f"This is not supported: {metadata.LACKING}")
         raise RefusedError(404, f"There is no route {quote(path)}.")
@@ -184,7 +197,7 @@ class Application:
         served = self._worker.find(call.name, call.version)
 
         def encode(request: InferRequest, result: Result) -> Reply:
-            body, length = encode_reply(request, served.head, result)
+            body, length = encode_reply(served.name, served.version, request, result)
             headers = (_BINARY, (_LENGTH, b"%d" % length)) if length else (_JSON,)
             if accepted := call.headers.get(b"accept-encoding"):
                 body, encoding = bodies.compress(body, accepted)
@@ -215,15 +228,15 @@ class Application:
             size += rows * (size if b'"context"' in call.body else 256)
         return Reply(await served.answer(*steps, size, arrived=call.arrived))
 
-    async def _live(self, call: Call) -> Any:
+    async def _live(self, call: Call) -> object:
         return {"live": True}
 
-    async def _ready(self, call: Call) -> Any:
+    async def _ready(self, call: Call) -> object:
         if self._worker.unready:
             raise RecpodError(self._worker.unready)
         return {"ready": True}
 
-    async def _model_ready(self, call: Call) -> Any:
+    async def _model_ready(self, call: Call) -> object:
         try:
             return {"name": self._worker.find(call.name, call.version).name, "ready": True}
         except RefusedError as error:
@@ -234,16 +247,16 @@ class Application:
             cause = "The model is not ready."  # the cause names models and paths
         raise RecpodError(cause)
 
-    async def _server_metadata(self, call: Call) -> Any:
+    async def _server_metadata(self, call: Call) -> object:
         return metadata.of_server()
 
-    async def _model_metadata(self, call: Call) -> Any:
+    async def _model_metadata(self, call: Call) -> object:
         return metadata.of_model(self._worker, call.name, call.version)
 
-    async def _config(self, call: Call) -> Any:
-        return proto.to_json(self._worker.find(call.name, call.version).config)
+    async def _config(self, call: Call) -> object:
+        return model_config.to_json(self._worker.find(call.name, call.version).config)
 
-    async def _statistics(self, call: Call) -> Any:
+    async def _statistics(self, call: Call) -> object:
         return await self._control.statistics(call.name, call.version)
 
     async def _metrics(self, call: Call) -> Reply:
@@ -252,28 +265,31 @@ class Application:
             text.encode(errors="replace"), ((b"content-type", metrics.CONTENT_TYPE.encode()),)
         )
 
-    async def _openapi(self, call: Call) -> Any:
+    async def _openapi(self, call: Call) -> object:
         return openapi.document()
 
-    async def _index(self, call: Call) -> Any:
-        return await self._control.index((await self._decoded(call, _Index)).ready)
+    async def _index(self, call: Call) -> object:
+        return await self._control.index((await self._decoded(call, _IndexRequest)).ready)
 
-    async def _load(self, call: Call) -> Any:
-        given = (await self._decoded(call, _Control)).parameters
-        for name, value in given.items():
+    async def _load(self, call: Call) -> object:
+        request = await self._decoded(call, _ControlRequest)
+        parameters: dict[str, object] = dict(request.parameters)
+        for name, value in request.parameters.items():
             if name.startswith("file:") and isinstance(value, str):
                 try:
-                    given[name] = base64.b64decode(value, validate=True)  # type: ignore[assignment]
+                    parameters[name] = base64.b64decode(value, validate=True)
                 except ValueError:
                     raise RecpodError(f"The parameter {quote(name)} is not base64.") from None
-        await self._control.load(call.name, given)
+        await self._control.load(call.name, parameters)
         return {}
 
-    async def _unload(self, call: Call) -> Any:
-        await self._control.unload(call.name, (await self._decoded(call, _Control)).parameters)
+    async def _unload(self, call: Call) -> object:
+        await self._control.unload(
+            call.name, (await self._decoded(call, _ControlRequest)).parameters
+        )
         return {}
 
-    async def _rollback(self, call: Call) -> Any:
+    async def _rollback(self, call: Call) -> object:
         version = (await self._decoded(call, plain.Rollback)).version
         return await self._control.rollback(call.name, None if version is None else int(version))
 
@@ -283,8 +299,15 @@ class Application:
         unknown = await self._worker.count_unknown(call.name, items)
         return await self._control.withdraw(call.name, items, restore) | {"unknown": unknown}
 
-    async def _restore(self, call: Call) -> Any:
+    async def _restore(self, call: Call) -> object:
         return await self._withdraw(call, restore=True)
 
-    async def _withdrawn(self, call: Call) -> Any:
+    async def _withdrawn(self, call: Call) -> object:
         return {"items": await self._control.withdrawn(call.name)}
+
+
+def _error_reply(status: int, cause: str) -> Reply:
+    body = msgspec.json.encode({"error": cause.encode(errors="replace").decode()})
+    if status == 401:
+        return Reply(body, (_JSON, (b"www-authenticate", b"Bearer")))
+    return Reply(body)

@@ -33,13 +33,11 @@ def decompress(body: bytes, encoding: bytes) -> bytes:
 
 
 def compress(body: bytes, accepted: bytes) -> tuple[bytes, bytes | None]:
-    """By an `Accept-Encoding` header. Returns the body, and its encoding if it has one."""
+    """Follow an `Accept-Encoding` header. Returns the body, and its encoding if it has one."""
+    if len(body) > _MOST_COMPRESSED:
+        return body, None
     for offer in accepted.lower().replace(b" ", b"").split(b",")[:16]:
         name, _, quality = offer.partition(b";")
-        if (
-            name in _WINDOWS
-            and len(body) <= _MOST_COMPRESSED
-            and not re.fullmatch(rb"q=[0.]+", quality)
-        ):
+        if name in _WINDOWS and not re.fullmatch(rb"q=[0.]+", quality):
             return zlib.compress(body, 1, _WINDOWS[name]), name
     return body, None

@@ -1,11 +1,11 @@
 """uvicorn's HTTP connection, with the limits that it lacks, and a way into a model's intake."""
 
+import asyncio
 import functools
 import socket
 import struct
 import sys
 import time
-from typing import Any
 
 import httptools
 import msgspec
@@ -15,6 +15,7 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
+from recpod.serving.protocols.http.app import Application
 from recpod.serving.protocols.http.infer import LENGTH_HEADER
 from recpod.serving.runtime.intake import OVERLOADED
 
@@ -34,16 +35,20 @@ _SILENCE = struct.Struct("52xI")
 class Connection(HttpToolsProtocol):
     """One sweep over all connections keeps time, which is cheaper than a timer for each request."""
 
-    _head: int | None = 0
-    _reading = _writing = 0.0
-    _passed_over = False
+    _head_bytes: int | None = 0
+    """What has come of a request's line and headers, or None once they are complete."""
+    _read_deadline = _write_deadline = 0.0
+    """By `time.monotonic`, or 0 for none."""
+    _skipping = False
+    """Whether the request that is being parsed is header_lines from the application."""
     _socket: socket.socket | None = None
 
-    def connection_made(self, transport: Any) -> None:
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._reading = time.monotonic() + IDLE_SECONDS
-        if sys.platform == "linux" and (shown := transport.get_extra_info("socket")):
-            self._socket = socket.socket(shown.family, shown.type, shown.proto, shown.fileno())
+        self._read_deadline = time.monotonic() + IDLE_SECONDS
+        raw = transport.get_extra_info("socket")
+        if sys.platform == "linux" and raw:
+            self._socket = socket.socket(raw.family, raw.type, raw.proto, raw.fileno())
         if len(self.connections) > MAX_CONNECTIONS:
             self._refuse(503, f"The worker has {MAX_CONNECTIONS:,} connections already.")
 
@@ -57,23 +62,23 @@ class Connection(HttpToolsProtocol):
         """Seconds since data last came, even if it then waited to be accepted or read."""
         if self._socket is None or self.transport.is_closing():
             return 0.0
-        facts = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
-        return float(_SILENCE.unpack(facts)[0]) / 1000
+        tcp_info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
+        return float(_SILENCE.unpack(tcp_info)[0]) / 1000
 
     def start(self, cycle: RequestResponseCycle) -> None:
         super()._start_asgi_task(cycle, self.app)
 
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        if intake := app.intake_for(cycle.scope):
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Application) -> None:  # type: ignore[override]
+        if intake := app.intake_for(cycle.scope):  # type: ignore[arg-type]
             intake.add(_Unread(self, cycle))
         else:
             self.start(cycle)
 
     def data_received(self, data: bytes) -> None:
-        before = self._head
+        before = self._head_bytes
         if before == 0:
-            self._reading = time.monotonic() + TRANSFER_SECONDS
-        self._head = None if before is None else before + len(data)
+            self._read_deadline = time.monotonic() + TRANSFER_SECONDS
+        self._head_bytes = None if before is None else before + len(data)
         self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
@@ -81,54 +86,60 @@ class Connection(HttpToolsProtocol):
             self.send_400_response("")
         except httptools.HttpParserUpgrade as upgrade:
             self._read_without_upgrade(data[upgrade.args[0] :])
-        if (self._head or 0) > MAX_HEAD:
+        if (self._head_bytes or 0) > MAX_HEAD:
             self._refuse(431, _LONG_HEAD)
 
     def on_headers_complete(self) -> None:
-        self._passed_over = self.parser.should_upgrade()
-        if (self._head or 0) > MAX_HEAD < len(self.url) + sum(len(a + b) for a, b in self.headers):
-            self._passed_over = True
+        self._skipping = self.parser.should_upgrade()
+        # `_head_bytes` may include some of the body, so it only says when to measure.
+        if (self._head_bytes or 0) > MAX_HEAD and self._measure_head() > MAX_HEAD:
+            self._skipping = True
             self._refuse(431, _LONG_HEAD)
-        if self._passed_over:
+        if self._skipping:
             return
-        self._head, self._reading = None, self._reading or time.monotonic() + TRANSFER_SECONDS
+        self._head_bytes = None
+        self._read_deadline = self._read_deadline or time.monotonic() + TRANSFER_SECONDS
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._head, self._reading = 0, 0.0
-        if not self._passed_over:
+        self._head_bytes = 0
+        self._read_deadline = 0.0
+        if not self._skipping:
             super().on_message_complete()
 
     def on_body(self, body: bytes) -> None:
-        if not self._passed_over:
+        if not self._skipping:
             super().on_body(body)
 
     def pause_writing(self) -> None:
-        self._writing = time.monotonic() + TRANSFER_SECONDS
+        self._write_deadline = time.monotonic() + TRANSFER_SECONDS
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        self._writing = 0.0
+        self._write_deadline = 0.0
         super().resume_writing()
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(400, "This is not an HTTP/1.1 request. gRPC has a port of its own.")
 
     def sweep(self, now: float) -> None:
-        if 0 < self._writing < now:
+        if 0 < self._write_deadline < now:
             self.transport.abort()
-        elif 0 < self._reading < now:
+        elif 0 < self._read_deadline < now:
             self._refuse(408, f"The request did not arrive within {TRANSFER_SECONDS} seconds.")
 
-    def _read_without_upgrade(self, rest: bytes) -> None:
+    def _measure_head(self) -> int:
+        return len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+
+    def _read_without_upgrade(self, unparsed: bytes) -> None:
         """Java's client and `curl --http2` offer HTTP/2, and the parser then skips the body."""
-        kept = [b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
-        if len(kept) == len(self.headers):
+        header_lines = [b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
+        if len(header_lines) == len(self.headers):
             self.send_400_response("")
             return
-        first = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+        request_line = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
         self.parser = httptools.HttpRequestParser(self)
-        self.data_received(b"".join([first, *kept, b"\r\n", rest]))
+        self.data_received(b"".join([request_line, *header_lines, b"\r\n", unparsed]))
 
     def _refuse(self, status: int, message: str) -> None:
         if not self.transport.is_closing():
@@ -140,14 +151,17 @@ class _Unread:
     """A request in an intake."""
 
     def __init__(self, connection: Connection, cycle: RequestResponseCycle) -> None:
-        self._connection, self._cycle, self._seen = connection, cycle, time.monotonic()
+        self._connection = connection
+        self._cycle = cycle
+        self._seen = time.monotonic()
 
     @property
     def size(self) -> int:
         return len(self._cycle.body)
 
     def may_have_timeout(self) -> bool:
-        cycle, json_bytes = self._cycle, None
+        cycle = self._cycle
+        json_bytes = None
         for name, value in cycle.scope["headers"]:
             if name == b"content-encoding":
                 return True
@@ -164,7 +178,7 @@ class _Unread:
         self._connection.start(self._cycle)
 
     def refuse(self) -> bool:
-        """In one write, and with no task: a fraction of what the application's refusal costs."""
+        """One write and no task, which is a fraction of what the application's refusal costs."""
         cycle = self._cycle
         cycle.response_started = cycle.response_complete = True
         if cycle.transport.is_closing():

@@ -3,8 +3,8 @@
 import functools
 import json
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ from recpod.inference.tensors import (
     DATATYPES,
     MAX_RANK,
     Check,
+    Header,
     InferRequest,
     Preview,
     Result,
@@ -23,12 +24,11 @@ from recpod.inference.tensors import (
     to_array,
     to_bytes,
 )
+from recpod.serving.protocols.parameters import UNSUPPORTED, timeout_seconds
 from recpod.serving.settings import LARGE_BODY
 
 T = TypeVar("T")
 LENGTH_HEADER = "inference-header-content-length"
-UNSUPPORTED = ("shared_memory_region", "classification", "sequence_id")
-"""Parameters that ask for an extension which this server lacks."""
 
 
 class _Parameters(msgspec.Struct, frozen=True, gc=False):
@@ -54,14 +54,30 @@ class _Output(msgspec.Struct, gc=False):
     parameters: _Parameters | None = None
 
 
-class _Head(msgspec.Struct, gc=False):
+class _RequestJson(msgspec.Struct, gc=False):
     inputs: list[_Input]
     id: str | None = None
     outputs: list[_Output] | None = None
     parameters: _Parameters | None = None
 
 
-_NONE, _SHORT_HEAD = _Parameters(), 1 << 14
+class _Head(NamedTuple):
+    """What a request's JSON says."""
+
+    inputs: list[_Input]
+    layout: tuple[Header, ...]
+    sizes: list[int]
+    """Each input's `binary_data_size`, or -1 if its values are in the JSON."""
+    binary_bytes: int | None
+    """The sum of those, if every input is binary."""
+    id: str
+    outputs: dict[str, bool]
+    binary_outputs: bool
+    timeout: float | None
+
+
+_NO_PARAMETERS = _Parameters()
+_LONGEST_CACHED_HEAD = 1 << 14
 _header = operator.attrgetter("name", "datatype", "shape")
 _decoder: Any = functools.cache(msgspec.json.Decoder)
 
@@ -108,120 +124,139 @@ def decode_request(body: bytes, header_length: bytes | None, check: Check) -> In
     """`header_length` is the value of `LENGTH_HEADER`. `check` may refuse large JSON unread."""
     length = len(body)
     if header_length is not None:
-        if not (
-            header_length.isdigit() and len(header_length) < 20 and int(header_length) <= length
-        ):
+        is_number = header_length.isdigit() and len(header_length) < 20
+        if not is_number or int(header_length) > length:
             raise RecpodError(
                 f"Inference-Header-Content-Length is {quote(header_length.decode('latin-1'))}, "
                 f"and the body has {length} bytes."
             )
         length = int(header_length)
-    text, rest = body[:length], body[length:]
-    inputs, layout, sizes, total, others = (
-        _read_known(text) if rest and length <= _SHORT_HEAD else _read(text, check)
-    )
-    return InferRequest(
-        Tensors(layout, sizes, rest)
-        if total == len(rest)
-        else _tensors(inputs, layout, sizes, rest),
-        *others,
-    )
+    text, binary = body[:length], body[length:]
+    if binary and length <= _LONGEST_CACHED_HEAD:
+        head = _read_cached_head(text)
+    else:
+        head = _read_head(text, check)
+    if head.binary_bytes == len(binary):
+        tensors = Tensors(head.layout, head.sizes, binary)
+    else:
+        tensors = _gather_tensors(head, binary)
+    return InferRequest(tensors, head.id, head.outputs, head.binary_outputs, head.timeout)
 
 
-def _read(
-    text: bytes, check: Check | None = None
-) -> tuple[list[_Input], Any, Any, int | None, tuple[Any, ...]]:
-    """The inputs, their layout, their binary sizes and any sum, and the rest of a `InferRequest`."""
-    head = decode_json(text, _Head, check and functools.partial(_preview, check))
-    top, outputs = _supported(head.parameters), {}
-    for output in head.outputs or ():
+def _read_head(text: bytes, check: Check | None = None) -> _Head:
+    request = decode_json(text, _RequestJson, check and functools.partial(_preview, check))
+    parameters = _supported(request.parameters)
+    outputs = {}
+    for output in request.outputs or ():
         binary = _supported(output.parameters).binary_data
-        outputs[output.name] = top.binary_data_output if binary is None else binary
-    sizes: Any = [_supported(each.parameters).binary_data_size for each in head.inputs]
-    for each, size in zip(head.inputs, sizes, strict=True):
-        if (size is None) == (each.data is None):
-            raise RecpodError(f"Input {quote(each.name)} needs one of data and binary_data_size.")
-    total = sum(sizes) if None not in sizes and min(sizes, default=0) >= 0 else None
-    others = head.id or "", outputs, top.binary_data_output, seconds(top.timeout)
-    return head.inputs, tuple(map(_header, head.inputs)), sizes, total, others
+        outputs[output.name] = parameters.binary_data_output if binary is None else binary
+    sizes = []
+    for tensor in request.inputs:
+        size = _supported(tensor.parameters).binary_data_size
+        if (size is None) == (tensor.data is None):
+            raise RecpodError(f"Input {quote(tensor.name)} needs one of data and binary_data_size.")
+        sizes.append(-1 if size is None else size)
+    return _Head(
+        request.inputs,
+        tuple(map(_header, request.inputs)),
+        sizes,
+        sum(sizes) if min(sizes, default=0) >= 0 else None,
+        request.id or "",
+        outputs,
+        parameters.binary_data_output,
+        timeout_seconds(parameters.timeout),
+    )
 
 
-def _preview(check: Check, members: list[Outline]) -> None:
-    headers, data = [], {}
-    for member in members:
-        tensors = member.members() if member.name in ("inputs", "outputs") else []
-        for tensor in tensors if member.name == "inputs" else ():
-            fields = tensor.members()
-            for field in fields:
-                if field.name == "shape" and field.length > MAX_RANK:
-                    raise RecpodError(f"A shape may have {MAX_RANK} sizes, not {field.length:,}.")
-            described = stub_of([field for field in fields if field.name != "data"])
-            headers.append(header := _header(_decode(described, _Input)))
-            for field in fields:
-                if field.name == "data":
-                    data[header[0]] = header, field
-
-    def small(name: str) -> np.ndarray | None:
-        if name not in data or not data[name][1].is_short():
-            return None
-        header, field = data[name]
-        return to_array(header, from_values(header, _decode(field.whole(), list)))
-
-    check(Preview(tuple(headers), small, lambda name: data[name][1].filled if name in data else 0))
-
-
-_read_known = functools.lru_cache(256)(_read)
+_read_cached_head = functools.lru_cache(256)(_read_head)
 """Before binary tensors, a client's JSON is often the same from one request to the next."""
 
 
-def seconds(microseconds: int | None) -> float | None:
-    """Of Triton's `timeout` parameter, where 0 is none."""
-    if not 0 <= (microseconds or 0) < 2**64:
-        raise RecpodError(f"The parameter 'timeout' is microseconds, not {quote(microseconds)}.")
-    return microseconds / 1e6 if microseconds else None
+def _preview(check: Check, members: list[Outline]) -> None:
+    """Check a large request by the outline of its JSON."""
+    tensors = []
+    for member in members:
+        if member.name == "inputs":
+            tensors += member.members()
+        elif member.name == "outputs":
+            member.members()  # it raises if there are too many
+    headers, data = [], {}
+    for tensor in tensors:
+        fields = tensor.members()
+        for field in fields:
+            if field.name == "shape" and field.length > MAX_RANK:
+                raise RecpodError(f"A shape may have {MAX_RANK} sizes, not {field.length:,}.")
+        without_data = stub_of([field for field in fields if field.name != "data"])
+        described = _decode(without_data, _Input)
+        header = _header(described)
+        headers.append(header)
+        for field in fields:
+            if field.name == "data":
+                data[described.name] = header, field
+
+    def small(name: str) -> np.ndarray | None:
+        if name not in data:
+            return None
+        header, field = data[name]
+        if not field.is_short():
+            return None
+        return to_array(header, from_values(header, _decode(field.whole(), list)))
+
+    def filled(name: str) -> int:
+        return data[name][1].filled if name in data else 0
+
+    check(Preview(tuple(headers), small, filled))
 
 
 def encode_reply(
-    request: InferRequest, head: Mapping[str, Any], result: Result
+    model: str, version: str, request: InferRequest, result: Result
 ) -> tuple[bytes, int]:
     """The body; and the length of its JSON if binary tensors follow that, or else 0."""
     tensors, blobs = [], []
     for name in request.outputs or result.outputs:
         array = result.outputs[name]
-        tensor: Any = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        datatype = DATATYPES[array.dtype]
+        tensor: dict[str, object] = {"name": name, "datatype": datatype, "shape": array.shape}
         if request.outputs.get(name, request.binary):
             blobs.append(to_bytes(array))
             tensor["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
             tensor["data"] = array.ravel().tolist()
         tensors.append(tensor)
-    echoed = {"id": request.id} if request.id else {}
-    text = msgspec.json.encode(
-        {**echoed, **head, "parameters": result.parameters, "outputs": tensors}
-    )
+    reply = {
+        "model_name": model,
+        "model_version": version,
+        "parameters": result.parameters,
+        "outputs": tensors,
+    }
+    text = msgspec.json.encode({"id": request.id, **reply} if request.id else reply)
     return (b"".join([text, *blobs]), len(text)) if blobs else (text, 0)
 
 
 def _supported(parameters: _Parameters | None) -> _Parameters:
-    for name in UNSUPPORTED if parameters else ():
+    if parameters is None:
+        return _NO_PARAMETERS
+    for name in UNSUPPORTED:
         if getattr(parameters, name):
             raise RecpodError(f"The parameter {name!r} is not supported.")
-    return parameters or _NONE
+    return parameters
 
 
-def _tensors(inputs: list[_Input], layout: Any, sizes: Any, rest: bytes) -> Tensors:
-    blobs, first = [], 0
-    for each, header, size in zip(inputs, layout, sizes, strict=True):
-        if each.data is not None:
-            blobs.append(from_values(header, each.data))
-        elif 0 <= size <= len(rest) - first:
-            blobs.append(rest[first : first + size])
-            first += size
+def _gather_tensors(head: _Head, binary: bytes) -> Tensors:
+    """Take each input from the JSON or the binary data, and refuse sizes that do not add up."""
+    blobs = []
+    offset = 0
+    for tensor, header, size in zip(head.inputs, head.layout, head.sizes, strict=True):
+        if tensor.data is not None:
+            blobs.append(from_values(header, tensor.data))
+        elif 0 <= size <= len(binary) - offset:
+            blobs.append(binary[offset : offset + size])
+            offset += size
         else:
             raise RecpodError(
-                f"Input {quote(each.name)}: binary_data_size is {quote(size)}, and "
-                f"{len(rest) - first} bytes are left."
+                f"Input {quote(tensor.name)}: binary_data_size is {quote(size)}, and "
+                f"{len(binary) - offset} bytes are left."
             )
-    if first < len(rest):
-        raise RecpodError(f"{len(rest) - first} bytes follow the last binary input.")
-    return Tensors.joined(layout, blobs)
+    if offset < len(binary):
+        raise RecpodError(f"{len(binary) - offset} bytes follow the last binary input.")
+    return Tensors.joined(head.layout, blobs)
