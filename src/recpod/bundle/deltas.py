@@ -30,7 +30,9 @@ from recpod.store.ledgers.rows import Rows
 
 FILE, FORMAT = "delta.json", 1
 MOST_IN_A_ROW = 64
-_SOURCES, _CHUNK_ROWS = "sources.parquet", 1 << 16
+_CHUNK_ROWS = 1 << 16
+_SOURCES = "sources.parquet"
+"""Each row's position in the base version, or -1 if it is new or changed."""
 _KEYS, _VECTORS = "changed_keys", "changed_rows"
 """Not named as a whole table's files, so that nothing takes them for one."""
 TABLE_FILES = _SOURCES, _KEYS, _VECTORS
@@ -39,22 +41,24 @@ Read = Callable[[np.ndarray], Chunk]
 
 def chain(version: Path) -> list[Path]:
     """The versions that this one is made from, the nearest first. A whole one has none."""
-    found: list[Path] = []
+    bases: list[Path] = []
     while (version / FILE).exists():
         try:
             facts = json.loads((version / FILE).read_bytes())
             if facts["format"] != FORMAT:
                 raise RecpodError(f"{version} has format {quote(facts['format'])}. Upgrade recpod.")
-            base, seal = version.resolve().parent / f"{facts['base']:d}", facts["base_sha256"]
+            base = version.resolve().parent / f"{facts['base']:d}"
+            seal = facts["base_sha256"]
         except (OSError, ValueError, KeyError, TypeError):
             raise RecpodError(f"{version / FILE} is damaged. Copy or export it again.") from None
-        if _manifest(base).get("sha256") != seal or len(found) == MOST_IN_A_ROW:
+        if _manifest(base).get("sha256") != seal or len(bases) == MOST_IN_A_ROW:
             raise RecpodError(
                 f"{version} is a delta, and {base} is not the version that it was made from. "
                 "Restore that, or export the run without --delta."
             )
-        found.append(version := base)
-    return found
+        bases.append(base)
+        version = base
+    return bases
 
 
 def write_table(folder: Path, rows: Rows, before: Rows | None) -> int:
@@ -65,13 +69,13 @@ def write_table(folder: Path, rows: Rows, before: Rows | None) -> int:
     index = None if before is None or before.keys is None else KeyIndex(before.keys, before.index)
     with (folder / _KEYS).open("wb") as keys, (folder / _VECTORS).open("wb") as vectors:
         for first in range(0, len(sources), _CHUNK_ROWS):
-            part = slice(first, first + _CHUNK_ROWS)
+            batch = slice(first, first + _CHUNK_ROWS)
             if before is not None and index is not None and len(index):
-                found = index.find(np.array(rows.keys[part]))
-                same = (before.rows[found] == rows.rows[part]).all(1)
-                sources[part] = np.where(same, found, -1)
-            keys.write(rows.keys[part][sources[part] < 0].tobytes())
-            vectors.write(rows.rows[part][sources[part] < 0].tobytes())
+                old_rows = index.find(np.array(rows.keys[batch]))
+                same = (before.rows[old_rows] == rows.rows[batch]).all(1)
+                sources[batch] = np.where(same, old_rows, -1)
+            keys.write(rows.keys[batch][sources[batch] < 0].tobytes())
+            vectors.write(rows.rows[batch][sources[batch] < 0].tobytes())
     packing = {"use_dictionary": False, "column_encoding": "DELTA_BINARY_PACKED"}
     table = pa.table({"row": sources})
     pyarrow.parquet.write_table(table, folder / _SOURCES, compression="zstd", **packing)
@@ -81,19 +85,20 @@ def write_table(folder: Path, rows: Rows, before: Rows | None) -> int:
 def write_rest(
     draft: Path, whole: Path, manifest: Mapping[str, Any], base: int, base_seal: str
 ) -> None:
-    _copy_rest(whole, draft, manifest)
+    """Complete a delta with all that is not a table's rows, and with the name of its base."""
+    _copy_plain_files(whole, draft, manifest)
     write_json(draft / FILE, {"format": FORMAT, "base": base, "base_sha256": base_seal})
 
 
 def assemble(version: Path, manifest: Mapping[str, Any]) -> CachedFolder:
     """The whole bundle. Whoever opens it verifies its checksums."""
     versions = [version, *chain(version)]
-    for name in _rest(manifest):
+    for name in _plain_files(manifest):
         if not (version / name).is_file():  # or it would pass for a cache that cannot be written
             raise RecpodError(f"{version} is damaged: it lacks {name}. Copy or export it again.")
 
     def fill(draft: Path) -> None:
-        _copy_rest(version, draft, manifest)
+        _copy_plain_files(version, draft, manifest)
         for entry in manifest["tables"]:
             write_files(draft / entry["folder"], _chunks(versions, entry, draft), str(version))
 
@@ -114,27 +119,29 @@ def _chunks(versions: list[Path], entry: Mapping[str, Any], scratch: Path) -> It
 
 
 def _reader(versions: list[Path], table: str, scratch: Path) -> Read:
-    """What gives keys and rows by position, in the first of `versions`."""
-    entry = {own["name"]: own for own in _manifest(versions[0])["tables"]}[table]
+    """A function that gives keys and rows by position, in the first of `versions`."""
+    entry = {listed["name"]: listed for listed in _manifest(versions[0])["tables"]}[table]
     folder, count = versions[0] / entry["folder"], entry["rows"]
-    names = KEYS, VECTORS
+    key_file, row_file = KEYS, VECTORS
     if len(versions) > 1:
         sources = pyarrow.parquet.ParquetFile(folder / _SOURCES).read()["row"].to_numpy()
         changed = np.flatnonzero(sources < 0)
-        count, names = len(changed), (_KEYS, _VECTORS)
-    keys = _mapped_copy(folder / names[0], (count,), np.int64, scratch)
-    rows = _mapped_copy(folder / names[1], (count, 4 * entry["width"]), np.uint8, scratch)
+        count = len(changed)
+        key_file, row_file = _KEYS, _VECTORS
+    keys = _mapped_copy(folder / key_file, (count,), np.int64, scratch)
+    rows = _mapped_copy(folder / row_file, (count, 4 * entry["width"]), np.uint8, scratch)
     if count == entry["rows"]:
-        return lambda at: (keys[at], rows[at])
+        return lambda positions: (keys[positions], rows[positions])
     older = _reader(versions[1:], table, scratch)
 
-    def read(at: np.ndarray) -> Chunk:
-        own, found = sources[at] < 0, []
-        places = changed.searchsorted(at[own])
-        for new, old in zip((keys, rows), older(sources[at[~own]]), strict=True):
-            found.append(out := np.empty((len(at), *new.shape[1:]), new.dtype))
-            out[own], out[~own] = new[places], old
-        return found[0], found[1]
+    def read(positions: np.ndarray) -> Chunk:
+        is_changed = sources[positions] < 0
+        places = changed.searchsorted(positions[is_changed])
+        out_keys = np.empty(len(positions), keys.dtype)
+        out_rows = np.empty((len(positions), rows.shape[1]), rows.dtype)
+        out_keys[is_changed], out_rows[is_changed] = keys[places], rows[places]
+        out_keys[~is_changed], out_rows[~is_changed] = older(sources[positions[~is_changed]])
+        return out_keys, out_rows
 
     return read
 
@@ -153,13 +160,14 @@ def _mapped_copy(file: Path, shape: tuple[int, ...], dtype: type, scratch: Path)
             raise ValueError(f"{file} has the wrong size") from None
 
 
-def _copy_rest(source: Path, to: Path, manifest: Mapping[str, Any]) -> None:
-    for name in _rest(manifest):
+def _copy_plain_files(source: Path, to: Path, manifest: Mapping[str, Any]) -> None:
+    for name in _plain_files(manifest):
         (to / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, to / name)
 
 
-def _rest(manifest: Mapping[str, Any]) -> list[str]:
+def _plain_files(manifest: Mapping[str, Any]) -> list[str]:
+    """The files that a delta holds whole: all but the tables' keys, rows and indexes."""
     names = [*manifest["files"], MANIFEST]
     return [name for name in names if PurePosixPath(name).name not in (KEYS, VECTORS, INDEX)]
 

@@ -8,16 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recpod.bundle.format import MANIFEST
 from recpod.errors import RecpodError, WriteError, quote
 from recpod.fs.atomic import json_bytes, sync, sync_all
 from recpod.fs.drafts import held_draft
-from recpod.fs.folder import Folder, ObjectFolder, open_folder
+from recpod.fs.folder import MANIFEST, Folder, ObjectFolder, open_folder
 from recpod.fs.locks import try_lock
 from recpod.fs.versions import NUMBER, upload_version
 
-CONFIG, STATE, STATE_FORMAT = "config.pbtxt", "serving.json", 1
-ONNX = "model.onnx"
+CONFIG, STATE, ONNX = "config.pbtxt", "serving.json", "model.onnx"
+STATE_FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
@@ -43,10 +42,10 @@ def models(repository: Path) -> list[str]:
 def versions(model: Path) -> list[int]:
     """The numbered folders of a model, in rising order."""
     try:
-        found = [path for path in model.iterdir() if NUMBER.fullmatch(path.name)]
+        numbered = [path for path in model.iterdir() if NUMBER.fullmatch(path.name)]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(int(path.name) for path in found if path.is_dir())
+    return sorted(int(path.name) for path in numbered if path.is_dir())
 
 
 def add_version(model: Folder, write: Callable[[Path], None], admit: Callable[[Path], None]) -> int:
@@ -136,6 +135,7 @@ class RepositoryState:
         return self.rolled_back.get(version) == _seal(manifest)
 
     def usable(self, folders: Mapping[int, Path | None]) -> list[int]:
+        """The versions that are not rolled back."""
         return [
             number
             for number, folder in folders.items()
@@ -143,7 +143,7 @@ class RepositoryState:
         ]
 
     def rolled_back_to(self, version: int, folders: Mapping[int, Path | None]) -> dict[int, str]:
-        """The next `rolled_back`."""
+        """What `rolled_back` becomes when the model is rolled back to `version`."""
         unwanted = (n for n in folders if n > version or (n != version and n in self.rolled_back))
         return {number: _seal(_manifest(folders[number])) for number in unwanted}
 

@@ -36,7 +36,8 @@ def newest_version(model: Folder) -> tuple[str, Signature | None] | None:
     """
     state = repository.RepositoryState.read(Path(str(model)))
     for number in _numbers(model):
-        manifest = model.read(file) if model.has(file := f"{number}/{MANIFEST}") else b""
+        file = f"{number}/{MANIFEST}"
+        manifest = model.read(file) if model.has(file) else b""
         if state.is_rolled_back(int(number), manifest):
             continue
         if signature := parse_signature(manifest):
@@ -48,7 +49,8 @@ def newest_version(model: Folder) -> tuple[str, Signature | None] | None:
 
 def check_signature(model: Folder, new: Signature | Path) -> None:
     """`new` is a bundle's signature, or an ONNX file."""
-    if (newest := newest_version(model)) is None:
+    newest = newest_version(model)
+    if newest is None:
         return
     number, old = newest
     if old and isinstance(new, Signature):
@@ -64,7 +66,8 @@ def check_signature(model: Folder, new: Signature | Path) -> None:
 
 
 def check_backend(model: Folder, form: str, backend: str) -> None:
-    if (config := _config(model)) is not None:
+    config = _config(model)
+    if config is not None:
         named = config.backend or config.platform.partition("_")[0]
         if named not in ("", backend):
             raise RecpodError(
@@ -75,16 +78,17 @@ def check_backend(model: Folder, form: str, backend: str) -> None:
 
 def keep_config(model: Folder, config: Any) -> None:
     """A config that exists is the operator's, and is never changed."""
-    if (held := _config(model)) is None:
+    existing = _config(model)
+    if existing is None:
         model.write(repository.CONFIG, model_config.to_text(config).encode())
         return
     for side in ("input", "output"):
-        listed, needed = (
-            {spec.name: spec for spec in model_config.declared(each, side)}
-            for each in (held, config)
-        )
-        changed = listed.keys() ^ needed.keys() if listed and needed and side == "input" else set()
-        changed |= {n for n in listed.keys() & needed.keys() if _conflict(listed[n], needed[n])}
+        listed = {spec.name: spec for spec in model_config.declared(existing, side)}
+        needed = {spec.name: spec for spec in model_config.declared(config, side)}
+        shared = listed.keys() & needed.keys()
+        changed = {name for name in shared if _conflict(listed[name], needed[name])}
+        if side == "input" and listed and needed:
+            changed |= listed.keys() ^ needed.keys()
         if changed:
             raise RecpodError(
                 f"{model}/{repository.CONFIG} has other {side}s than this model: "

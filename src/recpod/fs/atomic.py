@@ -7,7 +7,6 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from recpod.errors import WriteError
 
@@ -36,12 +35,12 @@ def publishing(target: Path) -> Iterator[Path]:
         remove(draft)
 
 
-def write_json(target: Path, value: Any) -> None:
+def write_json(target: Path, value: object) -> None:
     with publishing(target) as draft:
         draft.write_bytes(json_bytes(value))
 
 
-def json_bytes(value: Any) -> bytes:
+def json_bytes(value: object) -> bytes:
     return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
 
 
@@ -53,9 +52,9 @@ def remove(path: Path) -> None:
 
 
 def sync_all(path: Path) -> None:
-    """A file, or a folder with all that is in it."""
-    for each in [*(path.rglob("*") if path.is_dir() else []), path]:
-        sync(each)
+    """Sync a file, or a folder with all that is in it."""
+    for entry in [*(path.rglob("*") if path.is_dir() else []), path]:
+        sync(entry)
 
 
 def sync(path: Path) -> None:

@@ -22,14 +22,14 @@ def held_draft(parent: Path) -> Iterator[Path]:
     """
     sweep_drafts(parent)
     draft = draft_in(parent)
-    with contextlib.ExitStack() as held:
-        held.callback(remove, draft)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(remove, draft)
         draft.mkdir(parents=True)
-        lock = held.enter_context((draft / "unlocked").open("wb"))
+        lock = cleanup.enter_context((draft / "unlocked").open("wb"))
         with contextlib.suppress(OSError):  # without locks, the draft's age decides
             if try_lock(lock.fileno()):
                 (draft / "unlocked").rename(draft / _LOCK)
-        held.callback(remove, draft / "work")  # first, so that a kill never leaves it lockless
+        cleanup.callback(remove, draft / "work")  # first, so that a kill never leaves it lockless
         yield draft / "work"
 
 

@@ -17,12 +17,12 @@ from recpod.fs.object_locks import WAIT_SECONDS, locked_prefix
 from recpod.fs.objects import Url
 
 MANIFEST, DENSE = "manifest.json", "dense.safetensors"
-"""A bundle's. On object storage the first goes up last, and the second first, so that a reader can
-tell a bundle that is on its way."""
+"""Two of a bundle's files. `DENSE` is uploaded first and `MANIFEST` last, so a folder that has only
+the former is still being uploaded."""
 
 
 class Folder:
-    """On a disk. What a library must write itself is made under `local`, and then published."""
+    """A folder on a disk. What a library writes is made under `local`, and then published."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -44,7 +44,7 @@ class Folder:
         return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
 
     def files(self, inside: str = "") -> list[str]:
-        """At any depth, named from `inside`."""
+        """The files at any depth, by their names relative to `inside`."""
         return files_in(self._path / inside)
 
     def read(self, name: str) -> bytes:
@@ -73,7 +73,7 @@ class Folder:
                 Path(folder).rmdir()
 
     def publish(self, name: str) -> None:
-        """A file or a folder that was made under `local`."""
+        """Store a file or a folder that was made under `local`. On a disk it is there already."""
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """For reading a small file and writing it again, with no other writer in between."""
@@ -82,7 +82,7 @@ class Folder:
 
 
 class ObjectFolder(Folder):
-    """Its `local` is a temporary folder."""
+    """A folder on object storage. Its `local` is a temporary folder."""
 
     def __init__(self, url: Url) -> None:
         self.url = url
@@ -92,9 +92,9 @@ class ObjectFolder(Folder):
 
     @functools.cached_property
     def local(self) -> Path:
-        held = contextlib.ExitStack()
-        weakref.finalize(self, held.close)
-        folder = held.enter_context(held_draft(Path(tempfile.gettempdir())))
+        cleanup = contextlib.ExitStack()
+        weakref.finalize(self, cleanup.close)
+        folder = cleanup.enter_context(held_draft(Path(tempfile.gettempdir())))
         folder.mkdir(0o700)
         return folder
 
@@ -139,7 +139,8 @@ class ObjectFolder(Folder):
 
 
 def open_folder(path: Path) -> Folder:
-    return ObjectFolder(url) if (url := Url.of(path)) else Folder(path)
+    url = Url.of(path)
+    return ObjectFolder(url) if url else Folder(path)
 
 
 def files_in(folder: Path) -> list[str]:
@@ -152,4 +153,4 @@ def files_in(folder: Path) -> list[str]:
 
 
 def upload_order(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: ((name == MANIFEST) - (name == DENSE), name))
+    return sorted(names, key=lambda name: (name != DENSE, name == MANIFEST, name))

@@ -55,28 +55,38 @@ def _wanted_files(url: Url) -> _Files:
 
 def _update(url: Url, files: _Files, folder: Path) -> None:
     """A new folder appears whole, so that a server never sees half of a version."""
-    inside: dict[str, _Files] = {}
-    for name, facts in files.items():
-        first, slash, rest = name.partition("/")
+    subfolders: dict[str, _Files] = {}
+    for name, stamp in files.items():
+        first, slash, inner_name = name.partition("/")
         if slash:
-            inside.setdefault(first, {})[rest] = facts
-    inside = {name: own for name, own in inside.items() if MANIFEST in own or DENSE not in own}
+            subfolders.setdefault(first, {})[inner_name] = stamp
+    subfolders = {name: inner for name, inner in subfolders.items() if not _is_uploading(inner)}
     for path in folder.iterdir():
-        if path.name not in (inside if path.is_dir() else files):
+        if path.name not in (subfolders if path.is_dir() else files):
             remove(path)
-    for name, own in inside.items():
+    for name, inner in subfolders.items():
         if (folder / name).is_dir():
-            _update(url / name, own, folder / name)
+            _update(url / name, inner, folder / name)
             continue
         with publishing(folder / name) as draft:
             draft.mkdir()
-            _update(url / name, own, draft)
-    for name, (size, written) in files.items():
-        held = (folder / name).stat() if "/" not in name and (folder / name).exists() else None
-        if "/" not in name and not (held and (held.st_size, held.st_mtime_ns) == (size, written)):
+            _update(url / name, inner, draft)
+    for name, stamp in files.items():
+        if "/" not in name and not _is_current(folder / name, stamp):
             with publishing(folder / name) as draft:
                 (url / name).download(draft)
-                os.utime(draft, ns=(written, written))
+                os.utime(draft, ns=(stamp.mtime_ns, stamp.mtime_ns))
+
+
+def _is_uploading(files: _Files) -> bool:
+    return DENSE in files and MANIFEST not in files
+
+
+def _is_current(copy: Path, stamp: Stamp) -> bool:
+    if not copy.exists():
+        return False
+    status = copy.stat()
+    return stamp == Stamp(status.st_size, status.st_mtime_ns)
 
 
 def _is_plain(name: str) -> bool:

@@ -13,12 +13,18 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recpod.errors import RecpodError
 
+if TYPE_CHECKING:
+    from pyarrow import NativeFile
+    from pyarrow.fs import FileSystem
+
 _URL = re.compile(r"(s3|gs):/+(.*)", re.DOTALL)
-_CONNECT_SECONDS, _REQUEST_SECONDS, _RETRY_SECONDS = 10, 60, 60
+_CONNECT_SECONDS = 10
+_REQUEST_SECONDS = 60
+_RETRY_SECONDS = 60
 _S3_ATTEMPTS = 6
 _CHUNK = 1 << 23
 _DELETING_THREADS = 16
@@ -41,12 +47,13 @@ class Url:
     @staticmethod
     def of(name: str | os.PathLike[str]) -> "Url | None":
         """None for a local path. `Path` makes two slashes one, so one is enough."""
-        if not (found := _URL.fullmatch(os.fspath(name))):
+        match = _URL.fullmatch(os.fspath(name))
+        if not match:
             return None
-        parts = [part for part in found[2].split("/") if part]
+        parts = [part for part in match[2].split("/") if part]
         if not parts or {".", ".."} & set(parts):
-            raise RecpodError(f"{name} is not like {found[1]}://BUCKET/PATH.")
-        return Url(found[1], "/".join(parts))
+            raise RecpodError(f"{name} is not like {match[1]}://BUCKET/PATH.")
+        return Url(match[1], "/".join(parts))
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.path}"
@@ -59,17 +66,17 @@ class Url:
         return self.path.rpartition("/")[2]
 
     def is_file(self) -> bool:
-        with self._doing("read") as system:
+        with self._accessing("read") as system:
             return "/" in self.path and bool(system.get_file_info(self.path).is_file)
 
     def children(self) -> list[str]:
         return sorted({name.partition("/")[0] for name in self.files()})
 
     def files(self) -> dict[str, Stamp]:
-        """All below it, by relative name."""
+        """All the objects below it, by relative name."""
         from pyarrow import fs
 
-        with self._doing("list") as system:
+        with self._accessing("list") as system:
             selector = fs.FileSelector(self.path, allow_not_found=True, recursive=True)
             return {
                 entry.path[len(self.path) + 1 :]: Stamp(entry.size, entry.mtime_ns)
@@ -78,18 +85,18 @@ class Url:
             }
 
     def stamp(self) -> Stamp:
-        """That of a missing object is zeros."""
-        with self._doing("read") as system:
+        """Its size and time. Both are 0 for a missing object."""
+        with self._accessing("read") as system:
             entry = system.get_file_info(self.path)
             return Stamp(entry.size or 0, entry.mtime_ns or 0)
 
-    def open(self) -> Any:
-        """To read and seek in."""
-        with self._doing("read") as system:
+    def open(self) -> "NativeFile":
+        """A file to read and seek in."""
+        with self._accessing("read") as system:
             return system.open_input_file(self.path)
 
     def read_bytes(self) -> bytes:
-        with self._doing("read") as system, system.open_input_file(self.path) as source:
+        with self._accessing("read") as system, system.open_input_file(self.path) as source:
             return bytes(source.read())
 
     def write_bytes(self, content: bytes) -> None:
@@ -116,7 +123,7 @@ class Url:
     def download(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         with (
-            self._doing("copy") as system,
+            self._accessing("copy") as system,
             system.open_input_stream(self.path, compression=None) as source,
             file.open("wb") as target,
         ):
@@ -124,18 +131,18 @@ class Url:
                 target.write(chunk)
 
     def remove_files(self, names: Iterable[str]) -> None:
-        """These objects below it. One that is missing is no error."""
+        """Delete these objects below it. One that is missing is no error."""
         with ThreadPoolExecutor(_DELETING_THREADS) as threads:
             list(threads.map(Url._remove, [self / name for name in names]))
 
     def remove_if_empty(self) -> None:
         """Delete the folder's markers, if no object is left below it."""
         if self.scheme == "s3" and not self.files():
-            with self._doing("delete") as system, contextlib.suppress(FileNotFoundError):
+            with self._accessing("delete") as system, contextlib.suppress(FileNotFoundError):
                 system.delete_dir(self.path)
 
     def _remove(self) -> None:
-        with self._doing("delete") as system:
+        with self._accessing("delete") as system:
             try:
                 system.delete_file(self.path)
             except OSError:  # on GCS, the error for a missing object has no class of its own
@@ -144,14 +151,14 @@ class Url:
 
     def _write(self, chunks: Iterable[bytes]) -> None:
         with (
-            self._doing("write") as system,
+            self._accessing("write") as system,
             system.open_output_stream(self.path, compression=None) as target,
         ):
             for chunk in chunks:
                 target.write(chunk)
 
     @contextlib.contextmanager
-    def _doing(self, verb: str) -> Iterator[Any]:
+    def _accessing(self, verb: str) -> Iterator["FileSystem"]:
         try:
             yield _system(self.scheme, self.path.partition("/")[0])
         except (OSError, ValueError) as error:
@@ -162,7 +169,7 @@ class Url:
 
 
 @functools.cache
-def _system(scheme: str, bucket: str) -> Any:
+def _system(scheme: str, bucket: str) -> "FileSystem":
     from datetime import timedelta
 
     from pyarrow import fs

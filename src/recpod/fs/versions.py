@@ -29,11 +29,14 @@ def upload_version(model: Url, made: Path) -> int:
     names = upload_order(files_in(made))
     for _ in attempts(model):
         earlier = _versions(model)
-        number, claim = max(map(int, earlier), default=0) + 1, _new_claim()
-        version, uploaded = model / str(number), list[str]()
+        number = max(map(int, earlier), default=0) + 1
+        version = model / str(number)
+        claim = _new_claim()
+        uploaded: list[str] = []
         try:
             _write_claim(version / claim, names)
-            if list(listing := version.files()) != [claim]:
+            listing = version.files()
+            if list(listing) != [claim]:
                 version.remove_files([claim])
                 continue
             _sweep(model, earlier, now=listing[claim])
@@ -55,7 +58,8 @@ def upload_version(model: Url, made: Path) -> int:
 
 
 def delete_version(version: Url, names: Collection[str]) -> None:
-    _write_claim(version / (claim := _new_claim()), names)
+    claim = _new_claim()
+    _write_claim(version / claim, names)
     _remove_claimed(version, names, claim)
     version.remove_if_empty()
 
@@ -64,7 +68,8 @@ def sweep_versions(model: Url) -> None:
     """Delete what killed exports and prunes left. An empty claim tells the storage's time."""
     versions = _versions(model)
     if any(CLAIM.fullmatch(name) for files in versions.values() for name in files):
-        (clock := model / _new_claim()).write_bytes(b"")
+        clock = model / _new_claim()
+        clock.write_bytes(b"")
         now = clock.stamp()
         model.remove_files([clock.name])
         _sweep(model, versions, now)
@@ -73,8 +78,10 @@ def sweep_versions(model: Url) -> None:
 def _sweep(model: Url, versions: _Versions, now: Stamp) -> None:
     for number, files in versions.items():
         idle_ns = now.mtime_ns - max(stamp.mtime_ns for stamp in files.values())
-        for claim in filter(CLAIM.fullmatch, files) if idle_ns > ABANDONED_SECONDS * 1e9 else ():
-            version = model / number
+        if idle_ns <= ABANDONED_SECONDS * 1e9:
+            continue
+        version = model / number
+        for claim in filter(CLAIM.fullmatch, files):
             with contextlib.suppress(RecpodError):  # another process may be sweeping it too
                 names = (version / claim).read_bytes().decode(errors="replace").splitlines()
                 whole = not files.keys().isdisjoint(names[-1:])

@@ -1,13 +1,13 @@
 """A table's hot rows on JAX devices. The host keeps the directory, and fetches what is missed."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
 
 from recpod.kernel_cache import frozen
 from recpod.keys.index import distinct
@@ -19,7 +19,10 @@ from recpod.store.locks import Mutex
 from recpod.store.settings import Size, rows_within
 from recpod.store.tiers.slots import Slots
 
-_AXIS, _WARM_BYTES = "rows", 1 << 24
+_AXIS = "rows"
+_WARM_BYTES = 1 << 24
+_NO_MARK = Mark(-1, 0)
+"""No table is ever at it, so following from it empties the directory."""
 
 
 class DeviceCache:
@@ -49,11 +52,12 @@ class DeviceCache:
         placement = NamedSharding(mesh, PartitionSpec(_AXIS if sharded else None))
         shape = (-(-capacity // parts) * parts, table.width)
         self.rows = jnp.zeros(shape, jnp.float32, device=placement)
-        self._lock, self._mark = Mutex(table.name), Mark(-1, 0)
+        self._lock = Mutex(table.name)
+        self._mark = _NO_MARK
         self._hit = self._missed = self._unique = 0
         self._warm()
 
-    def lookup(self, keys: Any) -> jax.Array:
+    def lookup(self, keys: ArrayLike) -> jax.Array:
         """As `Table.lookup`, for keys on the host. The result is on every device."""
         flat, shape = self.table.flat_keys(keys)
         with self._lock.held():
@@ -61,11 +65,13 @@ class DeviceCache:
         return vectors.reshape(*shape, self.table.width)
 
     def counters(self) -> dict[str, int]:
-        """Keys `requested`, `hit` and `missed`, and the `unique` missed ones, which the table's
-        own tiers were asked for; and the `rows` held, of a `capacity`."""
+        """The keys `requested`, `hit` and `missed`, and the `rows` held of a `capacity`.
+
+        `unique` counts the distinct missed keys, which the table's own tiers were asked for.
+        """
         counts = {"hit": self._hit, "missed": self._missed, "unique": self._unique}
-        held = {"rows": len(self._directory), "capacity": self._directory.capacity}
-        return {"requested": self._hit + self._missed, **counts, **held}
+        size = {"rows": len(self._directory), "capacity": self._directory.capacity}
+        return {"requested": self._hit + self._missed, **counts, **size}
 
     def _lookup(self, keys: np.ndarray) -> jax.Array:
         self._follow(self._chain.ledger)
@@ -73,16 +79,16 @@ class DeviceCache:
         missed = np.flatnonzero(places < 0)
         unique, inverse = distinct(keys[missed])
         fetched = np.zeros((_padded(len(unique)), self.table.width), np.float32)
-        found = np.empty(len(unique), bool)
+        exists = np.empty(len(unique), bool)
         if len(unique):
-            self._chain.run_tiered(kernels.gather, frozen(unique), fetched[: len(unique)], found)
+            self._chain.run_tiered(kernels.gather, frozen(unique), fetched[: len(unique)], exists)
         places[missed] = -1 - inverse
         sent = jax.device_put(fetched, self._everywhere)
         vectors = self._gather(self.rows, sent, places.astype(np.int32))
-        if found.any():
+        if exists.any():
             targets = np.full(len(fetched), -1)
-            targets[np.flatnonzero(found)] = self._directory.admit(
-                unique[found], _no_rows(unique[found]), False
+            targets[np.flatnonzero(exists)] = self._directory.admit(
+                unique[exists], _no_rows(unique[exists]), insist=False
             )
             self._write(targets, sent)
         self._hit += len(keys) - len(missed)
@@ -93,23 +99,27 @@ class DeviceCache:
     def _follow(self, ledger: Ledger) -> None:
         if ledger.mark == self._mark:
             return
-        if (update := ledger.since(self._mark)) is None:
+        update = ledger.since(self._mark)
+        if update is None:
             self._directory.clear()
         else:
             self._directory.drop(update.deleted)
             places = self._directory.read(update.keys, _no_rows(update.keys))
-            if len(held := np.flatnonzero(places >= 0)):
-                held = np.resize(held, _padded(len(held)))
-                self._write(places[held], self._chain.spec.decode(update.rows[held]))
+            cached = np.flatnonzero(places >= 0)
+            if len(cached):
+                cached = np.resize(cached, _padded(len(cached)))
+                self._write(places[cached], self._chain.spec.decode(update.rows[cached]))
         self._mark = ledger.mark
 
-    def _write(self, targets: np.ndarray, rows: Any) -> None:
+    def _write(self, targets: np.ndarray, rows: np.ndarray | jax.Array) -> None:
         """Where a later row displaced an earlier one, only the later is written."""
         last = len(targets) - 1 - np.unique(targets[::-1], return_index=True)[1]
-        kept = np.full(len(targets), -1, np.int32)
-        kept[last] = targets[last]
-        mark, self._mark = self._mark, Mark(-1, 0)  # which empties the directory if this fails
-        self.rows, self._mark = self._scatter(self.rows, rows, kept), mark
+        final = np.full(len(targets), -1, np.int32)
+        final[last] = targets[last]
+        mark = self._mark
+        self._mark = _NO_MARK  # as it stays if the write fails
+        self.rows = self._scatter(self.rows, rows, final)
+        self._mark = mark
 
     def _warm(self) -> None:
         directory, spec = self._directory, self._chain.spec
@@ -122,9 +132,9 @@ class DeviceCache:
                         return
                     self._follow(ledger)
                     stored = np.zeros((size, spec.row_bytes), np.uint8)
-                    at = np.flatnonzero(ledger.read(keys, stored[: len(keys)]))
+                    existing = np.flatnonzero(ledger.read(keys, stored[: len(keys)]))
                 targets = np.full(size, -1)
-                targets[at] = directory.fill(keys[at], _no_rows(at))
+                targets[existing] = directory.fill(keys[existing], _no_rows(existing))
                 self._write(targets, spec.decode(stored))
 
 
@@ -138,22 +148,24 @@ def _padded(count: int) -> int:
 
 
 @functools.cache
-def _programs(mesh: Mesh, sharded: bool) -> tuple[Any, Any]:
+def _programs(
+    mesh: Mesh, sharded: bool
+) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array]]:
     """A place counts from 0 in the cache's rows, and down from -1 in the fetched ones."""
 
-    def own(rows: jax.Array, places: jax.Array) -> jax.Array:
+    def local_places(rows: jax.Array, places: jax.Array) -> jax.Array:
         """Places in this device's part, and past its end for all others."""
         local = places - (jax.lax.axis_index(_AXIS) * len(rows) if sharded else 0)
         return jnp.where((places >= 0) & (local >= 0), local, len(rows))
 
     def gather(rows: jax.Array, fetched: jax.Array, places: jax.Array) -> jax.Array:
-        held = rows.at[own(rows, places)].get(mode="fill", fill_value=0)
+        cached = rows.at[local_places(rows, places)].get(mode="fill", fill_value=0)
         if sharded:  # as integers, because a sum of floats would lose the sign of a zero
-            held = jax.lax.psum(held.view(jnp.uint32), _AXIS).view(jnp.float32)
-        return jnp.where((places >= 0)[:, None], held, fetched[jnp.maximum(-1 - places, 0)])
+            cached = jax.lax.psum(cached.view(jnp.uint32), _AXIS).view(jnp.float32)
+        return jnp.where((places >= 0)[:, None], cached, fetched[jnp.maximum(-1 - places, 0)])
 
     def scatter(rows: jax.Array, new: jax.Array, places: jax.Array) -> jax.Array:
-        return rows.at[own(rows, places)].set(new, mode="drop")
+        return rows.at[local_places(rows, places)].set(new, mode="drop")
 
     table, whole = PartitionSpec(_AXIS if sharded else None), PartitionSpec()
     spread = functools.partial(jax.shard_map, mesh=mesh, in_specs=(table, whole, whole))

@@ -7,12 +7,13 @@ JAX cuts an int64 to 32 bits without a word, so keys enter a compiled function a
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from recpod.errors import RecpodError
 from recpod.layers.device_cache import DeviceCache
@@ -32,11 +33,11 @@ __all__ = ["Bags", "DeviceCache", "Init", "Keys", "LookupLayer", "Shutdown", "Sp
 class Keys(NamedTuple):
     """64-bit keys as two uint32 arrays of one shape."""
 
-    high: Any
-    low: Any
+    high: np.ndarray | jax.Array
+    low: np.ndarray | jax.Array
 
     @classmethod
-    def of(cls, keys: Any) -> "Keys":
+    def of(cls, keys: ArrayLike) -> "Keys":
         """From integers or ids on the host."""
         if isinstance(keys, jax.Array):
             _check_not_cut(keys)
@@ -47,11 +48,13 @@ class Keys(NamedTuple):
 class Bags(NamedTuple):
     """Rows of keys, padded to one length: `keys` and `mask` are both `[rows, length]`."""
 
-    keys: Any
-    mask: Any
+    keys: Keys | ArrayLike
+    mask: np.ndarray | jax.Array
 
     @classmethod
-    def of(cls, rows: Sequence[Any], length: int | None = None) -> "Bags":
+    def of(
+        cls, rows: Sequence[Sequence[int | str] | np.ndarray], length: int | None = None
+    ) -> "Bags":
         """From a list of lists. Give `length` to keep one shape for `jax.jit`."""
         lengths = np.array([len(row) for row in rows], int)
         longest = lengths.max(initial=0)
@@ -69,14 +72,14 @@ class _Layer:
         model_name: str,
         table_id: int | str,
         emb_vec_size: int,
-        emb_vec_dtype: Any = jnp.float32,
+        emb_vec_dtype: DTypeLike = jnp.float32,
         ps_config_file: str | os.PathLike[str] = "",
         global_batch_size: int = 1,
     ) -> None:
         check_float32(emb_vec_dtype)
         self._reference = Reference.of(ps_config_file, model_name, table_id, emb_vec_size)
 
-    def _keys(self, ids: Any) -> Any:
+    def _keys(self, ids: Keys | ArrayLike) -> Keys:
         """As `Keys`. A mistake shows here, when tracing, and not inside the callback."""
         table = self._reference.table()
         if isinstance(ids, Keys):
@@ -93,7 +96,9 @@ class _Layer:
         high = ids >> 32 if ids.dtype.itemsize == 8 else jnp.zeros_like(ids)
         return Keys(high.astype(jnp.uint32), ids.astype(jnp.uint32))
 
-    def _on_host(self, function: Any, rows: tuple[int, ...], *arguments: Any) -> jax.Array:
+    def _on_host(
+        self, function: Callable[..., np.ndarray], rows: tuple[int, ...], *arguments: Any
+    ) -> jax.Array:
         """The table is frozen, and the weights get no gradient either."""
         if not _traced(arguments):
             return jnp.asarray(function(*arguments))
@@ -110,11 +115,13 @@ class LookupLayer(_Layer):
 
     _cache: DeviceCache | None = None
 
-    def __call__(self, ids: Any, max_norm: float | None = None) -> jax.Array:
+    def __call__(self, ids: Keys | ArrayLike, max_norm: float | None = None) -> jax.Array:
         keys = self._keys(ids)
         as_max_norm(max_norm)
-        if max_norm is None and not _traced(keys) and (cache := self._device_cache()):
-            return cache.lookup(_joined(keys))
+        if max_norm is None and not _traced(keys):
+            cache = self._device_cache()
+            if cache is not None:
+                return cache.lookup(_joined(keys))
 
         def lookup(keys: Keys) -> np.ndarray:
             return self._reference.table().lookup(_joined(keys), max_norm=max_norm)
@@ -127,9 +134,9 @@ class LookupLayer(_Layer):
             return None
         table, local = self._reference.table(), jax.local_devices()
         if self._cache is None or self._cache.table is not table:
-            if absent := [at for at in settings.devices if at >= len(local)]:
+            if absent := [index for index in settings.devices if index >= len(local)]:
                 raise RecpodError(f"deployed_device_list has {absent[0]}, of {len(local)} devices.")
-            devices = [local[at] for at in dict.fromkeys(settings.devices)]
+            devices = [local[index] for index in dict.fromkeys(settings.devices)]
             self._cache = DeviceCache(table, settings.device_cache, devices=devices)
         return self._cache
 
@@ -140,27 +147,32 @@ class SparseLookupLayer(_Layer):
     def __call__(
         self,
         sp_ids: Bags,
-        sp_weights: Any = None,
+        sp_weights: ArrayLike | None = None,
         name: str | None = None,
         combiner: str | None = None,
         max_norm: float | None = None,
     ) -> jax.Array:
-        how = checked_combiner(combiner), max_norm
+        checked = checked_combiner(combiner)
         as_max_norm(max_norm)
         if not isinstance(sp_ids, Bags):
             raise TypeError("sp_ids must be Bags")
         keys = self._keys(sp_ids.keys)
         weights = None if sp_weights is None else jnp.asarray(sp_weights, jnp.float32)
-        shapes = {np.shape(each) for each in (keys.low, sp_ids.mask, weights) if each is not None}
+        shapes = {
+            np.shape(array) for array in (keys.low, sp_ids.mask, weights) if array is not None
+        }
         if len(shapes) > 1 or not keys.low.shape:
             raise RecpodError(f"Keys, mask and weights need one shape, not {sorted(shapes)}.")
 
-        def pool(keys: Keys, mask: Any, weights: Any) -> np.ndarray:
-            table, mask = self._reference.table(), np.asarray(mask, bool)
+        def pool(keys: Keys, mask: ArrayLike, weights: ArrayLike | None) -> np.ndarray:
+            table = self._reference.table()
+            mask = np.asarray(mask, bool)
             count = int(np.prod(mask.shape[:-1]))
             rows = np.repeat(np.arange(count), mask.sum(-1).ravel())
-            own = None if weights is None else np.asarray(weights)[mask]
-            pooled = pool_rows(table, _joined(keys)[mask], rows, count, own, *how)
+            key_weights = None if weights is None else np.asarray(weights)[mask]
+            pooled = pool_rows(
+                table, _joined(keys)[mask], rows, count, key_weights, checked, max_norm
+            )
             return pooled.reshape(*mask.shape[:-1], table.width)
 
         return self._on_host(pool, keys.low.shape[:-1], keys, sp_ids.mask, weights)
@@ -171,7 +183,7 @@ def _joined(keys: Keys) -> np.ndarray:
     return np.asarray(high << 32 | low)
 
 
-def _traced(tree: Any) -> bool:
+def _traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 

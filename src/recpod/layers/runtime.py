@@ -3,8 +3,9 @@
 import logging
 import os
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from recpod.store.hps.config import Config, TableConfig, read_config
 from recpod.store.kernels.lookup import COMBINERS
 from recpod.store.locks import Mutex
 from recpod.store.store import open_config
+from recpod.store.table import Combiner
 from recpod.store.tools.planning import is_config
 
 log = logging.getLogger(__name__)
@@ -75,7 +77,8 @@ def _open(path: Path) -> _Opened:
     config = read_config(path) if is_config(path) else None
     with speaking():
         opened = _Opened(open_config(config) if config else Store(path), config)
-    earlier, _OPENED[path] = _OPENED.pop(path, None), opened
+    earlier = _OPENED.pop(path, None)  # so that the latest is last
+    _OPENED[path] = opened
     if earlier:
         earlier.store.close()
     return opened
@@ -91,17 +94,15 @@ class Reference:
     width: int
 
     @classmethod
-    def of(cls, config: Any, model: Any, table_id: Any, width: Any) -> "Reference":
+    def of(cls, config: object, model: object, table_id: object, width: object) -> "Reference":
         if not isinstance(config, str | os.PathLike) or not isinstance(model, str):
             raise RecpodError(
                 f"ps_config_file and model_name are text, not {quote(config)} and {quote(model)}."
             )
-        if not isinstance(table_id, int | np.integer | str) or not isinstance(
-            width, int | np.integer
-        ):
+        if not isinstance(table_id, Integral | str) or not isinstance(width, Integral):
             raise RecpodError("table_id is a number or a table's name, and emb_vec_size a number.")
-        own = table_id if isinstance(table_id, str) else int(table_id)
-        return cls(os.fspath(config), model, own, int(width))
+        table = table_id if isinstance(table_id, str) else int(table_id)
+        return cls(os.fspath(config), model, table, int(width))
 
     def table(self) -> Table:
         opened = self._opened()
@@ -113,10 +114,11 @@ class Reference:
     def settings(self) -> TableConfig | None:
         opened = self._opened()
         tables = opened.config.tables if opened.config else []
-        return next((each for each in tables if each.name == self._name(opened)), None)
+        return next((table for table in tables if table.name == self._name(opened)), None)
 
     def _name(self, opened: _Opened) -> str:
-        if not (names := opened.tables_of(self.model)):
+        names = opened.tables_of(self.model)
+        if not names:
             hint = suggest(self.model, opened.models())
             raise RecpodError(f"Unknown model {quote(self.model)}. {hint}")
         if isinstance(self.table_id, str):
@@ -131,10 +133,11 @@ class Reference:
     def _opened(self) -> _Opened:
         """The layer's own config if it exists: a saved model may name one of another machine."""
         path = Path(self.config).expanduser().absolute() if self.config else None
-        if path is not None and (
-            opened := _OPENED.get(path) or _OPENED.get(path := path.resolve())
-        ):
-            return opened
+        if path is not None:
+            if path not in _OPENED:  # resolving is slow, and every lookup comes this way
+                path = path.resolve()
+            if opened := _OPENED.get(path):
+                return opened
         if path is None or not path.exists():
             everything = list(_OPENED.values())[::-1]
             for opened in everything:
@@ -148,14 +151,16 @@ class Reference:
             return _OPENED.get(path) or _open(path)
 
 
-def checked_combiner(combiner: str | None) -> str:
-    """A ValueError, as in HPS."""
-    if (combiner := "mean" if combiner is None else combiner) not in COMBINERS:
+def checked_combiner(combiner: str | None) -> Combiner:
+    """The default is "mean". An unknown one is a ValueError, as in HPS."""
+    if combiner is None:
+        return "mean"
+    if combiner not in COMBINERS:
         raise ValueError(f"combiner must be one of 'mean', 'sqrtn' or 'sum', not {quote(combiner)}")
-    return combiner
+    return cast(Combiner, combiner)
 
 
-def check_float32(dtype: Any) -> None:
+def check_float32(dtype: object) -> None:
     if "float32" not in str(dtype):
         raise RecpodError(f"emb_vec_dtype must be float32, not {quote(dtype)}.")
 
@@ -166,7 +171,7 @@ def pool_rows(
     rows: np.ndarray,
     count: int,
     weights: np.ndarray | None,
-    combiner: str,
+    combiner: Combiner,
     max_norm: float | None,
 ) -> np.ndarray:
     """`count` pooled vectors, where `rows` says which each key goes to, in any order."""
@@ -174,6 +179,7 @@ def pool_rows(
         raise RecpodError(f"sp_ids has {count} rows, and an entry outside them.")
     if (rows[1:] < rows[:-1]).any():
         order = np.argsort(rows, kind="stable")
-        keys, rows, weights = keys[order], rows[order], None if weights is None else weights[order]
-    offsets, how = np.searchsorted(rows, np.arange(count + 1)), {"max_norm": max_norm}
-    return table.pooled(keys, offsets, weights=weights, combiner=combiner, **how)  # type: ignore[arg-type]
+        keys, rows = keys[order], rows[order]
+        weights = None if weights is None else weights[order]
+    offsets = np.searchsorted(rows, np.arange(count + 1))
+    return table.pooled(keys, offsets, weights=weights, combiner=combiner, max_norm=max_norm)

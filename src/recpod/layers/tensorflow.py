@@ -43,11 +43,16 @@ def _lookup(reference: Any, keys: np.ndarray, max_norm: np.ndarray) -> np.ndarra
     return table.lookup(keys, max_norm=_limit(max_norm))
 
 
-def _pool(reference: Any, keys: np.ndarray, rows: np.ndarray, count: np.ndarray, *how: Any) -> Any:
-    weights, combiner, max_norm = how
-    table, combiner = _reference(np.asarray(reference).item()).table(), np.asarray(combiner).item()
-    own = weights if len(weights) else None
-    return pool_rows(table, keys, rows, int(count), own, combiner.decode(), _limit(max_norm))
+def _pool(
+    reference: Any, keys: np.ndarray, rows: np.ndarray, count: np.ndarray, *pooling: Any
+) -> Any:
+    weights, combiner, max_norm = pooling
+    table = _reference(np.asarray(reference).item()).table()
+    combiner = np.asarray(combiner).item()
+    key_weights = weights if len(weights) else None
+    return pool_rows(
+        table, keys, rows, int(count), key_weights, combiner.decode(), _limit(max_norm)
+    )
 
 
 def _register() -> None:
@@ -82,7 +87,7 @@ class _Layer(tf.keras.layers.Layer):  # type: ignore[name-defined]
         names = "model_name", "table_id", "emb_vec_size", "ps_config_file", "global_batch_size"
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
-    def _call_host(self, token: str, keys: Any, *rest: Any, max_norm: Any) -> Any:
+    def _call_host(self, token: str, keys: Any, *bag_inputs: Any, max_norm: Any) -> Any:
         if not keys.dtype.is_integer and keys.dtype != tf.string:
             raise TypeError(
                 f"ids must be integers or text, not {keys.dtype.name}. Give the model's Input a "
@@ -90,7 +95,7 @@ class _Layer(tf.keras.layers.Layer):  # type: ignore[name-defined]
             )
         names = [self.ps_config_file, self.model_name, self.table_id, self.emb_vec_size]
         limit = tf.cast(np.inf if max_norm is None else max_norm, tf.float32)
-        inputs = [tf.constant(json.dumps(names)), keys, *rest, limit]
+        inputs = [tf.constant(json.dumps(names)), keys, *bag_inputs, limit]
         (vectors,) = tf.raw_ops.PyFunc(input=inputs, token=token, Tout=[tf.float32])
         return tf.stop_gradient(vectors)
 

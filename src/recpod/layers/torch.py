@@ -42,15 +42,19 @@ def _pool(
     combiner: str | None,
     max_norm: float | None,
 ) -> torch.Tensor:
-    table, how = Reference(*json.loads(names)).table(), (checked_combiner(combiner), max_norm)
-    own = None if weights is None else weights.float().numpy(force=True)
-    pooled = pool_rows(table, keys.numpy(force=True), rows.numpy(force=True), count, own, *how)
+    table = Reference(*json.loads(names)).table()
+    pooling = checked_combiner(combiner), max_norm
+    key_weights = None if weights is None else weights.float().numpy(force=True)
+    pooled = pool_rows(
+        table, keys.numpy(force=True), rows.numpy(force=True), count, key_weights, *pooling
+    )
     return torch.from_numpy(pooled).to(keys.device)
 
 
 @_pool.register_fake
-def _(keys: torch.Tensor, rows: torch.Tensor, count: int, *rest: int) -> torch.Tensor:
-    return keys.new_empty((count, rest[2]), dtype=torch.float32)
+def _(keys: torch.Tensor, rows: torch.Tensor, count: int, *others: int) -> torch.Tensor:
+    _weights, _names, width = others[:3]
+    return keys.new_empty((count, width), dtype=torch.float32)
 
 
 class _Layer(torch.nn.Module):
@@ -91,8 +95,8 @@ class SparseLookupLayer(_Layer):
         places, keys = _entries(sp_ids)
         weights: torch.Tensor | None = None
         if sp_weights is not None:
-            own, weights = _entries(sp_weights.detach())
-            if not torch.equal(own, places):
+            weight_places, weights = _entries(sp_weights.detach())
+            if not torch.equal(weight_places, places):
                 raise ValueError("sp_weights must have its entries where sp_ids has")
         count, width = sp_ids.shape[0], self.emb_vec_size
         return torch.ops.recpod.pool(

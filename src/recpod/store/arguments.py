@@ -1,9 +1,10 @@
 """Callers' keys, vectors and bags, checked before a kernel trusts them."""
 
+import contextlib
 import numbers
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError, quote
 from recpod.keys.scheme import key_of
@@ -11,17 +12,17 @@ from recpod.keys.scheme import key_of
 INT64 = np.dtype(np.int64)
 
 
-def as_keys(keys: Any) -> np.ndarray:
+def as_keys(keys: ArrayLike) -> np.ndarray:
     """int64, in the same shape. A uint64 keeps its bits, and text is an id."""
     array = _array("The keys", keys)
     if array.dtype.kind in "iu" or not array.size:
         return array.astype(np.int64, copy=False)
     if isinstance(keys, list | tuple):  # NumPy makes floats of large integers of both signs
         array = np.array(keys, object)
-    return np.array([_key(each) for each in array.ravel().tolist()], np.int64).reshape(array.shape)
+    return np.array([_key(key) for key in array.ravel().tolist()], np.int64).reshape(array.shape)
 
 
-def as_vectors(vectors: Any, count: int, width: int | None) -> np.ndarray:
+def as_vectors(vectors: ArrayLike, count: int, width: int | None) -> np.ndarray:
     array = _array("The vectors", vectors)
     if not count and not array.size and width:
         return np.zeros((0, width), np.float32)
@@ -35,7 +36,7 @@ def as_vectors(vectors: Any, count: int, width: int | None) -> np.ndarray:
     return array
 
 
-def as_offsets(offsets: Any, count: int) -> np.ndarray:
+def as_offsets(offsets: ArrayLike, count: int) -> np.ndarray:
     array = _array("The offsets", offsets)
     if array.ndim == 1 and len(array) and array.dtype.kind in "iu":
         array = array.astype(np.int64)
@@ -47,7 +48,7 @@ def as_offsets(offsets: Any, count: int) -> np.ndarray:
     )
 
 
-def as_weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray:
+def as_weights(weights: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     array = _array("The weights", weights)
     if array.shape != shape or not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise RecpodError(
@@ -57,7 +58,7 @@ def as_weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.ascontiguousarray(array, np.float32).ravel()
 
 
-def as_max_norm(max_norm: Any) -> float:
+def as_max_norm(max_norm: object) -> float:
     if max_norm is None:
         return np.inf
     if not isinstance(max_norm, numbers.Real) or not float(max_norm) >= 0:
@@ -65,28 +66,30 @@ def as_max_norm(max_norm: Any) -> float:
     return float(max_norm)
 
 
-def as_version(version: Any) -> int:
+def as_version(version: object) -> int:
     if not isinstance(version, numbers.Integral) or int(version) < 1:
         raise RecpodError(f"An update's version is a whole number from 1, not {quote(version)}.")
     return int(version)
 
 
-def _array(name: str, values: Any) -> np.ndarray:
+def _array(name: str, values: ArrayLike) -> np.ndarray:
     try:
         return np.asarray(values)
     except (ValueError, TypeError) as error:
         raise RecpodError(f"{name} do not make an array: {error}") from None
 
 
-def _key(value: Any) -> int:
+def _key(value: object) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        if not -(2**63) <= (number := int(value)) < 2**64:
+        number = int(value)
+        if not -(2**63) <= number < 2**64:
             raise RecpodError(f"The key {quote(value)} does not fit in 64 bits.")
         return number - 2**64 if number >= 2**63 else number
-    try:
-        return key_of((value.decode() if isinstance(value, bytes) else value).strip())
-    except (AttributeError, UnicodeError):
-        raise RecpodError(
-            f"A key is an integer, or an id as text, not {quote(value)}. A float cannot hold every "
-            "64-bit key, so keep keys as integers from the start."
-        ) from None
+    if isinstance(value, str | bytes):
+        with contextlib.suppress(UnicodeError):
+            text = value.decode() if isinstance(value, bytes) else value
+            return key_of(text.strip())
+    raise RecpodError(
+        f"A key is an integer, or an id as text, not {quote(value)}. A float cannot hold every "
+        "64-bit key, so keep keys as integers from the start."
+    )

@@ -1,7 +1,6 @@
 """From `Tiers` to the tiers themselves, or to the memory that they would take."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from recpod.errors import RecpodError
 from recpod.keys.buckets import LINE, buckets_for
@@ -73,7 +72,7 @@ def ram_rows(config: Tiers, spec: TableSpec, count: int) -> int | None:
 
 def memory_needed(
     spec: TableSpec, count: int, disk: str, config: Tiers, keys: int
-) -> dict[str, Any]:
+) -> dict[str, dict[str, int]]:
     """Bytes by place and part. `work` is for each call under way, of `keys` keys."""
     needs: dict[str, dict[str, int]] = {"process": {}, "shared": {}, "redis": {}, "disk": {}}
     if capacity := cache_rows(config, spec, count):

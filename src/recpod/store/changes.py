@@ -48,7 +48,10 @@ class Update:
 
 def merged(updates: Sequence[Update], row_bytes: int) -> Update:
     """One update with the effect of these in turn. Each may even repeat a key: the last wins."""
-    keys, sources, positions, first = [NO_KEYS], [NO_KEYS], {}, 0
+    keys = [NO_KEYS]
+    sources = [NO_KEYS]  # each key's row among all the updates' rows, or -1 for a deletion
+    positions = {}
+    first = 0
     for update in updates:
         keys += [update.keys, update.deleted]
         sources += [np.arange(first, first + len(update.keys)), np.full(len(update.deleted), -1)]
@@ -58,9 +61,10 @@ def merged(updates: Sequence[Update], row_bytes: int) -> Update:
     last = np.zeros(len(unique), np.int64)
     np.maximum.at(last, inverse, np.arange(len(inverse)))
     source = np.concatenate(sources)[last]
-    rows = np.concatenate([np.zeros((0, row_bytes), np.uint8), *(each.rows for each in updates)])
-    kept = source >= 0
-    return Update(unique[kept], rows[source[kept]], unique[~kept], positions)
+    no_rows = np.zeros((0, row_bytes), np.uint8)
+    rows = np.concatenate([no_rows, *(update.rows for update in updates)])
+    is_upsert = source >= 0
+    return Update(unique[is_upsert], rows[source[is_upsert]], unique[~is_upsert], positions)
 
 
 def chunk_rows(row_bytes: int) -> int:

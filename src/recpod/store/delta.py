@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import xxhash
+from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError, quote
 from recpod.fs.atomic import publishing
@@ -27,18 +27,20 @@ def write_delta(
     path: str | os.PathLike[str],
     table: str,
     version: int,
-    keys: Any = (),
-    vectors: Any = None,
+    keys: ArrayLike = (),
+    vectors: ArrayLike | None = None,
     *,
-    deleted: Any = NO_KEYS,
+    deleted: ArrayLike = NO_KEYS,
 ) -> None:
     """Write upserts and deletes as version `version` of `table`, for `Store.apply`.
 
     write_delta("deltas/7.safetensors", "shop/items", 7, keys, vectors, deleted=[42])
     """
     keys, deleted = as_keys(keys).ravel(), as_keys(deleted).ravel()
-    vectors = as_vectors(vectors, len(keys), None) if len(keys) else np.zeros((0, 1))
-    update = updates.checked(TableSpec.of(table, vectors.shape[1]), keys, vectors, deleted)
+    rows = np.zeros((0, 1))
+    if len(keys):
+        rows = as_vectors([] if vectors is None else vectors, len(keys), None)
+    update = updates.checked(TableSpec.of(table, rows.shape[1]), keys, rows, deleted)
     parts = update.keys, update.rows.view(np.float32), update.deleted
     arrays = {name: np.ascontiguousarray(part) for name, part in zip(_ARRAYS, parts, strict=True)}
     facts = {"format": FORMAT, "table": table, "version": str(as_version(version))}
@@ -69,13 +71,13 @@ class Delta:
         if facts["checksum"] != _checksum(facts, arrays):
             raise RecpodError(f"{self.path} does not match its checksum. Copy or write it again.")
         try:
-            return updates.checked(spec, *arrays.values())
+            return updates.checked(spec, arrays["keys"], arrays["vectors"], arrays["deleted"])
         except RecpodError as error:
             raise RecpodError(f"{self.path}: {error}") from None
 
 
 def check_deltas(chain: Chain, deltas: list[Delta]) -> None:
-    """That each of a table's sorted deltas is whole, and a replay or the next version."""
+    """Check that each of a table's sorted deltas is whole, and a replay or the next version."""
     last: tuple[Delta, Update] | None = None
     for delta in deltas:
         update = delta.update(chain.spec)
@@ -94,8 +96,8 @@ def deltas_in(path: Path) -> list[Delta]:
     """A file, or those in a folder. A hidden one may still be being written."""
     if not path.is_dir():
         return [Delta.of(path)]
-    files = [each for each in sorted(path.iterdir()) if not each.name.startswith((".", "_"))]
-    return [Delta.of(each) for each in files]
+    files = [file for file in sorted(path.iterdir()) if not file.name.startswith((".", "_"))]
+    return [Delta.of(file) for file in files]
 
 
 def _read(path: Path, names: tuple[str, ...]) -> tuple[dict[str, str], dict[str, np.ndarray]]:
@@ -103,14 +105,15 @@ def _read(path: Path, names: tuple[str, ...]) -> tuple[dict[str, str], dict[str,
         raise RecpodError(f"{path} {'is not a delta file' if path.exists() else 'does not exist'}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            facts, arrays = file.metadata() or {}, {name: file.get_tensor(name) for name in names}
+            facts = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, OSError, TypeError) as error:
         raise RecpodError(f"{path} is not a whole delta file: {error}.") from None
-    found = facts.get("format", "")
-    if found.startswith("recpod-delta/") and found != FORMAT:
-        raise RecpodError(f"{path} has the format {quote(found)}. Upgrade recpod.")
+    stored_format = facts.get("format", "")
+    if stored_format.startswith("recpod-delta/") and stored_format != FORMAT:
+        raise RecpodError(f"{path} has the format {quote(stored_format)}. Upgrade recpod.")
     whole = {"table", "checksum"} <= set(facts) and facts.get("version", "").isdecimal()
-    if found != FORMAT or not whole:
+    if stored_format != FORMAT or not whole:
         raise RecpodError(f"{path} is not a delta file. recpod.store.write_delta writes them.")
     return facts, arrays
 

@@ -10,7 +10,8 @@ from recpod.errors import RecpodError, quote, suggest
 Size = int | float | str
 POLICIES = ("least_used", "oldest", "random")
 MOST_PARTITIONS = 1024
-MOST_ROWS, _LEAST_ROWS = 2**31 - 2, 64
+MOST_ROWS = 2**31 - 2
+_LEAST_ROWS = 64
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(%|rows?|(?:([kmgt])(i?))?b?)", re.IGNORECASE | re.ASCII)
 
 
@@ -50,14 +51,17 @@ class Tiers:
         _check("partitions", self.partitions, numbers.Integral, 1, MOST_PARTITIONS)
 
     def __repr__(self) -> str:
-        given = [f for f in fields(self) if getattr(self, f.name) != f.default]
-        values = {f.name: getattr(self, f.name) for f in given}
+        values = {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if getattr(self, field.name) != field.default
+        }
         if is_redis(self.ram):
             values["ram"] = hide_password(str(self.ram))
         return f"Tiers({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
 
-def is_redis(ram: Any) -> bool:
+def is_redis(ram: object) -> bool:
     return isinstance(ram, str) and ram.startswith(("redis://", "rediss://"))
 
 
@@ -84,18 +88,22 @@ def rows_within(name: str, size: Size, count: int, bytes_per_row: int, fixed: in
     return min(rows, MOST_ROWS)
 
 
-def _parse(name: str, size: Any) -> tuple[float, str]:
+def _parse(name: str, size: object) -> tuple[float, str]:
     amount, unit = 0.0, "bytes"
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
-        amount, unit = float(size), "bytes" if isinstance(size, numbers.Integral) else "share"
+        amount = float(size)
+        unit = "bytes" if isinstance(size, numbers.Integral) else "share"
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         amount, suffix = float(match[1]), match[2].lower()
-        if suffix == "%" or (not suffix and "." in match[1]):
-            amount, unit = amount / (100 if suffix else 1), "share"
+        if suffix == "%":
+            amount, unit = amount / 100, "share"
+        elif not suffix and "." in match[1]:
+            unit = "share"
         elif suffix.startswith("row"):
             amount, unit = int(amount), "rows"
         elif match[3]:
-            amount *= (1024 if match[4] else 1000) ** ("kmgt".index(match[3].lower()) + 1)
+            base = 1024 if match[4] else 1000
+            amount *= base ** ("kmgt".index(match[3].lower()) + 1)
     if not 0 < amount <= (1 if unit == "share" else 2**60):
         raise RecpodError(
             f"{name} must be a size like '512MiB', '10%' (up to 100%) or '5000 rows', "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError, quote, suggest
 
@@ -13,7 +14,7 @@ DTYPES = ("float32", "float16", "int8")
 MOST_WIDTH = 1 << 16
 
 
-def check_name(kind: Literal["model", "table"], name: Any) -> str:
+def check_name(kind: Literal["model", "table"], name: object) -> str:
     """Only a model's name may hold dots, so that a tag names one table."""
     dots = "." if kind == "model" else ""
     if not isinstance(name, str) or not re.fullmatch(rf"(?!\.)[\w{dots}-]{{1,120}}", name, re.A):
@@ -24,7 +25,7 @@ def check_name(kind: Literal["model", "table"], name: Any) -> str:
     return name
 
 
-def split_name(name: Any) -> tuple[str, str]:
+def split_name(name: object) -> tuple[str, str]:
     if not isinstance(name, str) or name.count("/") != 1:
         raise RecpodError(f"A table is named MODEL/TABLE, as in 'shop/items', not {quote(name)}.")
     model, table = name.split("/")
@@ -57,7 +58,12 @@ class TableSpec:
 
     @classmethod
     def of(
-        cls, name: str, width: int, default: Any = 0.0, dtype: Any = "float32", key_bytes: int = 8
+        cls,
+        name: str,
+        width: int,
+        default: ArrayLike = 0.0,
+        dtype: Dtype = "float32",
+        key_bytes: int = 8,
     ) -> "TableSpec":
         """A checked spec. `default` is a number or a vector."""
         if not 0 < width <= MOST_WIDTH:
@@ -79,7 +85,7 @@ class TableSpec:
 
     @classmethod
     def sampled(cls, name: str, pair: tuple[bytes, bytes] | None, where: str) -> "TableSpec":
-        """Of a table that HPS wrote, from one of its keys and that key's row."""
+        """The spec of a table that HPS wrote, from one of its keys and that key's row."""
         if pair is None:
             raise RecpodError(f"{where} holds no rows of {name}.")
         key_bytes, row_bytes = map(len, pair)
@@ -110,30 +116,33 @@ class TableSpec:
 
     @property
     def row_bytes(self) -> int:
-        return {"float32": 4 * self.width, "float16": 2 * self.width}.get(
-            self.dtype, 4 + self.width
-        )
+        if self.dtype == "int8":
+            return 4 + self.width
+        return self.width * (2 if self.dtype == "float16" else 4)
 
     def encode(self, keys: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         """`uint8[n, row_bytes]`. A key or a number that the table cannot hold is an error."""
-        for at in np.flatnonzero(~self.can_hold(keys))[:1]:
-            raise RecpodError(f"{self.name} has 32-bit keys, so it cannot hold the key {keys[at]}.")
-        with np.errstate(over="ignore"):
-            held = np.ascontiguousarray(vectors, "<f2" if self.dtype == "float16" else "<f4")
-        if not np.isfinite(held).all():
-            at, column = np.argwhere(~np.isfinite(held))[0]
+        too_long = keys[~self.can_hold(keys)]
+        if len(too_long):
             raise RecpodError(
-                f"The vector of the key {keys[at]} holds {vectors[at, column]}, which is not a "
-                f"finite {held.dtype.name}."
+                f"{self.name} has 32-bit keys, so it cannot hold the key {too_long[0]}."
+            )
+        with np.errstate(over="ignore"):
+            numbers = np.ascontiguousarray(vectors, "<f2" if self.dtype == "float16" else "<f4")
+        if not np.isfinite(numbers).all():
+            row, column = np.argwhere(~np.isfinite(numbers))[0]
+            raise RecpodError(
+                f"The vector of the key {keys[row]} holds {vectors[row, column]}, which is not a "
+                f"finite {numbers.dtype.name}."
             )
         if self.dtype != "int8":
-            return held.view(np.uint8)
+            return numbers.view(np.uint8)
         # The floor keeps a scale clear of the subnormal numbers, which are not exact enough.
         scales = np.maximum(
-            np.abs(held).max(1, keepdims=True) / np.float32(127), np.float32(2**-126)
+            np.abs(numbers).max(1, keepdims=True) / np.float32(127), np.float32(2**-126)
         )
         scales = np.minimum(scales, np.nextafter(np.finfo(np.float32).max / 127, np.float32(0)))
-        return np.hstack([scales.view(np.uint8), np.rint(held / scales).astype("i1").view("u1")])
+        return np.hstack([scales.view(np.uint8), np.rint(numbers / scales).astype("i1").view("u1")])
 
     def decode(self, rows: np.ndarray) -> np.ndarray:
         """The reverse of `encode`, as float32. It is the reference for the lookup kernels."""
@@ -168,7 +177,7 @@ def as_bytes(rows: np.ndarray) -> list[bytes]:
 
 
 def from_bytes(values: list[bytes], row_bytes: int) -> np.ndarray:
-    """The reverse. A value of another length is a ValueError."""
+    """The reverse of `as_bytes`. A value of another length is a ValueError."""
     if wrong := set(map(len, values)) - {row_bytes}:
         raise ValueError(f"holds a value of {wrong.pop()} bytes where {row_bytes} are expected")
     return np.frombuffer(b"".join(values), np.uint8).reshape(len(values), row_bytes)

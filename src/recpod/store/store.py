@@ -236,7 +236,7 @@ class Store:
         folder = TableFolder(self.directory.path(name))
         spec, default = folder.spec, self._settings(name).default
         if default is not None:
-            spec = TableSpec.of(name, **spec.to_json() | {"default": default})
+            spec = TableSpec.of(name, spec.width, default, spec.dtype, spec.key_bytes)
         return DiskLedger(folder, spec)
 
     def _start(
@@ -347,6 +347,6 @@ def _check_same(chain: Chain, wanted: TableSpec, fields: list[str], disk: str | 
     for field in [*fields, "disk"]:
         if stored[field] != new[field]:
             raise RecpodError(
-                f"{wanted.name} has {field} {quote(stored[field])}, which replacing its rows cannot "
-                f"change to {quote(new[field])}. Remove the table first."
+                f"{wanted.name} has {field} {quote(stored[field])}, which replacing its rows "
+                f"cannot change to {quote(new[field])}. Remove the table first."
             )

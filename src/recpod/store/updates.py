@@ -1,9 +1,9 @@
 """The rules for an update: what it may hold, and how its version orders it."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError
 from recpod.keys.index import first_repeat
@@ -18,17 +18,21 @@ from recpod.store.spec import TableSpec
 MOST_BYTES = 1 << 30
 
 
-def checked(spec: TableSpec, keys: Any, vectors: Any, deleted: Any = NO_KEYS) -> Update:
-    keys, deleted = (spec.canonical(as_keys(each).ravel()) for each in (keys, deleted))
+def checked(
+    spec: TableSpec, keys: ArrayLike, vectors: ArrayLike, deleted: ArrayLike = NO_KEYS
+) -> Update:
+    keys = spec.canonical(as_keys(keys).ravel())
+    deleted = spec.canonical(as_keys(deleted).ravel())
     vectors = as_vectors(vectors, len(keys), spec.width)
     _check_size(len(keys) * (8 + spec.row_bytes) + deleted.nbytes)
-    every = np.concatenate([keys, deleted])
-    if (at := first_repeat(every)) is not None:
-        raise RecpodError(f"The key {every[at]} occurs twice in an update of {spec.name}.")
+    all_keys = np.concatenate([keys, deleted])
+    repeat = first_repeat(all_keys)
+    if repeat is not None:
+        raise RecpodError(f"The key {all_keys[repeat]} occurs twice in an update of {spec.name}.")
     return Update(keys, spec.encode(keys, vectors), deleted)
 
 
-def from_files(spec: TableSpec, path: Path | None, deleted: Any) -> Update:
+def from_files(spec: TableSpec, path: Path | None, deleted: ArrayLike) -> Update:
     """The rows of an HPS or SOK dump, if any, with these deletions."""
     if path is None:
         return checked(spec, NO_KEYS, (), deleted)
@@ -63,9 +67,9 @@ def replace_rows(chain: Chain, source: RowSource) -> None:
 
 
 def append(ledger: Ledger, update: Update) -> None:
-    """For the writer."""
-    every = np.concatenate([update.keys, update.deleted])
-    existing = ledger.exist(every)
+    """Call it only within `Chain.writing`."""
+    all_keys = np.concatenate([update.keys, update.deleted])
+    existing = ledger.exist(all_keys)
     ledger.append(update, ledger.count + len(update.keys) - int(np.count_nonzero(existing)))
 
 
@@ -73,8 +77,10 @@ def is_next(ledger: Ledger, update: Update, version: int, current: int) -> bool:
     """False for a replay. A gap, or other rows under a version that is taken, is an error."""
     name = ledger.spec.name
     if version > current + 1:
-        missing = f"versions {current + 1} to {version - 1} are"
-        missing = f"version {current + 1} is" if version == current + 2 else missing
+        if version == current + 2:
+            missing = f"version {current + 1} is"
+        else:
+            missing = f"versions {current + 1} to {version - 1} are"
         raise RecpodError(
             f"{name} is at version {current}, so before version {version}, {missing} missing."
         )

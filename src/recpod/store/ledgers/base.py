@@ -37,7 +37,7 @@ class Ledger:
     count: int
     positions: dict[str, int]
     origin: Mapping[str, Any] = MappingProxyType({"version": 0})
-    """Of the last import: the `version` that it made, and perhaps the `checksum` of its rows."""
+    """The `version` that the last import made, and perhaps the `checksum` of its rows."""
     needs_keeping = False
     """Whether it should be asked about compaction every second, and not only by writers."""
     refusal = "cannot be updated"
@@ -51,12 +51,13 @@ class Ledger:
         raise NotImplementedError
 
     def exist(self, keys: np.ndarray) -> np.ndarray:
-        size, found = chunk_rows(self.spec.row_bytes), np.empty(len(keys), bool)
+        size = chunk_rows(self.spec.row_bytes)
+        exists = np.empty(len(keys), bool)
         rows = np.empty((min(size, len(keys)), self.spec.row_bytes), np.uint8)
         for first in range(0, len(keys), size):
-            part = keys[first : first + size]
-            found[first : first + size] = self.read(part, rows[: len(part)])
-        return found
+            batch = keys[first : first + size]
+            exists[first : first + size] = self.read(batch, rows[: len(batch)])
+        return exists
 
     def hottest(self) -> Iterator[np.ndarray]:
         """Keys, in the order of the import where that is known."""
@@ -75,7 +76,7 @@ class Ledger:
         return lambda: None
 
     def tidy(self) -> None:
-        """Runs after that step, while lookups go on."""
+        """Clean up after the step that `prepare` returned, while lookups go on."""
 
     def between(self, before: int, after: int) -> Update | None:
         """What took the table from one version to another, if that is still known."""
@@ -86,7 +87,7 @@ class Ledger:
         return None
 
     def writing(self, seconds: float = WRITER_PATIENCE) -> AbstractContextManager[None]:
-        """Shuts out all other writers. The next three calls need it."""
+        """Shut out all other writers. `append`, `replace` and `compact` need it."""
         self.refuse()
 
     def append(self, update: Update, count: int) -> None:
@@ -104,7 +105,7 @@ class Ledger:
         return False
 
     def close(self) -> None:
-        """Let go of what dropping it would not free."""
+        """Release what garbage collection would not, such as a database or a connection."""
 
     def refuse(self) -> NoReturn:
         raise RecpodError(f"{self.spec.name} {self.refusal}.")

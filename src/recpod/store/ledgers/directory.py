@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from recpod.errors import RecpodError
 from recpod.fs.atomic import DRAFTS, draft_in, publishing, remove
@@ -12,7 +11,15 @@ from recpod.fs.locks import locked_file
 from recpod.store.ledgers import rocks
 from recpod.store.ledgers.base import WRITER_PATIENCE
 from recpod.store.ledgers.disk import database_of
-from recpod.store.ledgers.folder import HEAD, LOCK, TABLE, Generation, TableFolder, check_removable
+from recpod.store.ledgers.folder import (
+    HEAD,
+    LOCK,
+    TABLE,
+    Generation,
+    RocksLocation,
+    TableFolder,
+    check_removable,
+)
 from recpod.store.spec import TableSpec, split_name
 
 
@@ -30,12 +37,12 @@ class TableDirectory:
         return sorted(name for name in names if "/." not in f"/{name}")
 
     def has(self, name: str) -> bool:
-        return any((self.path(name) / each).exists() for each in (TABLE, HEAD))
+        return any((self.path(name) / file).exists() for file in (TABLE, HEAD))
 
     def path(self, name: str) -> Path:
         return self.root.joinpath(*split_name(name))
 
-    def rocksdb(self, path: Path | None = None, read_only: bool = False) -> dict[str, Any]:
+    def rocksdb(self, path: Path | None = None, read_only: bool = False) -> RocksLocation:
         """What a table records of its database. By default that is the store's own."""
         path = (path or self.root / ".rocksdb").resolve()
         near = self.root.resolve() == path.parent or path == self.root.resolve().parent
@@ -43,7 +50,7 @@ class TableDirectory:
         return {"path": stored, "read_only": read_only}
 
     def create(
-        self, spec: TableSpec, rocksdb: dict[str, Any] | None, first: Callable[[Path], Generation]
+        self, spec: TableSpec, rocksdb: RocksLocation | None, first: Callable[[Path], Generation]
     ) -> bool:
         """`first` makes its first generation in a folder. False if the table exists."""
         with self._alone(spec.name) as path:
@@ -77,7 +84,7 @@ class TableDirectory:
                     with contextlib.suppress(RecpodError):
                         adopted = "adopted" in folder.state()[0].origin
                     folder.mark_removed()
-                path.rename(trash := draft_in(path.parent))
+                trash = path.rename(draft_in(path.parent))
             remove(trash)
             if folder and folder.rocksdb and not folder.rocksdb["read_only"]:
                 _give_up_rows(folder, keep_rows=adopted)
@@ -86,7 +93,8 @@ class TableDirectory:
     def _alone(self, name: str) -> Iterator[Path]:
         """Tables of one model come and go one at a time, so any draft is a killed process's."""
         path = self.path(name)
-        model, made = path.parent, not self.root.exists()
+        model = path.parent
+        is_new_root = not self.root.exists()
         lock = self.root / f".{model.name}.lock"
         try:
             self.root.mkdir(parents=True, exist_ok=True)
@@ -100,14 +108,14 @@ class TableDirectory:
                         lock.unlink()
                     with contextlib.suppress(OSError):
                         model.rmdir()
-                        if made:
+                        if is_new_root:
                             self.root.rmdir()
         except OSError as error:
             raise RecpodError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def _give_up_rows(folder: TableFolder, keep_rows: bool) -> None:
-    """If the database has a holder, that does this once it sees the head."""
+    """If another process holds the database, it does this when it notices the removal."""
     database = database_of(folder)
     if rocks.is_database(database):
         holder = rocks.Holder.claim(database, folder.spec, folder.identity)

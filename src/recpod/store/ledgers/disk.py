@@ -1,13 +1,13 @@
 """The ledger of a table in a folder, whose rows are in mapped files or in RocksDB."""
 
 import contextlib
+import itertools
 import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from recpod.store.changes import Chunk, Mark, Update, chunk_rows, merged
 from recpod.store.ledgers import mapping, rocks
 from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger, RemovedError
 from recpod.store.ledgers.files import KEYS, Checksum, open_files, write_files
-from recpod.store.ledgers.folder import HOT, Generation, TableFolder
-from recpod.store.ledgers.layered import Direct, Layered
+from recpod.store.ledgers.folder import HOT, Generation, Head, TableFolder
+from recpod.store.ledgers.layered import Base, Direct, Layered
 from recpod.store.ledgers.log import Log, encode
 from recpod.store.ledgers.rows import Rows
 from recpod.store.ledgers.source import RowSource
@@ -30,7 +30,7 @@ LEAST_LOG_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
-class _Open:
+class _OpenGeneration:
     """A generation in use. `logs` ends with its own, after the one that led to it if known."""
 
     number: int
@@ -47,8 +47,10 @@ class DiskLedger(Ledger):
 
     def __init__(self, folder: TableFolder, spec: TableSpec) -> None:
         self.folder, self.spec, self.identity = folder, spec, folder.identity
-        self._word, self._seen = folder.word, -1
-        self._open: _Open
+        self._word = folder.word
+        self._seen = -1
+        """The head's word that this ledger has caught up with."""
+        self._open: _OpenGeneration
         self._holder: rocks.Holder | None = None
         self.needs_keeping = folder.rocksdb is not None and not folder.rocksdb["read_only"]
         self._claim()
@@ -70,9 +72,11 @@ class DiskLedger(Ledger):
         return self._open.layers.scan()
 
     def hottest(self) -> Iterator[np.ndarray]:
-        hot, rest, size = self._open.hot, super().hottest(), chunk_rows(self.spec.row_bytes)
-        parts = [] if hot is None else [hot[at : at + size] for at in range(0, len(hot), size)]
-        return (keys for chunks in (parts, rest) for keys in chunks)
+        hot, size = self._open.hot, chunk_rows(self.spec.row_bytes)
+        if hot is None:
+            return super().hottest()
+        imported = (hot[first : first + size] for first in range(0, len(hot), size))
+        return itertools.chain(imported, super().hottest())
 
     def direct(self) -> Direct | None:
         return self._open.layers.direct()
@@ -81,9 +85,10 @@ class DiskLedger(Ledger):
         return self._word[0] != self._seen
 
     def prepare(self) -> Callable[[], None]:
-        def read(word: int, number: int, version: int) -> Callable[[], None]:
-            same = self._seen >= 0 and number == self._open.number
-            return self._extend(word, version) if same else self._reopen(number)
+        def read(head: Head) -> Callable[[], None]:
+            if self._seen >= 0 and head.generation == self._open.number:
+                return self._extend(head.word, head.version)
+            return self._reopen(head.generation)
 
         return self.folder.at_head(read)
 
@@ -101,13 +106,18 @@ class DiskLedger(Ledger):
         logs = self._open.logs
         if before < logs[0].start.version:
             return None
-        spans = [(g, max(before, g.start.version), min(after, g.mark.version)) for g in logs]
-        parts = [each.between(first, last) for each, first, last in spans if first < last]
+        parts = []
+        for updates in logs:
+            first, last = max(before, updates.start.version), min(after, updates.mark.version)
+            if first < last:
+                parts.append(updates.between(first, last))
         return parts[0] if len(parts) == 1 else merged(parts, self.spec.row_bytes)
 
     def since(self, mark: Mark) -> Update | None:
-        known = mark.version <= self.mark.version and any(g.has(mark) for g in self._open.logs)
-        return self.between(mark.version, self.mark.version) if known else None
+        is_logged = any(updates.has(mark) for updates in self._open.logs)
+        if mark.version > self.mark.version or not is_logged:
+            return None
+        return self.between(mark.version, self.mark.version)
 
     @contextlib.contextmanager
     def writing(self, seconds: float = WRITER_PATIENCE) -> Iterator[None]:
@@ -152,7 +162,8 @@ class DiskLedger(Ledger):
         """Read every row of the base. The log was checked on opening."""
         with self.folder.reading():
             self._check_base()
-            if (count := sum(len(keys) for keys, _ in self.scan())) != self.count:
+            count = sum(len(keys) for keys, _ in self.scan())
+            if count != self.count:
                 raise ValueError(f"it holds {count:,} rows where {self.count:,} are expected")
 
     def close(self) -> None:
@@ -181,44 +192,52 @@ class DiskLedger(Ledger):
         return database_of(self.folder)
 
     def _extend(self, word: int, version: int) -> Callable[[], None]:
-        own = self._open.logs[-1]
-        own.extend(version)
-        update = own.between(self.mark.version, own.mark.version)
+        current_log = self._open.logs[-1]
+        current_log.extend(version)
+        update = current_log.between(self.mark.version, current_log.mark.version)
 
         def adopt() -> None:
             self._open.layers.overlay.apply(update)
             self.positions = self.positions | update.positions
-            self.mark, self.count, self._seen = own.mark, own.count, word
+            self.mark, self.count, self._seen = current_log.mark, current_log.count, word
 
         return adopt
 
     def _reopen(self, number: int) -> Callable[[], None]:
-        path, start, size = self.folder.path / str(number), self.folder.generation(number), None
-        own = self.folder.open_log(number, start)
-        base, held = self._base(path, start)
-        with contextlib.suppress(FileNotFoundError):
-            size = (path / HOT).stat().st_size // 8
-        hot = None if size is None else mapping.mapped(path / HOT, (size,), np.int64)
-        word, now, version = self.folder.head()  # again, because RocksDB may be ahead by now
-        if now != number:
+        path = self.folder.path / str(number)
+        start = self.folder.generation(number)
+        new_log = self.folder.open_log(number, start)
+        base, base_mark = self._base(path, start)
+        hot = None
+        if (path / HOT).exists():
+            hot = mapping.mapped(path / HOT, ((path / HOT).stat().st_size // 8,), np.int64)
+        word, current_number, version = (
+            self.folder.head()
+        )  # again, because RocksDB may be ahead by now
+        if current_number != number:
             raise ValueError("the generation is past")
-        own.extend(version)
-        if held is None or not own.has(held):
+        new_log.extend(version)
+        if base_mark is None or not new_log.has(base_mark):
             raise ValueError(f"{self._database} holds other rows for it than its log leads to")
-        layers, logged = Layered(base, self.spec.row_bytes), own.between(start.version, version)
-        same = held.version == start.version
-        layers.overlay.apply(logged if same else own.between(held.version, version))
-        opened = _Open(number, start, (*self._leading_to(start.mark), own), layers, hot)
+        logged = new_log.between(start.version, version)
+        layers = Layered(base, self.spec.row_bytes)
+        if base_mark.version == start.version:
+            layers.overlay.apply(logged)
+        else:
+            layers.overlay.apply(new_log.between(base_mark.version, version))
+        opened = _OpenGeneration(
+            number, start, (*self._leading_to(start.mark), new_log), layers, hot
+        )
         positions = start.positions | logged.positions
 
         def adopt() -> None:
             self._open, self.positions = opened, positions
             self.origin = start.origin
-            self.mark, self.count, self._seen = own.mark, own.count, word
+            self.mark, self.count, self._seen = new_log.mark, new_log.count, word
 
         return adopt
 
-    def _base(self, path: Path, start: Generation) -> tuple[Any, Mark | None]:
+    def _base(self, path: Path, start: Generation) -> tuple[Base, Mark | None]:
         """A generation's rows, and the state that they are in."""
         if start.checksum is not None:
             return open_files(path, start.count, self.spec.row_bytes), start.mark
@@ -229,6 +248,7 @@ class DiskLedger(Ledger):
         return family, Mark.parse(mark) if identity == self.identity else None
 
     def _leading_to(self, mark: Mark) -> tuple[Log, ...]:
+        """The last generation's log, if it ends at `mark`. Tiers catch up from it."""
         if self._seen < 0:
             return ()
         last = self._open.logs[-1]
@@ -238,7 +258,8 @@ class DiskLedger(Ledger):
 
     def _settle(self, holder: rocks.Holder, draft: Path) -> None:
         """Put every row in RocksDB. The order of the import is kept, for warming."""
-        layers, path = self._open.layers, self.folder.path / str(self._open.number)
+        layers = self._open.layers
+        path = self.folder.path / str(self._open.number)
         draft.mkdir()
         if isinstance(layers.base, Rows):
             if self.origin.get("vacant") and holder.has_foreign_rows():

@@ -18,12 +18,13 @@ KEYS, VECTORS, INDEX = "key", "emb_vector", "index"
 
 
 class Checksum:
-    """Of keys and rows in order, however they are cut into chunks."""
+    """A checksum of keys and rows in order, however they are cut into chunks."""
 
     def __init__(self, chunks: Iterable[Chunk] = ()) -> None:
-        self._keys, self._rows, self.count = xxhash.xxh3_64(), xxhash.xxh3_64(), 0
-        for chunk in chunks:
-            self.add(*chunk)
+        self._keys, self._rows = xxhash.xxh3_64(), xxhash.xxh3_64()
+        self.count = 0
+        for keys, rows in chunks:
+            self.add(keys, rows)
 
     def add(self, keys: np.ndarray, rows: np.ndarray) -> None:
         self._keys.update(np.ascontiguousarray(keys).data)
@@ -35,7 +36,7 @@ class Checksum:
         return xxhash.xxh3_64_intdigest(self._keys.digest() + self._rows.digest())
 
     def mark(self, spec: TableSpec, version: int) -> Mark:
-        """Of a table that holds just these rows."""
+        """The mark of a table that holds just these rows."""
         layout = f"{spec.dtype} {spec.width} {spec.key_bytes} {version}"
         return Mark(version, xxhash.xxh3_64_intdigest(layout.encode(), self.value))
 
@@ -76,7 +77,7 @@ def repeated_key(source: str, key: int, row: int) -> RecpodError:
 def fill_index(index: np.ndarray, keys: np.ndarray, source: str) -> None:
     size = chunk_rows(0)
     for first in range(0, len(keys), size):
-        part = frozen(keys[first : first + size])
-        repeated = buckets.assign(index, part, np.arange(first, first + len(part)))
+        batch = frozen(keys[first : first + size])
+        repeated = buckets.assign(index, batch, np.arange(first, first + len(batch)))
         if repeated >= 0:
-            raise repeated_key(source, part[repeated], first + repeated)
+            raise repeated_key(source, batch[repeated], first + repeated)

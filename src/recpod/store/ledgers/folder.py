@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import xxhash
 
@@ -31,10 +31,27 @@ FORMAT = 1
 TABLE, HEAD, BASE, LOG, LOCK = "table.json", "head", "base.json", "log", "lock"
 HOT = "hot"
 _GENERATION_FILES = {BASE, LOG, KEYS, VECTORS, INDEX, HOT}
-_HEAD, _REMOVED, _VERSION_BITS = struct.Struct("<QQ"), 2**64 - 1, 40
+_HEAD = struct.Struct("<QQ")  # the word, and its checksum
+_REMOVED = 2**64 - 1
+_VERSION_BITS = 40
 _GENERATIONS = 2**24 - 1
 _SEAL = Seal("seal")
 T = TypeVar("T")
+
+
+class RocksLocation(TypedDict):
+    """A table's database. A relative `path` starts at the store's root."""
+
+    path: str
+    read_only: bool
+
+
+class Head(NamedTuple):
+    """One word holds both the generation in force and the version, so they change together."""
+
+    word: int
+    generation: int
+    version: int
 
 
 @dataclass(frozen=True)
@@ -70,7 +87,7 @@ class Generation:
         checksum = write_files(draft, source.encoded(spec), source.label)
         origin = {"version": version, "checksum": checksum.value, "files": source.fingerprint}
         mark = checksum.mark(spec, version)
-        return cls(*mark, checksum.count, checksum.value, origin, positions)
+        return cls(mark.version, mark.stamp, checksum.count, checksum.value, origin, positions)
 
     def save(self, draft: Path) -> None:
         draft.mkdir(parents=True, exist_ok=True)
@@ -82,7 +99,8 @@ class TableFolder:
     """`word[0]` is the head as it is now, in any process."""
 
     def __init__(self, path: Path) -> None:
-        self.path, name = path, f"{path.parent.name}/{path.name}"
+        self.path = path
+        name = f"{path.parent.name}/{path.name}"
         with self.reading():
             try:
                 stored = _read_sealed(path / TABLE)
@@ -95,11 +113,11 @@ class TableFolder:
             self.word = memoryview(mmap.mmap(self._head, 16, access=mmap.ACCESS_READ)).cast("Q")
             self.spec = TableSpec.of(name, **stored["spec"])
             self.identity: str = stored["id"]
-            self.rocksdb: dict[str, Any] | None = stored["rocksdb"]
+            self.rocksdb: RocksLocation | None = stored["rocksdb"]
 
     @staticmethod
     def describe(
-        draft: Path, spec: TableSpec, rocksdb: dict[str, Any] | None, first: Generation
+        draft: Path, spec: TableSpec, rocksdb: RocksLocation | None, first: Generation
     ) -> None:
         """Complete a new table's folder, whose first generation is `draft / "0"`."""
         first.save(draft / "0")
@@ -120,15 +138,14 @@ class TableFolder:
                 "it again."
             ) from None
 
-    def head(self) -> tuple[int, int, int]:
-        """The word, and the generation and the version that it holds."""
+    def head(self) -> Head:
         for _ in range(50):
             packed = os.pread(self._head, _HEAD.size, 0)
             word = int.from_bytes(packed[:8], "little")
             if packed == _pack(word):
                 if word == _REMOVED:
                     raise RemovedError(f"The table {self.spec.name} was removed.")
-                return word, word >> _VERSION_BITS, word % (1 << _VERSION_BITS)
+                return Head(word, word >> _VERSION_BITS, word % (1 << _VERSION_BITS))
             time.sleep(0.002)  # it may be half written
         raise ValueError(f"{self.path / HEAD} does not match its checksum")
 
@@ -137,14 +154,14 @@ class TableFolder:
 
     def state(self) -> tuple[Generation, int]:
         """The generation in force, and the version."""
-        return self.at_head(lambda _, number, version: (self.generation(number), version))
+        return self.at_head(lambda head: (self.generation(head.generation), head.version))
 
     def log(self) -> Log:
         """The log in force, checked to its end."""
 
-        def read(_: int, number: int, version: int) -> Log:
-            log = self.open_log(number, self.generation(number))
-            log.extend(version)
+        def read(head: Head) -> Log:
+            log = self.open_log(head.generation, self.generation(head.generation))
+            log.extend(head.version)
             return log
 
         return self.at_head(read)
@@ -152,15 +169,15 @@ class TableFolder:
     def open_log(self, number: int, start: Generation) -> Log:
         return Log(self.path / str(number) / LOG, start.mark, start.count, self.spec.row_bytes)
 
-    def at_head(self, read: Callable[[int, int, int], T]) -> T:
-        """`read(*head)`, and again if a writer deleted that generation meanwhile."""
+    def at_head(self, read: Callable[[Head], T]) -> T:
+        """Call `read`, and again if a writer deleted the head's generation meanwhile."""
         with self.reading():
             while True:
                 head = self.head()
                 try:
-                    return read(*head)
+                    return read(head)
                 except (OSError, ValueError):
-                    if self.head()[1] == head[1]:
+                    if self.head().generation == head.generation:
                         raise
 
     def writing(self, seconds: float) -> AbstractContextManager[None]:
@@ -168,13 +185,13 @@ class TableFolder:
         return locked_file(self.path / LOCK, seconds, busy=busy)
 
     def commit(self, number: int, version: int) -> None:
-        """The moment at which a change happens. Only the writer calls this and what follows."""
+        """The moment at which a change happens. Only the holder of `writing` may call it."""
         self._write_head(number << _VERSION_BITS | version)
 
     @contextlib.contextmanager
     def next_generation(self) -> Iterator[Path]:
         """A draft to save a generation in. At the end it is in force, and the last is deleted."""
-        number = (self.head()[1] + 1) % _GENERATIONS
+        number = (self.head().generation + 1) % _GENERATIONS
         self._sweep()
         with publishing(self.path / str(number)) as draft:
             yield draft
@@ -188,7 +205,7 @@ class TableFolder:
         return self.word[0] == _REMOVED
 
     def _sweep(self) -> None:
-        current = str(self.head()[1])
+        current = str(self.head().generation)
         for path in list(self.path.iterdir()):
             if path.name != current and _is_generation(path):
                 path.rename(draft_in(self.path))  # so that half of one is still known as ours
@@ -202,7 +219,7 @@ class TableFolder:
 
 
 def check_removable(path: Path) -> None:
-    """That all of a folder is a table in this format, though perhaps a damaged one."""
+    """Check that a whole folder is a table in this format, though perhaps a damaged one."""
     proofs = []
     with contextlib.suppress(OSError, ValueError):
         proofs.append(bool(_read_sealed(path / TABLE)))  # which refuses a later format
@@ -243,12 +260,12 @@ def _write_sealed(path: Path, value: dict[str, Any]) -> None:
 def _read_sealed(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-        found = value.get("format", FORMAT)
+        written = value.get("format", FORMAT)
     except (ValueError, AttributeError):
         raise ValueError(f"{path} is not a JSON object") from None
-    if found != FORMAT:
+    if written != FORMAT:
         raise RecpodError(
-            f"{path} has format {quote(found)}, and this recpod reads {FORMAT}. Upgrade recpod."
+            f"{path} has format {quote(written)}, and this recpod reads {FORMAT}. Upgrade recpod."
         )
     if not _SEAL.is_intact(value):
         raise ValueError(f"{path} does not match its checksum")

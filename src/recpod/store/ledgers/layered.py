@@ -34,19 +34,18 @@ class Layered:
     def direct(self) -> Direct | None:
         if not isinstance(self.base, Rows):
             return None
-        newer = (
-            (self.overlay.index, self.overlay.rows) if self.overlay.used else (NO_INDEX, NO_ROWS)
-        )
-        return self.base.index, self.base.rows, *newer
+        if not self.overlay.used:
+            return self.base.index, self.base.rows, NO_INDEX, NO_ROWS
+        return self.base.index, self.base.rows, self.overlay.index, self.overlay.rows
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         overlay = self.overlay
-        found = self.base.read(keys, out)
+        hits = self.base.read(keys, out)
         if overlay.used:
-            at = overlay.find(keys)
-            out[at >= 0] = overlay.rows[at[at >= 0]]
-            found = np.where(at == ABSENT, found, at >= 0)
-        return found
+            places = overlay.find(keys)
+            out[places >= 0] = overlay.rows[places[places >= 0]]
+            hits = np.where(places == ABSENT, hits, places >= 0)
+        return hits
 
     def scan(self) -> Iterator[Chunk]:
         """Every row as it is at this call: in the base's order, and then the new keys."""
@@ -55,13 +54,16 @@ class Layered:
 
 
 def _overlaid(chunks: Iterator[Chunk], overlay: Rows) -> Iterator[Chunk]:
-    given = np.zeros(len(overlay.rows), bool)
+    is_yielded = np.zeros(len(overlay.rows), bool)
     for keys, rows in chunks:
-        at = overlay.find(keys)
-        newer, rows = at >= 0, rows.copy()
-        rows[newer], given[at[newer]] = overlay.rows[at[newer]], True
-        kept = newer | (at == ABSENT)
-        yield keys[kept], rows[kept]
-    for keys, at in overlay.entries():
-        keys, at = keys[at >= 0], at[at >= 0]
-        yield keys[~given[at]], overlay.rows[at[~given[at]]]
+        places = overlay.find(keys)
+        newer = places >= 0
+        rows = rows.copy()
+        rows[newer] = overlay.rows[places[newer]]
+        is_yielded[places[newer]] = True
+        is_live = newer | (places == ABSENT)
+        yield keys[is_live], rows[is_live]
+    for keys, places in overlay.entries():
+        keys, places = keys[places >= 0], places[places >= 0]
+        is_new = ~is_yielded[places]
+        yield keys[is_new], overlay.rows[places[is_new]]

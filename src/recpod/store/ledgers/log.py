@@ -20,8 +20,8 @@ _LEAST_COST = 4096
 def encode(before: Mark, update: Update, count: int) -> tuple[Mark, bytearray]:
     """The record that follows `before`, and the mark that it leads to."""
     positions = json.dumps(update.positions).encode() if update.positions else b""
-    sizes = len(update.keys), len(update.deleted), len(positions)
-    record = bytearray(_HEADER.pack(0, before.version + 1, count, *sizes))
+    upserts, deletes = len(update.keys), len(update.deleted)
+    record = bytearray(_HEADER.pack(0, before.version + 1, count, upserts, deletes, len(positions)))
     for part in (update.keys, update.deleted, update.rows):
         record += np.ascontiguousarray(part).ravel().data
     record += positions
@@ -53,14 +53,15 @@ class Log:
         return max(self._ends[-1], _LEAST_COST * (len(self._ends) - 1))
 
     def has(self, mark: Mark) -> bool:
-        at = mark.version - self.start.version
-        return 0 <= at < len(self._stamps) and self._stamps[at] == mark.stamp
+        index = mark.version - self.start.version
+        return 0 <= index < len(self._stamps) and self._stamps[index] == mark.stamp
 
     def extend(self, version: int) -> None:
         """Check the records up to `version`. One that is cut or changed is a ValueError."""
         size = os.fstat(self._descriptor).st_size
         while self.mark.version < version:
-            first, whole = self._ends[-1], False
+            first = self._ends[-1]
+            whole = False
             if first + _HEADER.size <= size:
                 header = self._read(first, _HEADER.size)
                 stamp, _, count, upserts, deletes, extra = _HEADER.unpack(header)
@@ -74,7 +75,7 @@ class Log:
 
     def between(self, before: int, after: int) -> Update:
         """What takes the table from one version to another."""
-        updates = [self._update(at - self.start.version) for at in range(before, after)]
+        updates = [self._update(version - self.start.version) for version in range(before, after)]
         return updates[0] if len(updates) == 1 else merged(updates, self._row_bytes)
 
     def append(self, record: bytearray) -> None:
@@ -86,8 +87,8 @@ class Log:
             file.flush()
             os.fsync(file.fileno())
 
-    def _update(self, at: int) -> Update:
-        record = self._read(self._ends[at], self._ends[at + 1] - self._ends[at])
+    def _update(self, index: int) -> Update:
+        record = self._read(self._ends[index], self._ends[index + 1] - self._ends[index])
         *_, upserts, deletes, extra = _HEADER.unpack_from(record)
         keys = np.frombuffer(record, "<i8", upserts + deletes, _HEADER.size)
         rows = np.frombuffer(record, "u1", upserts * self._row_bytes, _HEADER.size + keys.nbytes)

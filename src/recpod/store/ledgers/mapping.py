@@ -5,17 +5,18 @@ import math
 import mmap
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from recpod.errors import RecpodError
 
-_COPIED_BYTES, _CACHE_LINE = 1 << 16, 64
-"""A mapping holds its file open, and a model may have thousands of small tables."""
+_COPIED_BYTES = 1 << 16
+"""Smaller files are copied: a mapping holds its file open, and a model may have thousands."""
+_CACHE_LINE = 64
 
 
-def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """In huge pages where the system has them, since lookups land all over."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     try:
@@ -29,11 +30,14 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
 
 
-def mapped(path: Path, shape: tuple[int, ...], dtype: Any, writable: bool = False) -> np.ndarray:
+def mapped(
+    path: Path, shape: tuple[int, ...], dtype: DTypeLike, writable: bool = False
+) -> np.ndarray:
     """A whole file, or a copy of a small one. One of another size is a ValueError."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     with path.open("r+b" if writable else "rb") as file:
-        if (actual := os.fstat(file.fileno()).st_size) != size:
+        actual = os.fstat(file.fileno()).st_size
+        if actual != size:
             raise ValueError(f"{path} has {actual:,} bytes where {size:,} are expected")
         if not size:  # an empty file cannot be mapped
             return np.zeros(shape, dtype)
@@ -56,5 +60,5 @@ def reserve(path: Path, size: int) -> None:
     """Fill a file with zeros. A hole in a mapped file would turn a full disk into SIGBUS."""
     block = memoryview(bytes(min(size, 1 << 22)))
     with path.open("wb") as file:
-        for done in range(0, size, len(block) or 1):
-            file.write(block[: size - done])
+        for written in range(0, size, len(block) or 1):
+            file.write(block[: size - written])

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from recpod.keys.index import first_repeat
-from recpod.store.changes import NO_KEYS, Chunk, Mark, Update, merged
+from recpod.store.changes import Chunk, Mark, Update, merged
 from recpod.store.ledgers import log
 from recpod.store.ledgers.base import WRITER_PATIENCE, Ledger
 from recpod.store.ledgers.files import Checksum, repeated_key
@@ -18,7 +18,8 @@ from recpod.store.ledgers.source import RowSource
 from recpod.store.locks import Mutex
 from recpod.store.spec import TableSpec
 
-_RECENT_UPDATES, _RECENT_BYTES = 1024, 1 << 26
+_RECENT_UPDATES = 1024
+_RECENT_BYTES = 1 << 26
 
 
 class FixedLedger(Ledger):
@@ -27,8 +28,11 @@ class FixedLedger(Ledger):
     tier = "disk"
 
     def __init__(self, spec: TableSpec, rows: Rows, stamp: int) -> None:
-        self.spec, self._rows, self.count, self.positions = spec, rows, len(rows.rows), {}
-        self.mark, self.identity = Mark(0, stamp), f"{spec.name}/{stamp:x}"
+        self.spec, self._rows = spec, rows
+        self.identity = f"{spec.name}/{stamp:x}"
+        self.mark = Mark(0, stamp)
+        self.count = len(rows.rows)
+        self.positions = {}
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         return self._rows.read(keys, out)
@@ -46,7 +50,9 @@ class MemoryLedger(Ledger):
     tier = "ram"
 
     def __init__(self, spec: TableSpec, source: RowSource) -> None:
-        self.spec, self.identity, self.positions = spec, secrets.token_hex(8), {}
+        self.spec = spec
+        self.identity = secrets.token_hex(8)
+        self.positions = {}
         self._writer = Mutex(spec.name)
         self._recent: deque[tuple[Mark, Update]] = deque()
         self._recent_bytes = 0
@@ -86,13 +92,14 @@ class MemoryLedger(Ledger):
 
     def append(self, update: Update, count: int) -> None:
         after, _ = log.encode(self.mark, update, count)
-        own = Update(update.keys.copy(), update.rows.copy(), update.deleted.copy())
+        copied = Update(update.keys.copy(), update.rows.copy(), update.deleted.copy())
 
         def adopt() -> None:
-            self._rows.apply(own)
-            self._remember(own)
+            self._rows.apply(copied)
+            self._remember(copied)
             self.positions = self.positions | update.positions
-            self.mark, self.count, self._pending = after, count, None
+            self.mark, self.count = after, count
+            self._pending = None
 
         self._pending = adopt
 
@@ -102,7 +109,8 @@ class MemoryLedger(Ledger):
         def adopt() -> None:
             self._recent.clear()
             self._rows, self.mark, self.count = loaded
-            self._recent_bytes, self._pending = 0, None
+            self._recent_bytes = 0
+            self._pending = None
             self.origin = {"version": self.mark.version}
 
         self._pending = adopt
@@ -118,9 +126,12 @@ class MemoryLedger(Ledger):
         rows = MutableRows(self.spec.row_bytes, MutableRows.room_for(source.count or 0))
         checksum = Checksum()
         for keys, encoded in source.encoded(self.spec):
-            repeats = np.append(np.flatnonzero(rows.find(keys) >= 0), first_repeat(keys) or NO_KEYS)
-            if len(repeats):
-                raise repeated_key(source.label, keys[min(repeats)], checksum.count + min(repeats))
+            is_repeat = rows.find(keys) >= 0
+            if (within_chunk := first_repeat(keys)) is not None:
+                is_repeat[within_chunk] = True
+            if is_repeat.any():
+                first = int(is_repeat.argmax())
+                raise repeated_key(source.label, keys[first], checksum.count + first)
             rows.put(keys, encoded)
             checksum.add(keys, encoded)
         return rows, checksum.mark(self.spec, version), checksum.count

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from recpod.store.changes import Chunk, Mark, chunk_rows
 from recpod.store.ledgers.rows import Rows
 from recpod.store.locks import PATIENCE
 from recpod.store.spec import TableSpec, as_bytes, from_bytes
+
+if TYPE_CHECKING:
+    from rocksdict import BlockBasedOptions, Options, Rdict, RdictIter
 
 BLOCK_CACHE_BYTES = 1 << 26
 """For each table."""
@@ -37,7 +40,7 @@ def is_database(path: Path) -> bool:
 
 
 def families(path: Path) -> list[str]:
-    """Without the default one.
+    """The names of the column families, without the default one.
 
     A new database would delete the files in its folder that are named like its own, so a folder
     that has such files and no database is an error.
@@ -52,23 +55,25 @@ def families(path: Path) -> list[str]:
 
 
 class Family:
-    """One table's rows. See `Base`. Failures are OSErrors, and on reading `RecpodError`s."""
+    """One table's rows, as a `Base`. Opening it raises OSError, and reading it `RecpodError`."""
 
-    def __init__(self, database: Any, path: Path, spec: TableSpec) -> None:
+    def __init__(self, database: "Rdict", path: Path, spec: TableSpec) -> None:
         self._path, self._spec = path, spec
         with _failing(path):
-            self._rows = database.get_column_family(spec.tag)
+            # rocksdict's types do not say that a list of keys gets a list of values.
+            self._rows: Any = database.get_column_family(spec.tag)
             self.watermark: str = (database.get(_watermark_key(spec.tag)) or b"").decode()
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
-        spec, found = self._spec, self._spec.can_hold(keys)
+        spec = self._spec
+        hits = spec.can_hold(keys)
         with self._reading():
-            values = self._rows.get(as_bytes(spec.pack_keys(keys[found])))
+            values = self._rows.get(as_bytes(spec.pack_keys(keys[hits])))
             if None in values:
-                found[found] = [value is not None for value in values]
+                hits[hits] = [value is not None for value in values]
                 values = [value for value in values if value is not None]
-            out[found] = from_bytes(values, spec.row_bytes)
-        return found
+            out[hits] = from_bytes(values, spec.row_bytes)
+        return hits
 
     def scan(self) -> Iterator[Chunk]:
         with self._reading():
@@ -76,12 +81,12 @@ class Family:
             cursor.seek_to_first()
         return self._chunks(cursor)
 
-    def _chunks(self, cursor: Any) -> Iterator[Chunk]:
+    def _chunks(self, cursor: "RdictIter") -> Iterator[Chunk]:
         spec, pairs = self._spec, _pairs(cursor)
         with self._reading():
-            while part := list(itertools.islice(pairs, chunk_rows(spec.row_bytes))):
-                keys = from_bytes([key for key, _ in part], spec.key_bytes)
-                rows = from_bytes([row for _, row in part], spec.row_bytes)
+            while batch := list(itertools.islice(pairs, chunk_rows(spec.row_bytes))):
+                keys = from_bytes([key for key, _ in batch], spec.key_bytes)
+                rows = from_bytes([row for _, row in batch], spec.row_bytes)
                 yield spec.unpack_keys(keys.tobytes()), rows
 
     @contextlib.contextmanager
@@ -107,7 +112,7 @@ def first_pair(path: Path, tag: str) -> tuple[bytes, bytes] | None:
 
 @dataclass
 class _Database:
-    handle: Any
+    handle: "Rdict"
     process: int = field(default_factory=os.getpid)
     tags: set[str] = field(default_factory=set)
 
@@ -150,7 +155,8 @@ class Holder:
     def load(self, rows: Rows, scratch: Path) -> None:
         """Replace all rows, by way of sorted files, which RocksDB takes in as they are."""
         assert rows.keys is not None
-        spec, size = self._spec, chunk_rows(self._spec.row_bytes)
+        spec = self._spec
+        size = chunk_rows(spec.row_bytes)
         order = np.argsort(spec.pack_keys(rows.keys).view(f">u{spec.key_bytes}").ravel())
         per_file = max(_SST_BYTES // (8 + spec.row_bytes), 1)
         self._drop_family()
@@ -159,11 +165,13 @@ class Holder:
             moving = _library().IngestExternalFileOptions()
             moving.set_move_files(True)
             for first in range(0, len(order), per_file):
-                writer, part = _library().SstFileWriter(_options()), order[first : first + per_file]
+                in_file = order[first : first + per_file]
+                writer = _library().SstFileWriter(_options())
                 writer.open(str(scratch))
-                for at in (part[each : each + size] for each in range(0, len(part), size)):
-                    keys = as_bytes(spec.pack_keys(rows.keys[at]))
-                    for key, row in zip(keys, as_bytes(rows.rows[at]), strict=True):
+                for start in range(0, len(in_file), size):
+                    batch = in_file[start : start + size]
+                    keys = as_bytes(spec.pack_keys(rows.keys[batch]))
+                    for key, row in zip(keys, as_bytes(rows.rows[batch]), strict=True):
                         writer[key] = row
                 writer.finish()
                 family.ingest_external_file([str(scratch)], moving)
@@ -173,10 +181,11 @@ class Holder:
         """One atomic batch. The table's log has it already, so it need not be synced."""
         spec, handle = self._spec, self._database.handle
         with _failing(self._path):
-            batch, family = _library().WriteBatch(True), handle.get_column_family_handle(spec.tag)
-            for keys, at in overlay.entries():
-                packed, live = spec.pack_keys(keys), at >= 0
-                rows = as_bytes(overlay.rows[at[live]])
+            batch = _library().WriteBatch(True)
+            family = handle.get_column_family_handle(spec.tag)
+            for keys, places in overlay.entries():
+                packed, live = spec.pack_keys(keys), places >= 0
+                rows = as_bytes(overlay.rows[places[live]])
                 for key, row in zip(as_bytes(packed[live]), rows, strict=True):
                     batch.put(key, row, family)
                 for key in as_bytes(packed[~live & spec.can_hold(keys)]):
@@ -193,7 +202,7 @@ class Holder:
         return first_pair(self._path, self._spec.tag) is not None
 
     def give_up(self, keep_rows: bool) -> None:
-        """For a removed table, unless a later one of the same name has taken its rows over."""
+        """Clear a removed table, unless a later one of the same name has taken its rows over."""
         with contextlib.suppress(OSError), _failing(self._path):
             if self._is_ours():
                 if not keep_rows:
@@ -225,7 +234,7 @@ def _library() -> Any:
     return import_extra("rocksdict", "rocksdb")
 
 
-def _options() -> Any:
+def _options() -> "Options":
     library = _library()
     options = library.Options(raw_mode=True)
     options.create_if_missing(True)
@@ -235,8 +244,8 @@ def _options() -> Any:
     return options
 
 
-def _sst_options() -> Any:
-    """Those of `optimize_for_point_lookup`, in a format that HPS can still open."""
+def _sst_options() -> "BlockBasedOptions":
+    """The options of `optimize_for_point_lookup`, in a format that HPS can still open."""
     library = _library()
     options = library.BlockBasedOptions()
     options.set_format_version(_SST_FORMAT)
@@ -247,12 +256,13 @@ def _sst_options() -> Any:
     return options
 
 
-def _read_only(path: Path, tag: str) -> Any:
-    library, named = _library(), {"default": _options(), tag: _options()}
+def _read_only(path: Path, tag: str) -> "Rdict":
+    library = _library()
+    named = {"default": _options(), tag: _options()}
     if not is_database(path):
         raise OSError(f"{path} holds no RocksDB database")
-    arguments = str(path), _options(), named, library.AccessType.read_only()
-    return _at_one_manifest(path, lambda: library.Rdict(*arguments))
+    access = library.AccessType.read_only()
+    return _at_one_manifest(path, lambda: library.Rdict(str(path), _options(), named, access))
 
 
 def _at_one_manifest(path: Path, read: Callable[[], T]) -> T:
@@ -289,7 +299,7 @@ def _file_states(path: Path) -> set[tuple[str, int]]:
     return states
 
 
-def _pairs(cursor: Any) -> Iterator[tuple[bytes, bytes]]:
+def _pairs(cursor: "RdictIter") -> Iterator[tuple[bytes, bytes]]:
     while cursor.valid():
         yield cursor.key(), cursor.value()
         cursor.next()

@@ -10,7 +10,8 @@ from recpod.keys.buckets import ABSENT, DELETED
 from recpod.store.changes import Chunk, Update, chunk_rows
 from recpod.store.ledgers import mapping
 
-NO_INDEX, NO_ROWS = frozen(np.zeros((0, 8), np.int64)), frozen(np.zeros((0, 0), np.uint8))
+NO_INDEX = frozen(np.zeros((0, 8), np.int64))
+NO_ROWS = frozen(np.zeros((0, 0), np.uint8))
 
 
 class Rows:
@@ -25,16 +26,16 @@ class Rows:
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Copy the rows that are here into `out`, and say which those are."""
-        at = self.find(keys)
-        found = at >= 0
-        out[found] = self.rows[at[found]]
-        return found
+        places = self.find(keys)
+        hits = places >= 0
+        out[hits] = self.rows[places[hits]]
+        return hits
 
     def scan(self) -> Iterator[Chunk]:
         size = chunk_rows(self.rows.shape[1])
         if self.keys is None:
-            for keys, at in self.entries():
-                yield keys[at >= 0], self.rows[at[at >= 0]]
+            for keys, places in self.entries():
+                yield keys[places >= 0], self.rows[places[places >= 0]]
             return
         for first in range(0, len(self.keys), size):
             yield self.keys[first : first + size], self.rows[first : first + size]
@@ -57,14 +58,14 @@ class MutableRows(Rows):
         self._index = mapping.zeros((buckets.buckets_for(room), 8), np.int64)
         self._rows = mapping.zeros((room, row_bytes), np.uint8)
         self.used = 0
-        """At least the rows taken, and at least the keys in the index."""
+        """An upper bound on both the rows taken and the keys in the index."""
         super().__init__(self._index, self._rows)
 
     @classmethod
     def of(cls, chunks: Iterable[Chunk], row_bytes: int, count: int) -> "MutableRows":
         rows = cls(row_bytes, cls.room_for(count))
-        for chunk in chunks:
-            rows.put(*chunk)
+        for keys, chunk in chunks:
+            rows.put(keys, chunk)
         return rows
 
     @staticmethod
@@ -79,12 +80,12 @@ class MutableRows(Rows):
     def put(self, keys: np.ndarray, rows: np.ndarray) -> int:
         """Write the rows of distinct keys. Returns how many of them are new."""
         self._make_room(len(keys))
-        at = self.find(keys)
-        new = np.flatnonzero(at < 0)
-        at[new] = np.arange(self.used, self.used + len(new))
-        self._rows[at] = rows
+        places = self.find(keys)
+        new = np.flatnonzero(places < 0)
+        places[new] = np.arange(self.used, self.used + len(new))
+        self._rows[places] = rows
         self.used += len(new)
-        buckets.assign(self._index, frozen(keys[new]), at[new])
+        buckets.assign(self._index, frozen(keys[new]), places[new])
         return len(new)
 
     def copy(self) -> Rows:
@@ -101,10 +102,10 @@ class MutableRows(Rows):
         """Move to larger arrays if need be, and leave behind the rows that no key points at."""
         if self.used + more <= len(self._rows):
             return
-        kept = sum(int(np.sum((at >= 0) | self._tombstones)) for _, at in self.entries())
-        room = kept + more + max(kept // 4, 1024)
+        live = sum(int(np.sum((places >= 0) | self._tombstones)) for _, places in self.entries())
+        room = live + more + max(live // 4, 1024)
         larger = MutableRows(self._rows.shape[1], room, self._tombstones)
-        for keys, at in self.entries():
-            larger.put(keys[at >= 0], self._rows[at[at >= 0]])
-            larger._delete(keys[at < 0])
+        for keys, places in self.entries():
+            larger.put(keys[places >= 0], self._rows[places[places >= 0]])
+            larger._delete(keys[places < 0])
         vars(self).update(vars(larger))

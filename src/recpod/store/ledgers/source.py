@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError
 from recpod.store.arguments import as_keys, as_vectors
@@ -25,7 +25,7 @@ class RowSource:
     chunks: Callable[[], Iterable[Chunk]]
     fingerprint: str | None = None
     key_bytes: int | None = None
-    """Where the source settles it."""
+    """The size of its keys, if the source fixes that."""
 
     def encoded(self, spec: TableSpec) -> Iterator[Chunk]:
         if self.width != spec.width:
@@ -41,13 +41,13 @@ class RowSource:
             yield keys, rows
 
 
-def from_arrays(keys: Any, vectors: Any, width: int | None) -> RowSource:
-    keys = as_keys(keys).ravel()
-    vectors = as_vectors(vectors, len(keys), width)
-    size = chunk_rows(4 * vectors.shape[1])
+def from_arrays(keys: ArrayLike, vectors: ArrayLike, width: int | None) -> RowSource:
+    flat = as_keys(keys).ravel()
+    rows = as_vectors(vectors, len(flat), width)
+    size = chunk_rows(4 * rows.shape[1])
 
     def chunks() -> Iterator[Chunk]:
-        for first in range(0, len(keys), size):
-            yield keys[first : first + size], vectors[first : first + size]
+        for first in range(0, len(flat), size):
+            yield flat[first : first + size], rows[first : first + size]
 
-    return RowSource("The arrays", vectors.shape[1], len(keys), chunks)
+    return RowSource("The arrays", rows.shape[1], len(flat), chunks)

@@ -7,13 +7,13 @@ import json
 import struct
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from recpod.errors import RecpodError
 from recpod.store.changes import NO_KEYS, Chunk, Mark
-from recpod.store.redis.link import DownError, Link, RedisRequest, pack, pack_hmget
+from recpod.store.redis.link import DownError, Link, RedisRequest, Reply, pack, pack_hmget
 from recpod.store.settings import MOST_PARTITIONS
 from recpod.store.spec import TableSpec, from_bytes
 from recpod.store.tiers.base import DOWN, HIT, MISSED, STALE, Meanwhile
@@ -22,7 +22,9 @@ FORMAT = 1
 EVICTED = 4
 """An outcome: missed, in a partition that may lack rows."""
 ANYTHING = "*"
-_KEYS_AT_ONCE, _BYTES_AT_ONCE = 1 << 16, 1 << 24
+"""As the expected mark of a write, it empties the partition first."""
+_KEYS_AT_ONCE = 1 << 16
+_BYTES_AT_ONCE = 1 << 24
 _MULTI, _EXEC = pack("MULTI"), pack("EXEC")
 
 # It changes a partition only if that is at the expected mark and has the rows it had then.
@@ -52,10 +54,10 @@ end
 local function evict()
   local sample = redis.call('HRANDFIELD', values, policy == 'random' and 1 or 8)
   local worst, lowest = 1, math.huge
-  for at, score in ipairs(redis.call('HMGET', scores, unpack(sample))) do
+  for i, score in ipairs(redis.call('HMGET', scores, unpack(sample))) do
     if policy == 'oldest' then score = score and #score == 8 and struct.unpack('<i8', score) end
     score = tonumber(score) or 0
-    if score < lowest then worst, lowest = at, score end
+    if score < lowest then worst, lowest = i, score end
   end
   if policy == 'least_used' and lowest > 1 then
     for _, key in ipairs(sample) do redis.call('HINCRBY', scores, key, -1) end
@@ -63,16 +65,16 @@ local function evict()
   remove(sample[worst])
   partial = '1'
 end
-for at = 1, #deleted, width do remove(string.sub(deleted, at, at + width - 1)) end
-for at = 1, #used, width do
-  local key = string.sub(used, at, at + width - 1)
+for i = 1, #deleted, width do remove(string.sub(deleted, i, i + width - 1)) end
+for i = 1, #used, width do
+  local key = string.sub(used, i, i + width - 1)
   if redis.call('HEXISTS', values, key) == 1 then touch(key) end
 end
 local size = #rows * width / #keys
-for at = 0, #keys / width - 1 do
-  local key = string.sub(keys, at * width + 1, (at + 1) * width)
+for i = 0, #keys / width - 1 do
+  local key = string.sub(keys, i * width + 1, (i + 1) * width)
   if limit > 0 and held >= limit and redis.call('HEXISTS', values, key) == 0 then evict() end
-  held = held + redis.call('HSET', values, key, string.sub(rows, at * size + 1, (at + 1) * size))
+  held = held + redis.call('HSET', values, key, string.sub(rows, i * size + 1, (i + 1) * size))
   if limit > 0 then touch(key) end
 end
 if partial == '1' then redis.call('HSET', state, 'partial', 1) end
@@ -81,8 +83,24 @@ return 1
 """
 
 
+class TableInfo(TypedDict):
+    """What the last writer published, for those who read Redis alone."""
+
+    format: int
+    spec: dict[str, Any]
+    partitions: int
+    mark: str
+    count: int
+
+
+class _PartitionKeys(NamedTuple):
+    values: bytes
+    scores: bytes
+    state: bytes
+
+
 class State(NamedTuple):
-    """A partition's. `mark` is "" if it has none, and "torn" if its rows changed behind it."""
+    """`mark` is "" if the partition has none, and "torn" if something else changed its rows."""
 
     mark: str
     rows: int
@@ -99,9 +117,12 @@ def partition_of(keys: np.ndarray, partitions: int) -> np.ndarray:
     """HPS's: Pelle Evensen's mixer rrxmrrxmsx_0, modulo the number of partitions."""
     mixed = keys.astype(np.uint64)
     for first, second, factor in ((25, 50, 0xA24BAED4963EE407), (24, 49, 0x9FB21C651E98DF25)):
-        rotated = (mixed >> bits | mixed << (64 - bits) for bits in (first, second))
-        mixed = (mixed ^ next(rotated) ^ next(rotated)) * np.uint64(factor)
+        mixed = (mixed ^ _rotated(mixed, first) ^ _rotated(mixed, second)) * np.uint64(factor)
     return ((mixed ^ mixed >> 28) % partitions).astype(np.uint16)
+
+
+def _rotated(words: np.ndarray, bits: int) -> np.ndarray:
+    return words >> bits | words << (64 - bits)
 
 
 def table_key(tag: str, part: str) -> bytes:
@@ -112,8 +133,7 @@ def values_key(tag: str, partition: int) -> bytes:
     return f"hps_et{{{tag}/p{partition}}}v".encode()
 
 
-def read_info(link: Link, tag: str) -> dict[str, Any] | None:
-    """What the last writer published: `spec`, `partitions`, `mark` and `count`."""
+def read_info(link: Link, tag: str) -> TableInfo | None:
     key = table_key(tag, "info")
     stored = link.call(key, "GET", key)
     try:
@@ -126,21 +146,22 @@ def read_info(link: Link, tag: str) -> dict[str, Any] | None:
 
 
 def sample_rows(link: Link, tag: str) -> dict[int, dict[bytes, bytes]]:
-    """A few rows of each partition that has any. It looks on while it finds some."""
-    found: dict[int, dict[bytes, bytes]] = {}
+    """A few rows of each partition that has any. It stops at 64 empty ones in a row."""
+    sample: dict[int, dict[bytes, bytes]] = {}
     for first in range(0, MOST_PARTITIONS, 64):
-        keys = [values_key(tag, each) for each in range(first, first + 64)]
-        replies = link.all([RedisRequest(key, pack("HSCAN", key, 0, "COUNT", 64)) for key in keys])
+        keys = [values_key(tag, partition) for partition in range(first, first + 64)]
+        replies = link.send([RedisRequest(key, pack("HSCAN", key, 0, "COUNT", 64)) for key in keys])
         if not any(flat for _, flat in replies):
             break
-        for at, (_, flat) in enumerate(replies, first):
-            found |= {at: dict(zip(flat[::2], flat[1::2], strict=True))} if flat else {}
-    return found
+        for partition, (_, flat) in enumerate(replies, first):
+            if flat:
+                sample[partition] = dict(zip(flat[::2], flat[1::2], strict=True))
+    return sample
 
 
 def count_partitions(spec: TableSpec, sample: dict[int, dict[bytes, bytes]], hint: int) -> int:
     """HPS does not store their number, but it shows in where the keys are."""
-    places = np.array([at for at, rows in sample.items() for _ in rows])
+    places = np.array([partition for partition, rows in sample.items() for _ in rows])
     packed = [key for rows in sample.values() for key in rows]
     if set(map(len, packed)) == {spec.key_bytes}:
         keys = spec.unpack_keys(b"".join(packed))
@@ -166,10 +187,10 @@ class RedisLayout:
     ) -> None:
         self.link, self.spec, self.partitions, self._policy = link, spec, partitions, policy
         self.limit = max(limit // partitions, 1) if limit else 0
-        """For each partition. 0 is none."""
+        """The most rows in each partition, or 0 for no limit."""
         self._keys = [
-            (key, key[:-1] + b"t", b"recpod" + key[6:-1] + b"m")
-            for key in (values_key(spec.tag, each) for each in range(partitions))
+            _PartitionKeys(key, key[:-1] + b"t", b"recpod" + key[6:-1] + b"m")
+            for key in (values_key(spec.tag, partition) for partition in range(partitions))
         ]
         self._ask_state = [
             _MULTI + pack("HMGET", state, "mark", "rows", "partial") + pack("HLEN", values)
@@ -177,22 +198,22 @@ class RedisLayout:
         ]
 
     def text(self, mark: Mark) -> str:
-        """With the number of partitions, which those who share the table must agree on."""
+        """A mark as partitions hold it: with their number, on which all readers must agree."""
         return f"{mark}/{self.partitions}"
 
     def split(self, keys: np.ndarray) -> dict[int, np.ndarray]:
         """The positions of the keys of each partition that has any, in their order."""
-        held = np.flatnonzero(self.spec.can_hold(keys))
-        places = partition_of(keys[held], self.partitions)
-        order = held[np.argsort(places, kind="stable")]
+        storable = np.flatnonzero(self.spec.can_hold(keys))
+        places = partition_of(keys[storable], self.partitions)
+        order = storable[np.argsort(places, kind="stable")]
         ends = np.cumsum(np.bincount(places, minlength=self.partitions)).tolist()
         spans = enumerate(zip([0, *ends], ends, strict=False))
-        return {at: order[first:last] for at, (first, last) in spans if first < last}
+        return {partition: order[first:last] for partition, (first, last) in spans if first < last}
 
     def states(self) -> list[State]:
         pairs = zip(self._keys, self._ask_state, strict=True)
-        replies = self.link.all([RedisRequest(keys[0], ask + _EXEC, 4) for keys, ask in pairs])
-        return [State.of(*reply) for reply in replies]
+        replies = self.link.send([RedisRequest(keys.values, ask + _EXEC, 4) for keys, ask in pairs])
+        return [State.of(stored, rows) for stored, rows in replies]
 
     def read(
         self,
@@ -203,18 +224,22 @@ class RedisLayout:
         meanwhile: Meanwhile = None,
     ) -> tuple[np.ndarray, DownError | None]:
         """Each key's outcome, and why any are `DOWN`. Only partitions at `expected` count."""
-        outcomes, failure = np.zeros(len(keys), np.uint8), None
+        outcomes = np.zeros(len(keys), np.uint8)
+        failure = None
         packed = self.spec.pack_keys(keys)
         size = min(_KEYS_AT_ONCE, _BYTES_AT_ONCE // self.spec.row_bytes)
         for first in range(0, len(keys), size):
-            parts = {p: at + first for p, at in self.split(keys[first : first + size]).items()}
-            requests = [self._hmget(partition, packed[at]) for partition, at in parts.items()]
-            replies = self.link.each(requests, self.link.deadline, probe, meanwhile)
-            for at, reply in zip(parts.values(), replies, strict=True):
+            shares = self.split(keys[first : first + size])
+            shares = {partition: share + first for partition, share in shares.items()}
+            requests = [
+                self._hmget(partition, packed[share]) for partition, share in shares.items()
+            ]
+            replies = self.link.try_send(requests, self.link.deadline, probe, meanwhile)
+            for share, reply in zip(shares.values(), replies, strict=True):
                 if isinstance(reply, DownError):
-                    outcomes[at], failure = DOWN, reply
+                    outcomes[share], failure = DOWN, reply
                 else:
-                    outcomes[at] = self._take(reply, expected, at, out)
+                    outcomes[share] = self._copy_rows(reply, expected, share, out)
         return outcomes, failure
 
     def write(
@@ -229,17 +254,29 @@ class RedisLayout:
     ) -> RedisRequest:
         """It takes a partition from one mark to another. The reply is 0 if it was not at that."""
         keys, rows = chunk or (NO_KEYS, NO_KEYS)
-        written, *others = (self.spec.pack_keys(each).tobytes() for each in (keys, deleted, used))
-        what: list[Any] = [self.spec.key_bytes, written, rows.tobytes(), *others]
-        how = self.limit, self._policy, struct.pack("<q", int(time.time())), int(partial)
-        own = self._keys[partition]
-        return RedisRequest(own[0], pack("EVAL", _WRITE, 3, *own, *marks, *what, *how))
+        spec, names = self.spec, self._keys[partition]
+        expected, new = marks
+        arguments = (  # as the script unpacks them
+            expected,
+            new,
+            spec.key_bytes,
+            spec.pack_keys(keys).tobytes(),
+            rows.tobytes(),
+            spec.pack_keys(deleted).tobytes(),
+            spec.pack_keys(used).tobytes(),
+            self.limit,
+            self._policy,
+            struct.pack("<q", int(time.time())),
+            int(partial),
+        )
+        return RedisRequest(names.values, pack("EVAL", _WRITE, len(names), *names, *arguments))
 
     def scan(self) -> Iterator[Chunk]:
         """A key may come twice if its hash changes meanwhile."""
         spec = self.spec
+        count = min(8192, _BYTES_AT_ONCE // spec.row_bytes)
         for key, *_ in self._keys:
-            cursor, count = None, min(8192, _BYTES_AT_ONCE // spec.row_bytes)
+            cursor = None
             while cursor != b"0":
                 cursor, flat = self.link.call(key, "HSCAN", key, cursor or 0, "COUNT", count)
                 try:
@@ -251,23 +288,28 @@ class RedisLayout:
 
     def drop(self, partitions: Iterable[int]) -> None:
         doomed = (self._keys[partition] for partition in partitions)
-        self.link.all([RedisRequest(keys[0], pack("UNLINK", *keys)) for keys in doomed])
+        self.link.send([RedisRequest(keys.values, pack("UNLINK", *keys)) for keys in doomed])
 
     def _hmget(self, partition: int, packed: np.ndarray) -> RedisRequest:
-        key = self._keys[partition][0]
+        key = self._keys[partition].values
         return RedisRequest(key, self._ask_state[partition] + pack_hmget(key, packed) + _EXEC, 5)
 
-    def _take(self, reply: list[Any], expected: str, at: np.ndarray, out: np.ndarray) -> Any:
-        state, values = State.of(*reply[:2]), reply[2]
+    def _copy_rows(
+        self, reply: Reply, expected: str, positions: np.ndarray, out: np.ndarray
+    ) -> np.ndarray | int:
+        """Put a partition's reply in `out`. Returns each key's outcome, or one for all of them."""
+        stored, rows, values = reply
+        state = State.of(stored, rows)
         if state.mark != expected:
             return STALE
-        outcomes: Any = HIT
+        outcomes: np.ndarray | int = HIT
         if not all(values):
-            found = np.array([value is not None for value in values])
-            outcomes = np.where(found, HIT, EVICTED if state.partial else MISSED)
-            at, values = at[found], [value for value in values if value is not None]
+            hits = np.array([value is not None for value in values])
+            outcomes = np.where(hits, HIT, EVICTED if state.partial else MISSED)
+            positions = positions[hits]
+            values = [value for value in values if value is not None]
         try:
-            out[at] = from_bytes(values, self.spec.row_bytes)
+            out[positions] = from_bytes(values, self.spec.row_bytes)
         except ValueError:
             return STALE
         return outcomes

@@ -4,7 +4,6 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from recpod.store.ledgers.base import Ledger, MovedError
 from recpod.store.redis.layout import (
     EVICTED,
     RedisLayout,
+    TableInfo,
     count_partitions,
     read_info,
     sample_rows,
@@ -27,15 +27,18 @@ from recpod.store.tiers.base import HIT, STALE
 
 
 def tables_in(config: Tiers) -> list[str]:
-    link, tags = Link(str(config.ram), config.deadline), set()
+    link = Link(str(config.ram), config.deadline)
+    tags = set()
     for node in link.nodes():
         cursor = None
         while cursor != b"0":
             cursor, keys = link.call(
                 node, "SCAN", cursor or 0, "MATCH", "*{hps_et.*", "COUNT", 9999
             )
-            found = (re.fullmatch(rb"hps_et\{(.*)/p\d+\}v|recpod\{(.*)\}info", key) for key in keys)
-            tags |= {(match[1] or match[2]).decode(errors="replace") for match in found if match}
+            matches = (
+                re.fullmatch(rb"hps_et\{(.*)/p\d+\}v|recpod\{(.*)\}info", key) for key in keys
+            )
+            tags |= {(match[1] or match[2]).decode(errors="replace") for match in matches if match}
     link.close()
     return sorted(filter(None, map(name_of_tag, tags)))
 
@@ -50,9 +53,14 @@ class RedisLedger(Ledger):
     )
 
     def __init__(self, name: str, config: Tiers) -> None:
-        self._link, self._staleness = Link(str(config.ram), config.deadline), config.staleness
-        self.identity, self.positions = name, {}
-        self._due, self._feed = -math.inf, dict[str, tuple[str, np.ndarray]]()
+        self._link = Link(str(config.ram), config.deadline)
+        self._staleness = config.staleness
+        self.identity = name
+        self.positions = {}
+        self._due = -math.inf
+        """When Redis must next be asked for the version."""
+        self._feed: dict[str, tuple[str, np.ndarray]] = {}
+        """For a mark, the next one and the keys that changed on the way."""
         self._cached = config.cache is not None
         self._latest = info = read_info(self._link, tag_of(name))
         if info:
@@ -79,10 +87,11 @@ class RedisLedger(Ledger):
         if (outcomes == STALE).any():
             self._due = -math.inf
             raise MovedError("Redis is between versions, or lost rows, and no tier is left.")
-        for key in keys[outcomes == EVICTED][:1]:
+        evicted = keys[outcomes == EVICTED]
+        if len(evicted):
             raise RecpodError(
-                f"Redis holds only a part of {self.spec.name}, without the key {key}, and no tier "
-                "is left. Give its writer no ram_size, or open the store's folder."
+                f"Redis holds only a part of {self.spec.name}, without the key {evicted[0]}, and "
+                "no tier is left. Give its writer no ram_size, or open the store's folder."
             )
         if not self._expected and not outcomes.all() and self.count:
             self._check_not_emptied()
@@ -119,19 +128,22 @@ class RedisLedger(Ledger):
         key = table_key(self.spec.tag, "feed")
         count = Mark.parse(info["mark"]).version - self.mark.version
         if self._cached and 0 < count <= FEED_LENGTH:
-            entries = (
-                each.split(b" ", 2) for each in self._link.call(key, "LRANGE", key, -count - 8, -1)
-            )
-            self._feed = {a.decode(): (b.decode(), np.frombuffer(k, "<i8")) for a, b, k in entries}
+            feed = {}
+            for entry in self._link.call(key, "LRANGE", key, -count - 8, -1):
+                before, after, changed = entry.split(b" ", 2)
+                feed[before.decode()] = after.decode(), np.frombuffer(changed, "<i8")
+            self._feed = feed
         return lambda: self._adopt(info)
 
     def since(self, mark: Mark) -> Update | None:
-        """As deletions, which is all that a cache needs: it fetches those keys again."""
-        at, changed, feed = str(mark), [NO_KEYS], dict(self._feed)
-        while at != str(self.mark):
-            if at not in feed:
+        """Every changed key is given as a deletion, so that a cache fetches it again."""
+        reached = str(mark)
+        changed = [NO_KEYS]
+        feed = dict(self._feed)
+        while reached != str(self.mark):
+            if reached not in feed:
                 return None
-            at, keys = feed.pop(at)
+            reached, keys = feed.pop(reached)
             changed.append(keys)
         return Update(
             NO_KEYS, np.zeros((0, self.spec.row_bytes), np.uint8), np.concatenate(changed)
@@ -140,24 +152,24 @@ class RedisLedger(Ledger):
     def close(self) -> None:
         self._link.close()
 
-    def _adopt(self, info: dict[str, Any]) -> None:
+    def _adopt(self, info: TableInfo) -> None:
         self._layout = RedisLayout(self._link, self.spec, info["partitions"])
         self.mark, self.count = Mark.parse(info["mark"]), info["count"]
         self._expected = self._layout.text(self.mark)
 
-    def _check_not_rolled_back(self, info: dict[str, Any] | None) -> None:
+    def _check_not_rolled_back(self, info: TableInfo | None) -> None:
         """A restart from a snapshot, or a failover, leaves a whole version that is an old one."""
         if not self._expected:
             return
         name, seen = self.spec.name, self.mark
         if info is None:
             raise RecpodError(f"Redis has lost {name}, or it was removed, and no tier is left.")
-        held = Mark.parse(info["mark"])
-        if held != seen and held.version <= seen.version:
+        info_mark = Mark.parse(info["mark"])
+        if info_mark != seen and info_mark.version <= seen.version:
             raise RecpodError(
-                f"Redis has gone back to version {held} of {name}, after this reader saw {seen}. "
-                "The store that writes it mends that while it is open. If the table was imported "
-                "anew, close it here and open it again."
+                f"Redis has gone back to version {info_mark} of {name}, after this reader saw "
+                f"{seen}. The store that writes it mends that while it is open. If the table was "
+                "imported anew, close it here and open it again."
             )
 
     def _check_not_emptied(self) -> None:

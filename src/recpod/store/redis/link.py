@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import numpy as np
@@ -17,9 +17,14 @@ from recpod.errors import RecpodError, import_extra, quote, suggest
 from recpod.store.settings import hide_password
 from recpod.store.tiers.base import Meanwhile
 
-redis = import_extra("redis", "redis")
+if TYPE_CHECKING:
+    import redis
+else:
+    redis = import_extra("redis", "redis")
 
 Node = tuple[str, int]
+Reply = Any
+"""Bytes, a number, None or a list of replies. Only the command says which."""
 _OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_server_name", "ssl_check_hostname")
 
 
@@ -45,7 +50,9 @@ class RedisRequest(NamedTuple):
 
 def pack(*words: bytes | str | int) -> bytes:
     parts = (word if isinstance(word, bytes) else str(word).encode() for word in words)
-    return b"*%d\r\n" % len(words) + b"".join(b"$%d\r\n%b\r\n" % (len(p), p) for p in parts)
+    return b"*%d\r\n" % len(words) + b"".join(
+        b"$%d\r\n%b\r\n" % (len(part), part) for part in parts
+    )
 
 
 def pack_hmget(key: bytes, fields: np.ndarray) -> bytes:
@@ -57,41 +64,50 @@ def pack_hmget(key: bytes, fields: np.ndarray) -> bytes:
     return head + words.tobytes()
 
 
-class _Connection(redis.Connection):  # type: ignore[name-defined]
+class _Tls(NamedTuple):
+    context: ssl.SSLContext
+    server_name: str | None
+
+
+class _Connection(redis.Connection):
     """redis-py's own TLS connection cannot send a server name other than the host's."""
 
-    tls: tuple[ssl.SSLContext, str | None] | None = None
+    tls: _Tls | None = None
 
     def _connect(self) -> socket.socket:
         plain = super()._connect()
         if self.tls is None:
             return plain
-        return self.tls[0].wrap_socket(plain, server_hostname=self.tls[1] or self.host)
+        return self.tls.context.wrap_socket(
+            plain, server_hostname=self.tls.server_name or self.host
+        )
 
 
 class Link:
     """`url` is `redis[s]://[[USER]:PASSWORD@]HOST[:PORT][,HOST[:PORT]...][/DB][?OPTIONS]`."""
 
     def __init__(self, url: str, deadline: float) -> None:
-        self.name, self.deadline = hide_password(url).partition("?")[0], deadline
-        scheme, _, rest = url.partition("://")
-        login, _, rest = rest.rpartition("@")
-        rest, _, query = rest.partition("?")
-        hosts, _, database = rest.partition("/")
+        self.name = hide_password(url).partition("?")[0]
+        self.deadline = deadline
+        scheme, _, remainder = url.partition("://")
+        login, _, remainder = remainder.rpartition("@")
+        remainder, _, query = remainder.partition("?")
+        hosts, _, database = remainder.partition("/")
         user, _, password = map(unquote, login.partition(":"))
         try:
             self._seeds = [_node(host.strip()) for host in hosts.split(",")]
-            self._login = {"db": int(database or 0), "password": password or None}
+            self._login: dict[str, Any] = {"db": int(database or 0), "password": password or None}
         except ValueError:
             raise RecpodError(f"{self.name} is not like redis://HOST:PORT/0.") from None
         self._login["username"] = user if user not in ("", "default") else None
         self._tls = _tls(scheme, dict(parse_qsl(query)))
-        self._idle: dict[Node, list[Any]] = defaultdict(list)
+        self._idle: dict[Node, list[_Connection]] = defaultdict(list)
         self._process = os.getpid()
         self._slots: list[tuple[int, int, Node]] = []
         self._failed: dict[Node, DownError] = {}
         """Only copies are raised. A traceback would keep its callers' tables alive from here."""
         self._lost = False
+        """Whether a failure may have moved slots, so that they should be asked for again."""
 
     @property
     def failing(self) -> bool:
@@ -99,26 +115,29 @@ class Link:
         in_use = {node for *_, node in self._slots} or self._seeds
         return any(node in self._failed for node in in_use)
 
-    def call(self, key: bytes | Node, *words: bytes | str | int) -> Any:
-        return self.all([RedisRequest(key, pack(*words))])[0]
+    def call(self, key: bytes | Node, *words: bytes | str | int) -> Reply:
+        return self.send([RedisRequest(key, pack(*words))])[0]
 
-    def all(self, requests: Sequence[RedisRequest]) -> list[Any]:
+    def send(self, requests: Sequence[RedisRequest]) -> list[Reply]:
         """Every reply, or a `DownError`. Housekeeping has more time than a lookup."""
-        replies = self.each(requests, max(self.deadline, 2.0), probe=True)
+        replies = self.try_send(requests, max(self.deadline, 2.0), probe=True)
         for reply in replies:
             if isinstance(reply, DownError):
                 raise reply
         return replies
 
-    def each(
+    def try_send(
         self,
         requests: Sequence[RedisRequest],
         seconds: float,
         probe: bool,
         meanwhile: Meanwhile = None,
-    ) -> list[Any]:
-        """A reply or a `DownError` for each. Without `probe`, a server whose last request failed
-        is not asked, so that only one lookup waits for it."""
+    ) -> list[Reply]:
+        """A reply or a `DownError` for each request.
+
+        Without `probe`, a server whose last request failed is not asked, so that only one lookup
+        waits for it. `meanwhile` runs between sending the requests and reading their replies.
+        """
         if self._process != os.getpid():
             self._idle, self._process = defaultdict(list), os.getpid()
         try:
@@ -129,11 +148,14 @@ class Link:
             return [error.with_traceback(None)] * len(requests)
         until = time.monotonic() + seconds
         replies = self._route(requests, until, probe, meanwhile)
-        if moved := [at for at, reply in enumerate(replies) if isinstance(reply, _SlotMovedError)]:
+        moved = [
+            position for position, reply in enumerate(replies) if isinstance(reply, _SlotMovedError)
+        ]
+        if moved:
             self._discover(probe)
-            again = self._route([requests[at] for at in moved], until, probe)
-            for at, reply in zip(moved, again, strict=True):
-                replies[at] = reply
+            again = self._route([requests[position] for position in moved], until, probe)
+            for position, reply in zip(moved, again, strict=True):
+                replies[position] = reply
         return replies
 
     def _route(
@@ -142,15 +164,18 @@ class Link:
         until: float,
         probe: bool,
         meanwhile: Meanwhile = None,
-    ) -> list[Any]:
+    ) -> list[Reply]:
         by_node = defaultdict(list)
-        for at, request in enumerate(requests):
-            by_node[self._node_of(request.key)].append(at)
-        work = {node: [requests[at] for at in places] for node, places in by_node.items()}
-        replies: list[Any] = [None] * len(requests)
-        for node, own in self._exchange(work, until, probe, meanwhile).items():
-            for at, reply in zip(by_node[node], own, strict=True):
-                replies[at] = reply
+        for position, request in enumerate(requests):
+            by_node[self._node_of(request.key)].append(position)
+        work = {
+            node: [requests[position] for position in positions]
+            for node, positions in by_node.items()
+        }
+        replies: list[Reply] = [None] * len(requests)
+        for node, node_replies in self._exchange(work, until, probe, meanwhile).items():
+            for position, reply in zip(by_node[node], node_replies, strict=True):
+                replies[position] = reply
         return replies
 
     def nodes(self) -> list[Node]:
@@ -172,18 +197,18 @@ class Link:
     def _discover(self, probe: bool) -> None:
         """Ask any server which one has each slot. Those that failed last are asked last."""
         known = dict.fromkeys([*self._seeds, *(node for *_, node in self._slots)])
-        for node in sorted(known, key=self._failed.__contains__):
+        for node in sorted(known, key=lambda candidate: candidate in self._failed):
             work = {node: [RedisRequest(node, pack("CLUSTER", "SLOTS"))]}
             (reply,) = self._exchange(work, time.monotonic() + self.deadline, probe)[node]
             if isinstance(reply, DownError) and node in self._failed:
                 continue
-            alone = isinstance(reply, DownError) or not reply  # or it does not let us ask
-            self._slots = [
-                (first, last, ((host or b"").decode() or node[0], port))
-                for first, last, (host, port, *_), *_ in (
-                    [(0, 16383, (b"", node[1]))] if alone else reply
-                )
-            ]
+            if isinstance(reply, DownError) or not reply:  # it is alone, or does not let us ask
+                self._slots = [(0, 16383, node)]
+            else:
+                self._slots = [
+                    (first, last, ((host or b"").decode() or node[0], port))
+                    for first, last, (host, port, *_), *_ in reply
+                ]
             self._lost = False
             return
         if not self._slots:
@@ -196,7 +221,7 @@ class Link:
         probe: bool,
         meanwhile: Meanwhile = None,
         again: bool = True,
-    ) -> dict[Node, list[Any]]:
+    ) -> dict[Node, list[Reply]]:
         """Send to every server before reading from any."""
         sent, replies, broken = {}, {}, {}
         for node, requests in work.items():
@@ -213,7 +238,9 @@ class Link:
             until = time.monotonic() + left
         for node, connection in sent.items():
             try:
-                replies[node] = [self._receive(connection, each, until) for each in work[node]]
+                replies[node] = [
+                    self._receive(connection, request, until) for request in work[node]
+                ]
                 self._failed.pop(node, None)
                 self._idle[node].append(connection)
             except (redis.RedisError, OSError) as error:
@@ -224,22 +251,29 @@ class Link:
             if again and type(cause) is redis.ConnectionError:  # it may have closed while idle
                 replies |= self._exchange({node: work[node]}, until, probe, again=False)
             else:
-                self._lost, self._failed[node] = True, _failure(node, cause)
+                self._lost = True
+                self._failed[node] = _failure(node, cause)
                 replies[node] = [copy.copy(self._failed[node])] * len(work[node])
         return replies
 
-    def _send(self, node: Node, requests: list[RedisRequest]) -> Any:
+    def _send(self, node: Node, requests: list[RedisRequest]) -> _Connection:
         try:
             connection = self._idle[node].pop()
         except IndexError:
-            limits = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], self.deadline)
-            connection = _Connection(*node, protocol=2, **self._login, **limits)
+            connection = _Connection(
+                host=node[0],
+                port=node[1],
+                protocol=2,
+                socket_timeout=self.deadline,
+                socket_connect_timeout=self.deadline,
+                **self._login,
+            )
             connection.tls = self._tls
-        connection.send_packed_command([b"".join(each.packed for each in requests)], False)
+        connection.send_packed_command([b"".join(request.packed for request in requests)], False)
         return connection
 
-    def _receive(self, connection: Any, request: RedisRequest, until: float) -> Any:
-        failure = None
+    def _receive(self, connection: _Connection, request: RedisRequest, until: float) -> Reply:
+        failure: Exception | None = None
         for _ in range(request.commands):
             try:
                 reply = connection.read_response(timeout=max(until - time.monotonic(), 0.005))
@@ -247,7 +281,7 @@ class Link:
                 failure = failure or error
                 reply = None
         inner = reply if request.commands > 1 and isinstance(reply, list) else ()
-        failure = failure or next((each for each in inner if isinstance(each, Exception)), None)
+        failure = failure or next((item for item in inner if isinstance(item, Exception)), None)
         if failure is None:
             return reply
         kind = _SlotMovedError if isinstance(failure, redis.exceptions.MovedError) else DownError
@@ -272,7 +306,7 @@ def _node(text: str) -> Node:
     return host.strip("[]"), int(port)
 
 
-def _tls(scheme: str, options: dict[str, str]) -> tuple[ssl.SSLContext, str | None] | None:
+def _tls(scheme: str, options: dict[str, str]) -> _Tls | None:
     for name in options:
         if name not in _OPTIONS:
             raise RecpodError(f"Unknown Redis option {quote(name)}. {suggest(name, _OPTIONS)}")
@@ -283,11 +317,13 @@ def _tls(scheme: str, options: dict[str, str]) -> tuple[ssl.SSLContext, str | No
     files = {name: options[name] for name in _OPTIONS[:3] if name in options}
     try:
         trusted = files.get("ssl_ca_certs")
-        kind = "capath" if trusted and Path(trusted).is_dir() else "cafile"
-        context = ssl.create_default_context(**{kind: trusted})  # type: ignore[arg-type]
+        if trusted and Path(trusted).is_dir():
+            context = ssl.create_default_context(capath=trusted)
+        else:
+            context = ssl.create_default_context(cafile=trusted)
         if "ssl_certfile" in files:
             context.load_cert_chain(files["ssl_certfile"], files.get("ssl_keyfile"), password="")
     except OSError as error:
         raise RecpodError(f"Cannot load {', '.join(files.values())}: {error}.") from None
     context.check_hostname = options.get("ssl_check_hostname", "").lower() not in ("false", "0")
-    return context, options.get("ssl_server_name")
+    return _Tls(context, options.get("ssl_server_name"))

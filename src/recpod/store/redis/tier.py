@@ -10,18 +10,18 @@ import logging
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from recpod.errors import RecpodError
-from recpod.store.changes import Mark, Update
+from recpod.store.changes import NO_KEYS, Mark, Update
 from recpod.store.locks import PATIENCE
 from recpod.store.redis.layout import (
     ANYTHING,
     EVICTED,
     FORMAT,
     RedisLayout,
+    TableInfo,
     count_partitions,
     read_info,
     sample_rows,
@@ -35,27 +35,30 @@ from recpod.store.tiers.base import HIT, MISSED, KeptTable, Meanwhile, Tier
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 10
-FEED_LENGTH, _FEED_KEYS = 256, 1 << 16
+FEED_LENGTH = 256
+_FEED_KEYS = 1 << 16
 _BYTES_AT_ONCE = 1 << 20
-"""Of one script, which holds up its server for a few milliseconds."""
+"""The rows of one script, which holds up its server for a few milliseconds."""
 
 # Takes or renews the lease, and with a token the lock too. Returns what is in the way, if anything.
 _TAKE = """
-for at, wanted in ipairs({ARGV[1], ARGV[2]}) do
-  local holder = redis.call('GET', KEYS[at])
+for i, wanted in ipairs({ARGV[1], ARGV[2]}) do
+  local holder = redis.call('GET', KEYS[i])
   if wanted ~= '' and holder and holder ~= wanted then return holder end
-  if wanted ~= '' then redis.call('SET', KEYS[at], wanted, 'EX', ARGV[3]) end
+  if wanted ~= '' then redis.call('SET', KEYS[i], wanted, 'EX', ARGV[3]) end
 end
 """
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
 
-class _InTheWayError(RecpodError):
+class _OtherWriterError(RecpodError):
     """Another process, or another store, is writing the table."""
 
 
 class RedisTier(Tier):
-    name, needs_keeping, cold = "ram", True, False
+    name = "ram"
+    needs_keeping = True
+    cold = False
 
     def __init__(self, spec: TableSpec, identity: str, config: Tiers, limit: int | None) -> None:
         self._spec, self._identity, self._config, self._limit = spec, identity, config, limit
@@ -75,16 +78,23 @@ class RedisTier(Tier):
         outcomes, _ = layout.read(keys, out, layout.text(mark), probe=False, meanwhile=meanwhile)
         outcomes[outcomes == EVICTED] = MISSED
         if layout.limit and self._config.eviction != "random":
-            used, marks = keys[outcomes == HIT], (layout.text(mark),) * 2
-            self._try(layout.write(p, marks, used=used[at]) for p, at in layout.split(used).items())
+            used = keys[outcomes == HIT]
+            marks = layout.text(mark), layout.text(mark)
+            self._try(
+                layout.write(partition, marks, used=used[share])
+                for partition, share in layout.split(used).items()
+            )
         return outcomes
 
     def offer(self, keys: np.ndarray, rows: np.ndarray, mark: Mark, insist: bool) -> None:
-        layout, size = self._layout, self._rows_at_once
+        layout = self._layout
         if layout.limit:
-            parts = ((p, at[: min(size, layout.limit)]) for p, at in layout.split(keys).items())
-            marks = (layout.text(mark),) * 2
-            self._try(layout.write(p, marks, (keys[at], rows[at])) for p, at in parts)
+            size = min(self._rows_at_once, layout.limit)
+            marks = layout.text(mark), layout.text(mark)
+            self._try(
+                layout.write(partition, marks, (keys[share[:size]], rows[share[:size]]))
+                for partition, share in layout.split(keys).items()
+            )
 
     def push(self, table: KeptTable) -> None:
         """A failure leaves it stale, for `keep` to report and mend.
@@ -98,11 +108,12 @@ class RedisTier(Tier):
 
     def keep(self, table: KeptTable) -> None:
         """On opening, only a mistake by the user is an error."""
-        opening, self._opened = not self._opened, True
+        opening = not self._opened
+        self._opened = True
         try:
             if time.monotonic() >= self._resume:
                 self._mend(table, opening)
-        except (DownError, _InTheWayError) as error:
+        except (DownError, _OtherWriterError) as error:
             if not opening or isinstance(error, RefusedError):
                 raise
             log.warning(f"{self._spec.name}: {error} Lookups go to the disk meanwhile.")
@@ -137,17 +148,17 @@ class RedisTier(Tier):
         return table_key(self._spec.tag, part)
 
     def _try(self, requests: Iterable[RedisRequest]) -> None:
-        self._link.each(list(requests), self._link.deadline, probe=False)
+        self._link.try_send(list(requests), self._link.deadline, probe=False)
 
     def _drop(self) -> None:
         """Delete the partitions that recpod wrote. Those of HPS have no `info` and no mark."""
         with self._locked("update", PATIENCE):
             if info := read_info(self._link, self._spec.tag):
                 self._lay_out(info["partitions"]).drop(range(info["partitions"]))
-                self._link.call(self._key("info"), "UNLINK", *map(self._key, ("info", "feed")))
+                self._link.call(self._key("info"), "UNLINK", self._key("info"), self._key("feed"))
             else:
                 states = self._layout.states()
-                self._layout.drop(at for at, state in enumerate(states) if state.mark)
+                self._layout.drop(partition for partition, state in enumerate(states) if state.mark)
 
     def _mend(self, table: KeptTable, opening: bool) -> None:
         info = read_info(self._link, self._spec.tag)
@@ -159,8 +170,8 @@ class RedisTier(Tier):
         self._rows = sum(state.rows for state in states)
         # Only on opening, or processes with different sizes would take turns to fill it.
         resized = {
-            at
-            for at, state in enumerate(states)
+            partition
+            for partition, state in enumerate(states)
             if opening and (state.rows > limit if limit else state.partial)
         }
         current = {state.mark for state in states} == {self._layout.text(mark)}
@@ -168,10 +179,10 @@ class RedisTier(Tier):
             self._take("")
             return
         if holder := self._take(""):
-            raise _InTheWayError(f"Another store, {holder}, keeps other rows of it in Redis.")
+            raise _OtherWriterError(f"Another store, {holder}, keeps other rows of it in Redis.")
         # Whoever has the lock is doing this work. Writers do not wait for a fill, so one starts
         # only when the log has proved not to be enough, and their updates are fetched after it.
-        with contextlib.suppress(_InTheWayError):
+        with contextlib.suppress(_OtherWriterError):
             if not resized and self._update(table, 0):
                 return
             with self._locked("fill", 0) as token:
@@ -203,114 +214,134 @@ class RedisTier(Tier):
         layout = self._lay_out(count_partitions(spec, sample, self._config.partitions))
         default = np.array([spec.default], np.float32).view(np.uint8)
         for keys, rows in layout.scan():
-            own = np.empty_like(rows)
+            on_disk = np.empty_like(rows)
             with table.steady() as ledger:
-                absent = ~ledger.read(keys, own)
+                absent = ~ledger.read(keys, on_disk)
             if spec.dtype == "float32":
-                own[absent] = default  # HPS stores it for keys that it found nowhere
-            for key in keys[(own != rows).any(1)][:1]:
+                on_disk[absent] = default  # HPS stores it for keys that it found nowhere
+            differing = keys[(on_disk != rows).any(1)]
+            if len(differing):
                 raise RecpodError(
-                    f"Redis holds rows of {spec.name} that recpod did not write, and the key {key} "
-                    "differs from the disk's. To keep them, import the table from Redis with "
-                    "--replace. To lose them, set overwrite_redis, or in an HPS config "
+                    f"Redis holds rows of {spec.name} that recpod did not write, and the key "
+                    f"{differing[0]} differs from the disk's. To keep them, import the table from "
+                    "Redis with --replace. To lose them, set overwrite_redis, or in an HPS config "
                     "volatile_db.initialize_after_startup."
                 )
         self._layout = layout
 
     def _catch_up(self, table: KeptTable, token: str) -> Mark | None:
-        """Bring on the partitions that the log reaches. Returns the mark if all are there now."""
-        layout, behind = self._layout, dict[str, list[int]]()
+        """Update the partitions that the log reaches. Returns the mark if all are at it now."""
+        layout = self._layout
+        by_mark: dict[str, list[int]] = {}
         for partition, state in enumerate(layout.states()):
-            behind.setdefault(state.mark, []).append(partition)
+            by_mark.setdefault(state.mark, []).append(partition)
+        updates = {}
         with table.steady() as ledger:
-            mark, held = ledger.mark, {text: _mark_of(layout, text) for text in behind}
-            updates = {t: m and ledger.since(m) for t, m in held.items() if m != mark}
-        done = [
+            mark = ledger.mark
+            for text in by_mark:
+                watermark = _mark_of(layout, text)
+                if watermark != mark:
+                    updates[text] = None if watermark is None else ledger.since(watermark)
+        applied = [
             update is not None
-            and self._apply(update, behind[text], (text, layout.text(mark)), token)
+            and self._apply(update, by_mark[text], (text, layout.text(mark)), token)
             for text, update in updates.items()
         ]
-        return mark if all(done) else None
+        return mark if all(applied) else None
 
     def _apply(
         self, update: Update, partitions: list[int], marks: tuple[str, str], token: str
     ) -> bool:
         """A partition whose share takes several scripts is at no version between them."""
         layout, size = self._layout, self._rows_at_once
-        written, deleted, none = (
-            layout.split(update.keys),
-            layout.split(update.deleted),
-            update.keys[:0],
-        )
-        longest = max(map(len, [none, *written.values(), *deleted.values()]))
+        written, deleted = layout.split(update.keys), layout.split(update.deleted)
+        longest = max(map(len, [*written.values(), *deleted.values()]), default=0)
         firsts = range(0, longest or 1, size)
         for first in firsts:
-            own = marks[0] if first == 0 else token, marks[1] if first == firsts[-1] else token
+            before = marks[0] if first == 0 else token
+            after = marks[1] if first == firsts[-1] else token
             requests = []
-            for p in partitions:
-                at, gone = (each.get(p, none)[first : first + size] for each in (written, deleted))
-                chunk = update.keys[at], update.rows[at]
-                requests.append(layout.write(p, own, chunk, deleted=update.deleted[gone]))
+            for partition in partitions:
+                share = written.get(partition, NO_KEYS)[first : first + size]
+                gone = update.deleted[deleted.get(partition, NO_KEYS)[first : first + size]]
+                chunk = update.keys[share], update.rows[share]
+                requests.append(layout.write(partition, (before, after), chunk, deleted=gone))
             if first:
                 self._take(token)
-            if not all(self._link.all(requests)):
+            if not all(self._link.send(requests)):
                 return False
         return True
 
     def _fill(self, table: KeptTable, token: str, resized: set[int]) -> None:
         """Write those partitions afresh that the log does not reach."""
         layout, size, link = self._layout, self._rows_at_once, self._link
-        held = [_mark_of(layout, state.mark) for state in layout.states()]
+        watermarks = [_mark_of(layout, state.mark) for state in layout.states()]
         with table.steady() as ledger:
             mark, chunks = ledger.mark, ledger.scan()
-            reached = {m for m in set(held) if m and (m == mark or ledger.since(m) is not None)}
+            reached = {
+                watermark
+                for watermark in set(watermarks)
+                if watermark and (watermark == mark or ledger.since(watermark) is not None)
+            }
         room = {
-            p: layout.limit or 2**62 for p, m in enumerate(held) if m not in reached or p in resized
+            partition: layout.limit or 2**62
+            for partition, watermark in enumerate(watermarks)
+            if watermark not in reached or partition in resized
         }
-        link.all([layout.write(p, (ANYTHING, token)) for p in room])
+        link.send([layout.write(partition, (ANYTHING, token)) for partition in room])
         for keys, rows in chunks if room else ():
-            for p, at in layout.split(keys).items():
-                wanted = at[: max(room.get(p, 0), 0)]
-                for part in (wanted[first : first + size] for first in range(0, len(wanted), size)):
-                    request = layout.write(p, (token, token), (keys[part], rows[part]))
-                    if table.stopping or not link.all([request])[0]:
+            for partition, share in layout.split(keys).items():
+                if partition not in room:
+                    continue
+                wanted = share[: max(room[partition], 0)]
+                for first in range(0, len(wanted), size):
+                    batch = wanted[first : first + size]
+                    request = layout.write(partition, (token, token), (keys[batch], rows[batch]))
+                    if table.stopping or not link.send([request])[0]:
                         raise DownError("Filling Redis was interrupted.")
-                if p in room:
-                    room[p] -= len(at)
+                room[partition] -= len(share)
             self._take(token)
             if max(room.values()) < 0:
                 break
         marks = token, layout.text(mark)
-        link.all([layout.write(p, marks, partial=left < 0) for p, left in room.items()])
+        link.send(
+            [layout.write(partition, marks, partial=left < 0) for partition, left in room.items()]
+        )
         self._rows = sum(state.rows for state in layout.states())
 
-    def _publish(self, table: KeptTable, mark: Mark, info: dict[str, Any] | None) -> None:
+    def _publish(self, table: KeptTable, mark: Mark, info: TableInfo | None) -> None:
         """For those who read Redis alone: the version, and the keys that their caches must drop."""
         if info and info["mark"] == str(mark):
             return
         with table.steady() as ledger:
             if ledger.mark != mark:  # its writer, or the next round, will publish that
                 return
-            count, update = ledger.count, info and ledger.since(Mark.parse(info["mark"]))
-        spec, key, feed = self._spec, self._key("info"), self._key("feed")
-        new = {"format": FORMAT, "spec": spec.to_json(), "partitions": self._layout.partitions}
-        commands = [pack("SET", key, json.dumps(new | {"mark": str(mark), "count": count}))]
+            count = ledger.count
+            update = ledger.since(Mark.parse(info["mark"])) if info else None
+        key, feed = self._key("info"), self._key("feed")
+        commands = []
         if info and update and len(update.keys) + len(update.deleted) <= _FEED_KEYS:
-            entry = (
-                f"{info['mark']} {mark} ".encode()
-                + update.keys.tobytes()
-                + update.deleted.tobytes()
-            )
-            commands[:0] = pack("RPUSH", feed, entry), pack("LTRIM", feed, -FEED_LENGTH, -1)
-        self._link.all([RedisRequest(key, command) for command in commands])
+            changed = update.keys.tobytes() + update.deleted.tobytes()
+            commands.append(pack("RPUSH", feed, f"{info['mark']} {mark} ".encode() + changed))
+            commands.append(pack("LTRIM", feed, -FEED_LENGTH, -1))
+        new = TableInfo(
+            format=FORMAT,
+            spec=self._spec.to_json(),
+            partitions=self._layout.partitions,
+            mark=str(mark),
+            count=count,
+        )
+        commands.append(pack("SET", key, json.dumps(new)))
+        self._link.send([RedisRequest(key, command) for command in commands])
 
     @contextlib.contextmanager
     def _locked(self, purpose: str, seconds: float) -> Iterator[str]:
         """It only saves wasted work: the marks alone keep the rows right."""
-        token, deadline = f"{purpose} {secrets.token_hex(8)}", time.monotonic() + seconds
+        token = f"{purpose} {secrets.token_hex(8)}"
+        deadline = time.monotonic() + seconds
         while holder := self._take(token):
             if not holder.startswith("update") or time.monotonic() > deadline:
-                raise _InTheWayError(f"Another writer, {holder}, has it in Redis.")
+                raise _OtherWriterError(f"Another writer, {holder}, has it in Redis.")
             time.sleep(0.002)
         try:
             yield token
@@ -319,6 +350,7 @@ class RedisTier(Tier):
                 self._release("lock", token)
 
     def _take(self, token: str) -> str:
+        """Renew the lease, and with a token the lock. Returns who is in the way, or ""."""
         lease, lock = self._key("lease"), self._key("lock")
         words = "EVAL", _TAKE, 2, lease, lock, self._identity, token, LEASE_SECONDS
         return (self._link.call(lease, *words) or b"").decode(errors="replace")

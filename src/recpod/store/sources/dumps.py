@@ -16,6 +16,7 @@ from recpod.store.ledgers.source import RowSource
 _PAIRS = ((KEYS, VECTORS), ("_keys.file", "_values.file"), ("-key", "-weight"))
 """How the names of a table's two files end: in HPS, `sok.Saver` and `sok.dump`."""
 _SOK_HEADER = struct.Struct(">256xI32xI")  # the kind of file, and its type
+_SOK_KEYS, _SOK_WEIGHTS = range(2)
 _SOK_TYPES = ("<i4", "<i8", "<u4", "<u8", "<f2", "<f4", "<f8")
 
 
@@ -35,7 +36,7 @@ class _Array:
         return size // item
 
     def parts(self, total: int, size: int) -> Iterator[np.ndarray]:
-        """Read and not mapped, so that a file that shrinks meanwhile is an error and no crash."""
+        """They are read, because a mapped file that shrinks would crash the process."""
         for first in range(0, total, size):
             count, offset = min(size, total - first), self.start + first * self.dtype.itemsize
             try:
@@ -54,7 +55,7 @@ def from_dump(
     try:
         name, key_file, vector_file = _choose(path, wanted)
         if key_file.name.endswith("-key"):
-            keys, vectors = _sok_array(key_file, 0), _sok_array(vector_file, 1)
+            keys, vectors = _sok_array(key_file, _SOK_KEYS), _sok_array(vector_file, _SOK_WEIGHTS)
             width = _check_meta_info(key_file.parent / "meta_info", name, len(keys), width)
         else:
             vectors = _Array(vector_file, np.dtype("<f4"))
@@ -66,15 +67,17 @@ def from_dump(
 
 
 def _choose(path: Path, wanted: str | None) -> tuple[str, Path, Path]:
-    path.stat()
+    """A table's name, its file of keys and its file of vectors."""
+    path.stat()  # which raises if it does not exist
     tables = {}
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-        for ends in _PAIRS:
-            for end in ends:
-                name = file.name.removesuffix(end)
-                exact = not name if ends[0] == KEYS else name and not name.startswith(".")
-                if file.name.endswith(end) and exact:
-                    tables[name] = (name, *(file.with_name(name + each) for each in ends))
+        for key_end, vector_end in _PAIRS:
+            if not file.name.endswith((key_end, vector_end)):
+                continue
+            name = file.name.removesuffix(key_end if file.name.endswith(key_end) else vector_end)
+            # HPS's files have no name before their endings, and SOK's must have one.
+            if bool(name) == (key_end != KEYS) and not name.startswith("."):
+                tables[name] = file.with_name(name + key_end), file.with_name(name + vector_end)
     if not tables:
         raise RecpodError(
             f"{path} holds no table. Give a folder with `key` and `emb_vector`, a SOK dump, a "
@@ -82,9 +85,9 @@ def _choose(path: Path, wanted: str | None) -> tuple[str, Path, Path]:
         )
     if wanted is None and len(tables) > 1:
         raise RecpodError(f"{path} holds several tables: {', '.join(tables)}. Give --from-table.")
-    for name, table in tables.items():
+    for name, (key_file, vector_file) in tables.items():
         if wanted is None or _plain(name) == _plain(wanted):
-            return table  # type: ignore[return-value]
+            return name, key_file, vector_file
     raise RecpodError(f"{path} has no table {quote(wanted)}. {suggest(str(wanted), tables)}")
 
 
@@ -106,9 +109,10 @@ def _has_short_keys(keys: Path, vectors: _Array, width: int | None, key_bytes: i
 def _sok_array(path: Path, kind: int) -> _Array:
     with path.open("rb") as file:
         header = file.read(_SOK_HEADER.size)
-    found, code = _SOK_HEADER.unpack(header) if len(header) == _SOK_HEADER.size else (-1, -1)
-    if found != kind or code not in (range(4, 7) if kind else range(4)):
-        raise RecpodError(f"{path} lacks the header of SOK's {('keys', 'weights')[kind]}.")
+    stored_kind, code = _SOK_HEADER.unpack(header) if len(header) == _SOK_HEADER.size else (-1, -1)
+    content, codes = ("keys", range(4)) if kind == _SOK_KEYS else ("weights", range(4, 7))
+    if stored_kind != kind or code not in codes:
+        raise RecpodError(f"{path} lacks the header of SOK's {content}.")
     return _Array(path, np.dtype(_SOK_TYPES[code]), _SOK_HEADER.size)
 
 
@@ -123,25 +127,29 @@ def _check_meta_info(path: Path, name: str, count: int, width: int | None) -> in
     widths = np.frombuffer(raw, ">u4", tables, 4 + 8 * tables).tolist()
     counts = np.frombuffer(raw, ">u8", tables, 4 + 12 * tables).tolist()
     names = np.frombuffer(raw, "S256", tables, 4 + 20 * tables).tolist()
-    for listed, rows, own in zip(names, counts, widths, strict=True):
+    for listed, rows, listed_width in zip(names, counts, widths, strict=True):
         if _plain(listed.decode(errors="replace").strip()) == _plain(name):
-            if (rows, own) != (count, width or own):
+            if (rows, listed_width) != (count, width or listed_width):
                 raise RecpodError(
-                    f"{path} gives {name} {rows:,} rows of width {own}, not {count:,} of width "
-                    f"{width or own}."
+                    f"{path} gives {name} {rows:,} rows of width {listed_width}, not {count:,} of "
+                    f"width {width or listed_width}."
                 )
-            return own
+            return listed_width
     return width
 
 
-def _source(keys: _Array, vectors: _Array, given: int | None) -> RowSource:
+def _source(keys: _Array, vectors: _Array, given_width: int | None) -> RowSource:
     count, numbers, item = len(keys), len(vectors), vectors.dtype.itemsize
     if not count:
         raise RecpodError(f"{keys.path} holds no keys.")
-    width = given or numbers // count
+    width = given_width or numbers // count
     if not width or numbers != count * width:
         fits = f" It fits width {numbers // count}." if numbers and not numbers % count else ""
-        need = f"of width {width} need {count * width * item:,}" if given else "do not divide that"
+        need = (
+            f"of width {width} need {count * width * item:,}"
+            if given_width
+            else "do not divide that"
+        )
         raise RecpodError(
             f"{vectors.path} has {numbers * item:,} bytes of vectors, and the {count:,} keys in "
             f"{keys.path.name} {need}.{fits}"
@@ -149,9 +157,11 @@ def _source(keys: _Array, vectors: _Array, given: int | None) -> RowSource:
 
     def chunks() -> Iterator[Chunk]:
         size = chunk_rows(item * width)
-        parts = keys.parts(count, size), vectors.parts(numbers, size * width)
-        return ((own, flat.reshape(-1, width)) for own, flat in zip(*parts, strict=True))
+        pairs = zip(keys.parts(count, size), vectors.parts(numbers, size * width), strict=True)
+        return ((key_chunk, flat.reshape(-1, width)) for key_chunk, flat in pairs)
 
-    stats = [each.path.stat() for each in (keys, vectors)]
-    fingerprint = " ".join(f"{s.st_size}:{s.st_mtime_ns}:{s.st_ctime_ns}" for s in stats)
+    stats = [array.path.stat() for array in (keys, vectors)]
+    fingerprint = " ".join(
+        f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for stat in stats
+    )
     return RowSource(str(keys.path), width, count, chunks, fingerprint)

@@ -25,27 +25,29 @@ def measure(
     """Each call has fresh keys, of the table's first 50M. Under Zipf, the first are the hottest."""
     if min(batch, calls, threads) < 1:
         raise RecpodError("The batch, the calls and the threads must each be at least 1.")
-    parts, held = [], 0
     with table.chain.steady() as ledger:
         chunks, wanted = ledger.hottest(), min(ledger.count, _MOST_KEYS)
-    while held < wanted and (part := next(chunks, None)) is not None:
-        parts.append(part)
-        held += len(part)
     if not wanted:
         raise RecpodError(f"{table.name} is empty.")
+    parts = []
+    count = 0
+    for chunk in chunks:
+        parts.append(chunk)
+        count += len(chunk)
+        if count >= wanted:
+            break
     keys = np.concatenate(parts)[:wanted]
     table.lookup(keys[:1])  # which loads the kernels
 
     def work(seed: int) -> list[float]:
-        random, seconds = np.random.default_rng(seed), []
+        random = np.random.default_rng(seed)
+        seconds = []
         for _ in range(calls):
-            zipf = distribution == "zipf"
-            ranks = (
-                zipf_ranks(random, batch, len(keys), 1.2)
-                if zipf
-                else random.integers(len(keys), size=batch)
-            )
-            asked, began = keys[ranks], time.perf_counter()
+            if distribution == "zipf":
+                asked = keys[zipf_ranks(random, batch, len(keys), 1.2)]
+            else:
+                asked = keys[random.integers(len(keys), size=batch)]
+            began = time.perf_counter()
             table.lookup(asked)
             seconds.append(time.perf_counter() - began)
         return seconds
