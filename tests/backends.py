@@ -7,10 +7,11 @@ import numpy as np
 
 from recpod.distributed.devices import COPIED, SPLIT
 from recpod.embedding.backend import InitialRows
-from recpod.embedding.banks.stack import CHUNK, NO_ROW
+from recpod.embedding.banks.stack import CHUNK
 from recpod.embedding.optimizers import ROW_OPTIMIZERS
 from recpod.embedding.sharded import ShardedBackend
 from recpod.hardware.settings import HardwareConfig
+from recpod.ops.sums import NO_ROW
 from recpod.schema import PADDING, Feature, TableShape
 from samples import devices_of
 
@@ -109,29 +110,29 @@ def check_updates(kind, optimizer, decay, count, **hardware):
             "c": [(rows["mean"], gradients["mean"][:, None] * mean)],
         }
         state = update(state, prepared, gradients, step, 0.1)
-        found = read_all(backend, state, step + 1)
+        actual = read_all(backend, state, step + 1)
         for table in TABLES:
             total, touched = np.zeros((table.rows, table.width)), np.zeros(table.rows, bool)
             for used, gradient in uses[table.name]:
                 np.add.at(total, used, gradient)
                 touched[used] = True
             expected = dense[table.name].step(total, touched, step + 1, 0.1, decay)
-            np.testing.assert_allclose(found[table.name], expected, atol=1e-4)
+            np.testing.assert_allclose(actual[table.name], expected, atol=1e-4)
     return backend
 
 
 def check_moves(kind, count, **hardware):
     """Rows start as given, frozen ones stay, and all of it goes to one plain device and back."""
-    given = np.random.default_rng(0).normal(size=(3000, 3)).astype(np.float32)
-    starts = {"b": InitialRows(np.arange(0, 6000, 2), 3, True, given.__getitem__)}
+    initial = np.random.default_rng(0).normal(size=(3000, 3)).astype(np.float32)
+    starts = {"b": InitialRows(np.arange(0, 6000, 2), 3, True, initial.__getitem__)}
     backend = backend_on(count, "adam", 0.5, starts, kind, **hardware)
     plain, rows = backend_on(1, "adam", 0.5, starts), random_rows(np.random.default_rng(0))
 
     def moved(source, state, target):
-        own = target.init(2, starts=False)
+        restored = target.init(2, starts=False)
         for name, (size, _) in source.stored.items():
-            own = target.restore(own, name, 0, source.dump(state, name, range(size)))
-        return own
+            restored = target.restore(restored, name, 0, source.dump(state, name, range(size)))
+        return restored
 
     def stepped(backend, state, count):
         def step(state, prepared):
@@ -148,12 +149,14 @@ def check_moves(kind, count, **hardware):
     state = stepped(
         backend, moved(plain, wanted := stepped(plain, plain.init(1), 1), backend), count
     )
-    found, wanted = moved(backend, state, plain), stepped(plain, wanted, 1)
-    for name in found:  # whether padding counts as touched is a back end's own affair
-        del found[name]["averaged_at"], wanted[name]["averaged_at"]
-        del found[name]["average"], wanted[name]["average"]
-    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6), found, wanted)
-    assert (read_all(backend, state, 5)["b"][::2, :3] == given).all()
+    actual, wanted = moved(backend, state, plain), stepped(plain, wanted, 1)
+    for name in actual:  # whether padding counts as touched is a back end's own affair
+        del actual[name]["averaged_at"], wanted[name]["averaged_at"]
+        del actual[name]["average"], wanted[name]["average"]
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6), actual, wanted
+    )
+    assert (read_all(backend, state, 5)["b"][::2, :3] == initial).all()
 
 
 def check_overwrite(kind, width):
@@ -172,9 +175,11 @@ def check_overwrite(kind, width):
     for name, array in wanted.items():
         array[rows[rows != NO_ROW]] = new[name][rows != NO_ROW]
     state = jax.jit(stack.overwrite)(stack.empty(), rows, new)
-    found = jax.jit(stack.stored)(state, 0, np.arange(8192))
-    jax.tree.map(np.testing.assert_array_equal, found, wanted)
+    actual = jax.jit(stack.stored)(state, 0, np.arange(8192))
+    jax.tree.map(np.testing.assert_array_equal, actual, wanted)
 
 
 def shares_of(rows, count):
-    return [{name: np.split(r, count)[at] for name, r in rows.items()} for at in range(count)]
+    return [
+        {name: np.split(r, count)[device] for name, r in rows.items()} for device in range(count)
+    ]

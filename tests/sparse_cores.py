@@ -15,11 +15,11 @@ from jax.interpreters import mlir
 from recpod.distributed.devices import AXES
 from recpod.hardware import accelerators
 
-EACH = 2
+CORES_PER_DEVICE = 2
 
 
 def emulate(monkeypatch):
-    """From here on, each CPU device has `EACH` SparseCores."""
+    """From here on, each CPU device has `CORES_PER_DEVICE` SparseCores."""
     from jax_tpu_embedding.sparsecore.lib.core.primitives import (
         sparse_dense_matmul_csr,
         sparse_dense_matmul_optimizer_grad,
@@ -27,7 +27,7 @@ def emulate(monkeypatch):
 
     from recpod.embedding.sparsecore import backend as sparsecore
 
-    cpu = replace(accelerators.CHIPS["cpu"], sparse_cores=EACH)
+    cpu = replace(accelerators.CHIPS["cpu"], sparse_cores=CORES_PER_DEVICE)
     monkeypatch.setattr(accelerators, "_ALL", (cpu,))
     monkeypatch.setattr(sparsecore, "embedding_table_format", jax.NamedSharding)
     lookup = sparse_dense_matmul_csr.tpu_sparse_dense_matmul_csr_primitive
@@ -38,9 +38,9 @@ def emulate(monkeypatch):
 
 def _entries(buffers, depth, samples, limits):
     """For each place in the buffers: its row among all devices', its sample, gain and use."""
-    cores, found = EACH * jax.lax.axis_size(AXES), []
-    for own, (ends, ids, sample, gains) in enumerate(
-        zip(*(part.reshape(EACH, -1) for part in buffers), strict=True)
+    cores, entries = CORES_PER_DEVICE * jax.lax.axis_size(AXES), []
+    for local_core, (ends, ids, sample, gains) in enumerate(
+        zip(*(part.reshape(CORES_PER_DEVICE, -1) for part in buffers), strict=True)
     ):
         ends, places = ends[:cores], jnp.arange(len(ids))
         starts = jnp.append(0, -(-ends[:-1] // 8) * 8)
@@ -51,9 +51,12 @@ def _entries(buffers, depth, samples, limits):
         over = (ends - starts).max() > limits["max_ids_per_partition"]
         over |= (distinct > limits["max_unique_ids_per_partition"]) | (ends[-1] > len(ids))
         gains = jnp.where(over, jnp.nan, jnp.where(used, gains, 0))
-        row, sample = core * (depth // EACH) + ids, own * (samples // EACH) + sample
-        found.append((row * used, sample * used, gains[:, None], used))
-    return map(jnp.concatenate, zip(*found, strict=True))
+        row, sample = (
+            core * (depth // CORES_PER_DEVICE) + ids,
+            local_core * (samples // CORES_PER_DEVICE) + sample,
+        )
+        entries.append((row * used, sample * used, gains[:, None], used))
+    return map(jnp.concatenate, zip(*entries, strict=True))
 
 
 def _lookup(*operands, device_batch_size, **limits):
@@ -73,8 +76,11 @@ def _update(*operands, num_hyperparameters, stablehlo, **limits):
     total = jax.lax.psum_scatter(total, AXES, tiled=True)
 
     def advance(row):
-        given = [*(part[None] for part in row), *(jnp.full((1, width), n) for n in numbers)]
-        return _text.bind(*given, text=stablehlo, results=len(arrays))
+        operands_of_row = [
+            *(part[None] for part in row),
+            *(jnp.full((1, width), n) for n in numbers),
+        ]
+        return _text.bind(*operands_of_row, text=stablehlo, results=len(arrays))
 
     moved = jax.lax.map(advance, [total[:, :-1], *arrays])
     pairs = zip(moved, arrays, strict=True)
@@ -83,9 +89,9 @@ def _update(*operands, num_hyperparameters, stablehlo, **limits):
 
 def _call_text(context, *operands, text, results):
     """It runs the very program that the hardware would be given for a row."""
-    own = context.module_context
-    module = ir.Module.parse(text, context=own.context)
-    name = mlir.merge_mlir_modules(own.module, "row", module, dst_symtab=own.symbol_table)
+    outer = context.module_context
+    module = ir.Module.parse(text, context=outer.context)
+    name = mlir.merge_mlir_modules(outer.module, "row", module, dst_symtab=outer.symbol_table)
     attributes = {"callee": ir.FlatSymbolRefAttr.get(name)}
     return ir.Operation.create(
         "func.call", [operands[0].type] * results, operands, attributes

@@ -34,14 +34,14 @@ def test_steps_that_are_never_read_between_give_the_devices_bits():
         backend, devices = backend_on(1, "adam", 0.5, kind=kind), devices_of(1)
         state, random = backend.init(3), np.random.default_rng(0)
 
-        def step(state, prepared, at):
-            return backend.update(state, prepared, backend.lookup(state, prepared), at, 0.1)
+        def step(state, prepared, number):
+            return backend.update(state, prepared, backend.lookup(state, prepared), number, 0.1)
 
         program = devices.each(step, (SPLIT, SPLIT, COPIED), SPLIT, donate_argnums=0)
-        for at, spread in enumerate([5, 50, 6000, 5, 6000, 3000, 9, 9, 6000]):
+        for number, spread in enumerate([5, 50, 6000, 5, 6000, 3000, 9, 9, 6000]):
             prepared = devices.split(backend.prepare([random_rows(random, spread)]))
-            state = program(backend.enter(state, prepared), prepared, at)
-        return {n: backend.dump(state, n, range(own.rows)) for n, own in backend.stored.items()}
+            state = program(backend.enter(state, prepared), prepared, number)
+        return {n: backend.dump(state, n, range(bank.rows)) for n, bank in backend.stored.items()}
 
     jax.tree.map(np.testing.assert_array_equal, final(HostBackend), final(ShardedBackend))
 
@@ -69,8 +69,8 @@ def test_tables_larger_than_the_device_train_from_disk_to_the_same_run(tmp_path)
     recpod.train(shop_rows(), tmp_path / "disk", settings=small | {"hardware.embedding": "disk"})
     recpod.train(shop_rows(), tmp_path / "device", settings=settings)
     np.testing.assert_array_equal(vector_of(tmp_path / "disk"), vector_of(tmp_path / "device"))
-    found = [
+    metrics = [
         json.loads((tmp_path / run / "metrics.json").read_text()) for run in ("disk", "device")
     ]
-    assert found[0]["test"] == found[1]["test"]
+    assert metrics[0]["test"] == metrics[1]["test"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["device", "disk"]

@@ -13,14 +13,15 @@ from recpod.schema import TableShape
 LOADS = {
     "user": Load(10_000_000, 128, 2000),
     "country": Load(200, 128, 90),
-    **{f"rare{at}": Load(50_000, 128, 20) for at in range(4)},
+    **{f"rare{index}": Load(50_000, 128, 20) for index in range(4)},
 }
 
 
 def test_tables_are_placed_by_size_and_traffic():
     plan = make_plan(LOADS, 4)
     assert (plan.placements["user"].kind, plan.placements["country"].kind) == ("rows", "replicated")
-    assert {plan.placements[f"rare{at}"] for at in range(4)} == {("whole", at) for at in range(4)}
+    rare = {plan.placements[f"rare{index}"] for index in range(4)}
+    assert rare == {("whole", device) for device in range(4)}
     assert plan.device_bytes == 128 * (2_500_000 + 200 + 50_000)
     assert (
         "user        10,000,000 rows    1.28 GB      2,000 a step  split by rows"
@@ -31,7 +32,7 @@ def test_tables_are_placed_by_size_and_traffic():
 def test_a_named_wish_wins_over_a_general_one():
     plan = make_plan(LOADS, 4, ["user=whole:2", "replicated"])
     assert plan.placements.pop("user") == ("whole", 2)
-    assert {each.kind for each in plan.placements.values()} == {"replicated"}
+    assert {placement.kind for placement in plan.placements.values()} == {"replicated"}
 
 
 def test_a_busy_table_is_split_if_copies_would_not_fit():
@@ -66,13 +67,13 @@ def test_a_wrong_wish_is_named(wish, message):
     ),
     st.integers(1, 7),
 )
-def test_every_row_has_a_place_of_its_own(given, devices):
-    tables = [TableShape(str(at), rows, 2) for at, (rows, _) in enumerate(given)]
-    wishes = [f"{at}={kind}" for at, (_, kind) in enumerate(given)]
+def test_every_row_has_a_place_of_its_own(sizes_and_kinds, devices):
+    tables = [TableShape(str(index), rows, 2) for index, (rows, _) in enumerate(sizes_and_kinds)]
+    wishes = [f"{index}={kind}" for index, (_, kind) in enumerate(sizes_and_kinds)]
     plan = make_plan({table.name: Load(table.rows, 8, 1) for table in tables}, devices, wishes)
     bank = Bank(tables, Stack(0, 2, 1, ROW_OPTIMIZERS["sgd"], 0), plan)
     homes, places = bank.locate(np.arange(bank.rows))
     assert 8 * bank.stack.rows == plan.device_bytes and places.max() < bank.stack.rows
     for device in range(devices):
-        own = places[(homes == device) | (homes == EVERY_DEVICE)]
-        assert len(set(own)) == len(own)
+        stack_rows = places[(homes == device) | (homes == EVERY_DEVICE)]
+        assert len(set(stack_rows)) == len(stack_rows)

@@ -35,7 +35,7 @@ def test_rows_start_as_given_and_move_between_any_layouts(count, placement):
 
 @pytest.mark.parametrize("count", [1, many(4)])
 def test_one_of_many_tables_reads_alone_as_it_does_among_all(count):
-    tables = [TableShape(f"t{at}", 20, 4) for at in range(100)]
+    tables = [TableShape(f"t{index}", 20, 4) for index in range(100)]
     backend = ShardedBackend(tables, [], "sgd", devices=devices_of(count))
     state = backend.init(0)
     together = backend.read(state, 0, {table.name: np.arange(20) for table in tables})

@@ -1,12 +1,20 @@
 """The seam between tables and everything else."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 
 Rows = Mapping[str, np.ndarray]
+"""Rows of tables, by the name of a feature or of a table."""
+TableState = dict[str, dict[str, jax.Array]]
+"""For each bank of tables, its weights and its optimizer's arrays on the devices."""
+TableShapes = dict[str, dict[str, jax.ShapeDtypeStruct]]
+StateSharding = jax.sharding.Sharding | Format
+Prepared = TypeVar("Prepared")
+"""What a back end makes of one device's batch: a pytree of arrays that only it can read."""
 
 
 class InitialRows(NamedTuple):
@@ -16,19 +24,19 @@ class InitialRows(NamedTuple):
     columns: int
     frozen: bool
     vectors: Callable[[slice], np.ndarray]
-    """For a part of `rows`."""
+    """Gives the values of a slice of `rows`."""
     slots: Callable[[slice], dict[str, np.ndarray]] | None = None
-    """Likewise, the row optimizer's state as `dump` gives it."""
+    """Gives the row optimizer's state for such a slice, in the form that `dump` has."""
 
 
-class Stored(NamedTuple):
-    """A run of rows in a checkpoint. It is the same on any devices."""
+class StoredBank(NamedTuple):
+    """The size of a bank of tables in a checkpoint, which is the same on any devices."""
 
     rows: int
     row_bytes: int
 
 
-class EmbeddingBackend(Protocol):
+class EmbeddingBackend(Protocol[Prepared]):
     """Holds the tables of a list of `Feature`s, on any number of devices.
 
     Making rows distinct, pooling, placement, the exchange and the row optimizer are private to it.
@@ -37,51 +45,51 @@ class EmbeddingBackend(Protocol):
     that are outside the step, for rows of its own choosing or for none.
     """
 
-    stored: Mapping[str, Stored]
-    held: Any
-    """The sharding, or the format, in which a program must give the state's arrays back."""
+    stored: Mapping[str, StoredBank]
+    held: StateSharding
+    """How a compiled program must lay out the state's arrays when it gives them back."""
 
     @property
     def bytes_a_step(self) -> int:
-        """What a device sends."""
+        """How many bytes one device sends to the others in a step."""
 
     def describe(self) -> list[str]:
-        """Its plan, for the user."""
+        """Lines that tell the user where the tables are."""
 
-    def init(self, seed: int, starts: bool = True) -> Any:
-        """The first state: random, but for the tables that have a `InitialRows`."""
+    def init(self, seed: int, starts: bool = True) -> TableState:
+        """The first state. It is random, except for any `InitialRows` if `starts` is true."""
 
-    def shapes(self) -> Any:
-        """The state's, with nothing allocated."""
+    def shapes(self) -> TableShapes:
+        """The shapes of the state, with nothing allocated."""
 
-    def prepare(self, batches: Sequence[Rows]) -> list[Any]:
-        """On the host, off the step's thread: what the next three need of each device's batch.
+    def prepare(self, batches: Sequence[Rows]) -> list[Prepared]:
+        """What `enter`, `lookup` and `update` need of each device's batch.
 
-        Its structure may change from one step to the next, alike on all hosts. Its shapes change
-        only with that.
+        It runs on the host, off the step's thread. The structure of its results may change from
+        one step to the next, alike on all hosts. Their shapes change only when that does.
         """
 
-    def enter(self, state: Any, prepared: Any) -> Any:
-        """Just before a step: the state, with its rows in reach. It consumes the old one."""
+    def enter(self, state: TableState, prepared: Prepared) -> TableState:
+        """Bring a batch's rows within reach, just before its step. It consumes the old state."""
 
-    def lookup(self, state: Any, prepared: Any) -> dict[str, jax.Array]:
-        """Inside the step, on each device: each feature's vectors."""
+    def lookup(self, state: TableState, prepared: Prepared) -> dict[str, jax.Array]:
+        """Each feature's vectors. It runs inside the step, on each device."""
 
     def update(
         self,
-        state: Any,
-        prepared: Any,
+        state: TableState,
+        prepared: Prepared,
         gradients: Mapping[str, jax.Array],
         step: jax.Array,
         learning_rate: jax.Array,
-    ) -> Any:
-        """Likewise: the state after one update from all devices' gradients of those vectors."""
+    ) -> TableState:
+        """Apply all devices' gradients of those vectors. It too runs inside the step."""
 
-    def read(self, state: Any, step: int, rows: Rows) -> dict[str, np.ndarray]:
-        """By table: these rows as they are evaluated and exported."""
+    def read(self, state: TableState, step: int, rows: Rows) -> dict[str, np.ndarray]:
+        """For each table, the vectors of these rows as they are evaluated and exported."""
 
-    def dump(self, state: Any, name: str, rows: range) -> dict[str, np.ndarray]:
-        """All that the state has of a part of `stored[name]`."""
+    def dump(self, state: TableState, name: str, rows: range) -> dict[str, np.ndarray]:
+        """All that the state has of some rows of the bank `stored[name]`."""
 
-    def restore(self, state: Any, name: str, first: int, arrays: Rows | None) -> Any:
-        """The state with what `dump` gave from the row `first` on. It consumes the old one."""
+    def restore(self, state: TableState, name: str, first: int, arrays: Rows | None) -> TableState:
+        """Put back what `dump` gave, from the row `first` on. It consumes the old state."""

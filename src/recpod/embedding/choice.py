@@ -1,20 +1,45 @@
 """The back end that the settings name, if it can run here."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
-from recpod.embedding.backend import EmbeddingBackend
+from recpod.distributed.devices import Devices
+from recpod.embedding.backend import EmbeddingBackend, InitialRows, Rows
 from recpod.embedding.host import HostBackend
 from recpod.embedding.optimizers import OptimizerName
 from recpod.embedding.sharded import ShardedBackend
 from recpod.errors import RecpodError, import_extra
 from recpod.hardware.accelerators import CHIPS, Accelerator
 from recpod.hardware.settings import HardwareConfig
+from recpod.schema import Feature, TableShape
+
+
+class BackendFactory(Protocol):
+    """The constructor that every back end has.
+
+    `average` is the decay of the rows' moving average, or 0 for none. `sample` gives a few batches
+    of one device, the same on every host, to plan from. `memory` is a device's, in bytes.
+    """
+
+    def __call__(
+        self,
+        tables: Sequence[TableShape],
+        features: Sequence[Feature],
+        optimizer: OptimizerName,
+        average: float = 0.0,
+        *,
+        starts: Mapping[str, InitialRows] | None = None,
+        devices: Devices,
+        hardware: HardwareConfig,
+        sample: Callable[[], Sequence[Rows]],
+        memory: int | None = None,
+    ) -> EmbeddingBackend[Any]: ...
 
 
 def find_backend(
     hardware: HardwareConfig, accelerator: Accelerator, optimizer: OptimizerName
-) -> Callable[..., EmbeddingBackend]:
+) -> BackendFactory:
     if hardware.table_folder and hardware.embedding != "disk":
         raise RecpodError("hardware.table_folder is only for hardware.embedding=disk.")
     if hardware.tables_on_host and hardware.placement:
@@ -39,6 +64,7 @@ def find_backend(
 
 
 def sparse_core_obstacle(accelerator: Accelerator) -> str | None:
+    """Why SparseCore cannot be used here, or None if it can."""
     if sys.version_info < (3, 12):
         return (
             "SparseCore needs Python 3.12 or newer, as jax-tpu-embedding does, and this is 3.11. "

@@ -3,43 +3,48 @@
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from recpod.distributed.devices import AXES, Devices
-from recpod.embedding.backend import InitialRows, Rows
+from recpod.embedding.backend import InitialRows, Rows, TableState
 from recpod.embedding.banks.bank import Bank
-from recpod.embedding.banks.base import Banks, stack_tables
-from recpod.embedding.banks.stack import NO_ROW, Stack, State, in_chunks
-from recpod.embedding.banks.window import Window, check_room
+from recpod.embedding.banks.base import (
+    BankedBackend,
+    distinct_rows,
+    split_like,
+    stack_tables,
+    table_loads,
+)
+from recpod.embedding.banks.stack import Stack, in_chunks
+from recpod.embedding.banks.window import StagingWindow, check_room
 from recpod.embedding.optimizers import OptimizerName
-from recpod.embedding.plan import Load, make_plan
+from recpod.embedding.plan import make_plan
 from recpod.errors import RecpodError
 from recpod.hardware.settings import HardwareConfig
-from recpod.keys.index import distinct
 from recpod.messages import size_text
-from recpod.ops import dropout as noise
-from recpod.ops.pooling import pool, pooling_weights
-from recpod.ops.sums import Terms, sum_at
-from recpod.schema import PADDING, Feature, TableShape
+from recpod.ops import dropout
+from recpod.ops.pooling import pool
+from recpod.ops.sums import NO_ROW, Terms, sum_at
+from recpod.schema import AnyArray, Feature, TableShape
 
 
-class Prepared(NamedTuple):
-    """One device's batch. The first two are by feature, the last two by bank."""
+class HostBatch(NamedTuple):
+    """One device's batch, as `HostBackend` prepares it."""
 
-    places: dict[str, Any]  # in the window
-    weights: dict[str, Any]  # pooled features only
-    rows: dict[str, Any]  # of the window, for all devices
-    counts: dict[str, Any]
+    indices: dict[str, AnyArray]  # by feature: where its rows are in the window
+    weights: dict[str, AnyArray]  # by pooled feature
+    rows: dict[str, AnyArray]  # by bank: the rows that the window must hold, for all devices
+    counts: dict[str, AnyArray]  # by bank: how many of those are in use
 
 
-class HostBackend(Banks):
-    """See `EmbeddingBackend`. Its state is only a `Window` on each bank, and the rest is kept here.
+class HostBackend(BankedBackend):
+    """An `EmbeddingBackend` whose state is only a `StagingWindow` on each bank.
 
-    So it serves one state at a time: the last that `init` gave.
+    The other rows are kept here, so it serves one state at a time: the last that `init` gave.
     """
 
     def __init__(
@@ -65,15 +70,15 @@ class HostBackend(Banks):
         if self._folder and not Path(self._folder).is_dir():
             raise RecpodError(f"hardware.table_folder {self._folder} is not a folder.")
         stacked = stack_tables(tables, optimizer, average, starts or {})
-        loads = {t.name: Load(t.rows, s.row_bytes, 0) for own, s in stacked.values() for t in own}
-        self._plan = make_plan(loads, 1)
-        banks = {name: Bank(*own, self._plan) for name, own in stacked.items()}
+        self._plan = make_plan(table_loads(stacked), 1)
+        banks = {name: Bank(group, stack, self._plan) for name, (group, stack) in stacked.items()}
         super().__init__(banks, features, starts or {}, devices)
-        batch, self._windows = sample()[0], {}
+        batch = sample()[0]
+        self._windows: dict[str, StagingWindow] = {}
         for name, bank in banks.items():
             uses = devices.count * sum(batch[f.name].size for f in self._features_of(name))
             size = in_chunks(min(max(uses, 1), bank.rows))
-            self._windows[name] = Window(bank.stack, size, devices, self._folder)
+            self._windows[name] = StagingWindow(bank.stack, size, devices, self._folder)
         self._transfers = self._windows
 
     def describe(self) -> list[str]:
@@ -89,57 +94,56 @@ class HostBackend(Banks):
         sums = sum(4 * window.stack.rows * window.stack.width for window in self._windows.values())
         return round(2 * sums * (1 - 1 / self._devices.count))
 
-    def prepare(self, batches: Sequence[Rows]) -> list[Prepared]:
+    def prepare(self, batches: Sequence[Rows]) -> list[HostBatch]:
         rows: dict[str, np.ndarray] = {}
         counts: dict[str, np.ndarray] = {}
-        prepared = [Prepared({}, {}, rows, counts) for _ in batches]
+        prepared = [HostBatch({}, self._pooling_weights(batch), rows, counts) for batch in batches]
         for name, window in self._windows.items():
-            uses = [
-                (own, feature, self._bank_rows(feature, batch[feature.name]), batch[feature.name])
-                for own, batch in zip(prepared, batches, strict=True)
+            bank_rows = {
+                (device, feature.name): self._bank_rows(feature, batch[feature.name])
+                for device, batch in enumerate(batches)
                 for feature in self._features_of(name)
-            ]
-            flat = [np.zeros(0, np.int64), *(use[2].ravel() for use in uses)]
-            unique, places = distinct(np.concatenate(flat))
-            window.expect(unique)
+            }
+            unique, inverse = distinct_rows(bank_rows.values())
+            window.prefetch(unique)
             rows[name] = np.zeros(window.stack.rows, np.int32)
-            rows[name][: len(unique)], counts[name] = unique, np.array([len(unique)], np.int32)
-            for own, feature, part, given in uses:
-                own.places[feature.name] = places[: part.size].reshape(part.shape)
-                places = places[part.size :]
-                if feature.pooling:
-                    own.weights[feature.name] = pooling_weights(given != PADDING, feature.pooling)
+            rows[name][: len(unique)] = unique
+            counts[name] = np.array([len(unique)], np.int32)
+            for (device, feature_name), indices in split_like(inverse, bank_rows).items():
+                prepared[device].indices[feature_name] = indices
         return prepared
 
-    def enter(self, state: dict[str, State], prepared: Prepared) -> dict[str, State]:
-        def own(array: jax.Array) -> np.ndarray:
-            return np.asarray(array.addressable_data(0))
+    def enter(self, state: TableState, prepared: HostBatch) -> TableState:
+        entered = {}
+        for name, window in self._windows.items():
+            rows = np.asarray(prepared.rows[name].addressable_data(0))
+            (count,) = np.asarray(prepared.counts[name].addressable_data(0))
+            entered[name] = window.enter(state[name], rows[:count].copy())
+        return entered
 
-        rows = {name: own(r)[: own(prepared.counts[name])[0]] for name, r in prepared.rows.items()}
-        return {name: w.enter(state[name], rows[name].copy()) for name, w in self._windows.items()}
-
-    def lookup(self, state: dict[str, State], prepared: Prepared) -> dict[str, jax.Array]:
+    def lookup(self, state: TableState, prepared: HostBatch) -> dict[str, jax.Array]:
         vectors = {}
         for name, window in self._windows.items():
             for feature in self._features_of(name):
-                own = window.stack.weights(state[name], prepared.places[feature.name])
-                pooled = pool(own, prepared.weights[feature.name]) if feature.pooling else own
-                vectors[feature.name] = pooled
+                looked_up = window.stack.weights(state[name], prepared.indices[feature.name])
+                if feature.pooling:
+                    looked_up = pool(looked_up, prepared.weights[feature.name])
+                vectors[feature.name] = looked_up
         return vectors
 
     def update(
         self,
-        state: dict[str, State],
-        prepared: Prepared,
+        state: TableState,
+        prepared: HostBatch,
         gradients: Mapping[str, jax.Array],
         step: jax.Array,
         learning_rate: jax.Array,
-    ) -> dict[str, State]:
+    ) -> TableState:
         updated = {}
         for name, window in self._windows.items():
             stack, count = window.stack, prepared.counts[name][0]
             terms = [
-                Terms(prepared.places[f.name], gradients[f.name], prepared.weights.get(f.name))
+                Terms(prepared.indices[f.name], gradients[f.name], prepared.weights.get(f.name))
                 for f in self._features_of(name)
             ]
             summed = jax.lax.psum(sum_at(stack.rows, stack.width, terms), AXES)
@@ -150,8 +154,10 @@ class HostBackend(Banks):
     def _stack(self, name: str) -> Stack:
         return self._windows[name].stack
 
-    def _random(self, seed: np.uint32) -> dict[str, State]:
+    def _random(self, seed: np.uint32) -> TableState:
         if not self._folder:
             check_room(self._plan.device_bytes, None)
-        windows = enumerate(self._windows.items())
-        return {name: w.init(noise.fold(jnp.uint32(seed), at)) for at, (name, w) in windows}
+        return {
+            name: window.init(dropout.fold(jnp.uint32(seed), index))
+            for index, (name, window) in enumerate(self._windows.items())
+        }

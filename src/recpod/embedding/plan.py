@@ -1,24 +1,24 @@
 """Where each table goes: a copy on every device, whole on one, or split by rows over all."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
 from recpod.errors import RecpodError, TooLargeError, quote, suggest
 from recpod.messages import size_text
 
-Kind = Literal["replicated", "whole", "rows"]
+PlacementKind = Literal["replicated", "whole", "rows"]
 
-_REPLICATED_ROWS = 4
-"""Times the rows that a device asks for in a step. Up to that size, summing a table's whole
-gradient moves about as much as fetching and returning the rows would, in fewer collectives."""
-_SMALL = 1 / 16
-"""Of a device's even share of the bytes, and of the traffic. A table below both stays whole."""
+_REPLICATE_UP_TO = 4
+"""A table is replicated up to this many times the rows that a device asks of it in a step. Summing
+its whole gradient then moves about as much as exchanging the rows would, in fewer collectives."""
+_SMALL_SHARE = 1 / 16
+"""A table stays whole if its bytes and its traffic are below this part of a device's share."""
 
 
 class Load(NamedTuple):
     rows: int
     row_bytes: int
-    """With the optimizer's state and any average."""
+    """This includes the optimizer's state and any average."""
     asked: float
     """Distinct rows that one device asks for in a step."""
 
@@ -28,7 +28,7 @@ class Load(NamedTuple):
 
 
 class Placement(NamedTuple):
-    kind: Kind
+    kind: PlacementKind
     device: int = 0
     """The one that has a whole table, or row 0 of a split one. Later rows go round in turn."""
 
@@ -79,7 +79,7 @@ def make_plan(
 
     With `split`, or to fit, a table that has no wish is split by rows.
     """
-    wanted = _parse(wishes, loads, devices)
+    wanted = _parse_wishes(wishes, loads, devices)
     if devices == 1:
         plan = ShardingPlan(1, loads, dict.fromkeys(loads, Placement("whole")))
     else:
@@ -87,14 +87,13 @@ def make_plan(
         if split or (memory and plan.device_bytes > memory):
             plan = _place(loads, devices, dict.fromkeys(loads, ("rows", None)) | wanted)
     if memory and plan.device_bytes > memory:
-        least = max(
-            -(-sum(load.bytes for load in loads.values()) // memory), devices + (not wanted)
-        )
+        total = sum(load.bytes for load in loads.values())
+        least = max(-(-total // memory), devices if wanted else devices + 1)
+        unplaced = " without hardware.placement" if wanted else ""
         raise TooLargeError(
             f"The tables need {size_text(plan.device_bytes)} on a device, which has "
-            f"{size_text(memory)}. Use {least} devices or more"
-            f"{' without hardware.placement' * bool(wanted)}, keep them off the devices with "
-            "hardware.embedding=host, or shrink them with "
+            f"{size_text(memory)}. Use {least} devices or more{unplaced}, keep them off the "
+            "devices with hardware.embedding=host, or shrink them with "
             "data.min_count, data.hash_buckets, model.width, train.average=0 or "
             "train.table_optimizer=rowwise_adagrad.",
             plan.device_bytes,
@@ -102,39 +101,44 @@ def make_plan(
     return plan
 
 
-_Wanted = dict[str, tuple[Kind, int | None]]
+_Wishes = dict[str, tuple[PlacementKind, int | None]]
 
 
-def _place(loads: Mapping[str, Load], devices: int, wanted: _Wanted) -> ShardingPlan:
+def _place(loads: Mapping[str, Load], devices: int, wanted: _Wishes) -> ShardingPlan:
     """Whole tables go, the heaviest first, to the device that has the least so far."""
-    copied = {name for name, load in loads.items() if load.rows <= _REPLICATED_ROWS * load.asked}
+    copied = {name for name, load in loads.items() if load.rows <= _REPLICATE_UP_TO * load.asked}
     others = [load for name, load in loads.items() if name not in copied]
     size, traffic = sum(load.bytes for load in others), sum(load.asked for load in others)
     weights = {
         name: devices * max(load.bytes / (size or 1), load.asked / (traffic or 1))
         for name, load in loads.items()
     }
-    placements, filled = dict[str, Placement](), [0.0] * devices
-    for at, name in enumerate(sorted(loads, key=lambda name: -weights[name])):
-        own: Kind = (
-            "replicated" if name in copied else "rows" if weights[name] > _SMALL else "whole"
-        )
-        kind, device = wanted.get(name, (own, None))
+    placements: dict[str, Placement] = {}
+    filled = [0.0] * devices
+    for index, name in enumerate(sorted(loads, key=lambda name: -weights[name])):
+        if name in wanted:
+            kind, device = wanted[name]
+        elif name in copied:
+            kind, device = "replicated", None
+        else:
+            kind, device = "rows" if weights[name] > _SMALL_SHARE else "whole", None
         if kind == "whole":
             device = filled.index(min(filled)) if device is None else device
             filled[device] += weights[name]
         # Each table's reserved rows are hot, so split tables begin on different devices.
-        placements[name] = Placement(kind, at % devices if device is None else device)
+        placements[name] = Placement(kind, index % devices if device is None else device)
     return ShardingPlan(devices, loads, placements)
 
 
-def _parse(wishes: Iterable[str], tables: Mapping[str, Load], devices: int) -> _Wanted:
-    general: _Wanted = {}
-    named: _Wanted = {}
+def _parse_wishes(wishes: Iterable[str], tables: Mapping[str, Load], devices: int) -> _Wishes:
+    general: _Wishes = {}
+    named: _Wishes = {}
     for wish in wishes:
         table, equals, how = wish.rpartition("=")
         kind, colon, device = how.strip().partition(":")
-        if kind not in get_args(Kind) or (colon and not (kind == "whole" and device.isdecimal())):
+        if kind not in get_args(PlacementKind) or (
+            colon and not (kind == "whole" and device.isdecimal())
+        ):
             raise RecpodError(
                 "hardware.placement takes replicated, rows, whole or whole:DEVICE, alone or after "
                 f"TABLE=, not {quote(wish)}."
@@ -144,6 +148,9 @@ def _parse(wishes: Iterable[str], tables: Mapping[str, Load], devices: int) -> _
         if equals and table not in tables:
             hint = suggest(table, tables)
             raise RecpodError(f"hardware.placement names no table in {quote(wish)}. {hint}")
-        choice = kind, int(device) if colon else None
-        (named if equals else general).update(dict.fromkeys([table] if equals else tables, choice))  # type: ignore[arg-type]
+        choice = cast(PlacementKind, kind), int(device) if colon else None
+        if equals:
+            named[table] = choice
+        else:
+            general = dict.fromkeys(tables, choice)
     return general | named

@@ -3,43 +3,45 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from recpod.distributed.devices import AXES, Devices
-from recpod.embedding.backend import InitialRows, Rows
+from recpod.embedding.backend import InitialRows, Rows, TableState
 from recpod.embedding.banks.bank import EVERY_DEVICE, Bank
-from recpod.embedding.banks.base import Banks, stack_tables
+from recpod.embedding.banks.base import (
+    BankedBackend,
+    distinct_rows,
+    split_like,
+    stack_tables,
+    table_loads,
+)
 from recpod.embedding.banks.exchange import Route, deliver, fetch
-from recpod.embedding.banks.stack import NO_ROW, Stack, State, in_chunks, take
+from recpod.embedding.banks.stack import Stack, StackState, in_chunks, take
 from recpod.embedding.banks.tiled import TiledStack
 from recpod.embedding.optimizers import OptimizerName
-from recpod.embedding.plan import Load, make_plan
+from recpod.embedding.plan import make_plan
 from recpod.hardware.settings import HardwareConfig
-from recpod.keys.index import distinct
 from recpod.messages import size_text
-from recpod.ops.pooling import pool, pooling_weights
-from recpod.ops.sums import Terms, sum_at, sum_by_row
-from recpod.schema import PADDING, Feature, TableShape
+from recpod.ops.pooling import pool
+from recpod.ops.sums import NO_ROW, Terms, sum_at, sum_by_row
+from recpod.schema import AnyArray, Feature, TableShape
 
 
-class Prepared(NamedTuple):
-    """One device's batch. The first two are by feature, the last two by bank."""
+class ShardedBatch(NamedTuple):
+    """One device's batch, as `ShardedBackend` prepares it."""
 
-    places: dict[str, Any]  # among the bank's copied rows, and then those of its route
-    weights: dict[str, Any]  # pooled features only
-    routes: dict[str, Route]
-    touched: dict[str, Any]  # 1 for each copied row in use
+    indices: dict[str, AnyArray]  # by feature: among the bank's copied rows, and then its route's
+    weights: dict[str, AnyArray]  # by pooled feature
+    routes: dict[str, Route]  # by bank
+    touched: dict[str, AnyArray]  # by bank: 1 for each copied row in use
 
 
-class ShardedBackend(Banks):
-    """See `EmbeddingBackend`. A step's cost follows the batch, never the tables.
-
-    `sample` gives a few batches of one device, the same on every host, to plan from.
-    """
+class ShardedBackend(BankedBackend):
+    """An `EmbeddingBackend` on the devices. A step's cost follows the batch, never the tables."""
 
     def __init__(
         self,
@@ -57,19 +59,20 @@ class ShardedBackend(Banks):
         devices, hardware = devices or Devices(), hardware or HardwareConfig()
         kind = TiledStack if devices.platform == "tpu" else Stack
         stacked = stack_tables(tables, optimizer, average, starts or {}, kind)
-        loads = {t.name: Load(t.rows, s.held_bytes, 0) for own, s in stacked.values() for t in own}
-        make_plan(loads, devices.count, hardware.placement, memory, split=True)  # before sampling
+        loads = table_loads(stacked)
+        # This refuses tables that cannot fit, before any time is spent on the sample.
+        make_plan(loads, devices.count, hardware.placement, memory, split=True)
         batches = sample() if devices.count > 1 else ()
-        loads |= {t: loads[t]._replace(asked=n) for t, n in _asked(features, batches).items()}
+        for table, asked in _mean_distinct_rows(features, batches).items():
+            loads[table] = loads[table]._replace(asked=asked)
         self.plan = make_plan(loads, devices.count, hardware.placement, memory)
-        banks = {name: Bank(*own, self.plan) for name, own in stacked.items()}
+        banks = {name: Bank(group, stack, self.plan) for name, (group, stack) in stacked.items()}
         super().__init__(banks, features, starts or {}, devices)
-        routes = [prepared.routes for prepared in self.prepare(batches)]
-        self._capacities = {
-            name: hardware.exchange_rows
-            or capacity_for([own[name] for own in routes if name in own])
-            for name in self._banks
-        }
+        prepared = self.prepare(batches)
+        self._capacities = {}
+        for name in banks:
+            routes = [batch.routes[name] for batch in prepared if name in batch.routes]
+            self._capacities[name] = hardware.exchange_rows or capacity_for(routes)
 
     def describe(self) -> list[str]:
         sent = size_text(self.bytes_a_step)
@@ -79,86 +82,87 @@ class ShardedBackend(Banks):
     def bytes_a_step(self) -> int:
         return sum(bytes_a_step(bank, self._capacities[name]) for name, bank in self._banks.items())
 
-    def prepare(self, batches: Sequence[Rows]) -> list[Prepared]:
+    def prepare(self, batches: Sequence[Rows]) -> list[ShardedBatch]:
         return list(map(self._prepare, batches))
 
-    def _prepare(self, rows: Rows) -> Prepared:
-        prepared, parts = Prepared({}, {}, {}, {}), dict[str, dict[str, np.ndarray]]()
-        routed: Counter[str] = Counter()
+    def _prepare(self, rows: Rows) -> ShardedBatch:
+        prepared = ShardedBatch({}, self._pooling_weights(rows), {}, {})
+        by_bank: dict[str, dict[str, np.ndarray]] = {}
+        most_routed: Counter[str] = Counter()
         for feature in self._features:
-            own, name = rows[feature.name], self._bank_of[feature.tables[0]]
-            parts.setdefault(name, {})[feature.name] = self._bank_rows(feature, own)
-            away = sum(self.plan.placements[t].kind != "replicated" for t in feature.tables)
-            routed[name] += own.size // len(feature.tables) * away
-            if feature.pooling:
-                prepared.weights[feature.name] = pooling_weights(own != PADDING, feature.pooling)
-        for name, arrays in parts.items():
-            unique, inverse = distinct(np.concatenate([each.ravel() for each in arrays.values()]))
-            places = self._place(name, unique, routed[name], prepared)[inverse]
-            for feature_name, part in arrays.items():
-                prepared.places[feature_name] = places[: part.size].reshape(part.shape)
-                places = places[part.size :]
+            name, table_rows = self._bank_of[feature.tables[0]], rows[feature.name]
+            by_bank.setdefault(name, {})[feature.name] = self._bank_rows(feature, table_rows)
+            remote = sum(self.plan.placements[t].kind != "replicated" for t in feature.tables)
+            most_routed[name] += table_rows.size // len(feature.tables) * remote
+        for name, bank_rows in by_bank.items():
+            unique, inverse = distinct_rows(bank_rows.values())
+            indices = self._route(name, unique, most_routed[name], prepared)
+            prepared.indices.update(split_like(indices[inverse], bank_rows))
         return prepared
 
-    def lookup(self, state: dict[str, State], prepared: Prepared) -> dict[str, jax.Array]:
+    def lookup(self, state: TableState, prepared: ShardedBatch) -> dict[str, jax.Array]:
         vectors = {}
         for name, bank in self._banks.items():
-            route, weights = prepared.routes.get(name), state[name]["weights"]
+            route = prepared.routes.get(name)
             serve = functools.partial(bank.stack.weights, state[name])
-            found = weights[: bank.copied, : bank.stack.width]
+            at_hand = state[name]["weights"][: bank.copied, : bank.stack.width]
             if route and bank.devices > 1:
-                found = jnp.concatenate([found, fetch(route, self._capacities[name], serve)])
+                at_hand = jnp.concatenate([at_hand, fetch(route, self._capacities[name], serve)])
             for feature in self._features_of(name):
-                places = prepared.places[feature.name]
-                alone = bank.devices == 1
-                own = serve(take(route.rows, places)) if route and alone else take(found, places)
-                pooled = pool(own, prepared.weights[feature.name]) if feature.pooling else own
-                vectors[feature.name] = pooled
+                indices = prepared.indices[feature.name]
+                if route and bank.devices == 1:
+                    looked_up = serve(take(route.rows, indices))
+                else:
+                    looked_up = take(at_hand, indices)
+                if feature.pooling:
+                    looked_up = pool(looked_up, prepared.weights[feature.name])
+                vectors[feature.name] = looked_up
         return vectors
 
     def update(
         self,
-        state: dict[str, State],
-        prepared: Prepared,
+        state: TableState,
+        prepared: ShardedBatch,
         gradients: Mapping[str, jax.Array],
         step: jax.Array,
         learning_rate: jax.Array,
-    ) -> dict[str, State]:
+    ) -> TableState:
         updated = dict(state)
         for name, bank in self._banks.items():
-            route, names = prepared.routes.get(name), [f.name for f in self._features_of(name)]
+            route = prepared.routes.get(name)
             terms = [
-                Terms(prepared.places[n], gradients[n], prepared.weights.get(n)) for n in names
+                Terms(prepared.indices[f.name], gradients[f.name], prepared.weights.get(f.name))
+                for f in self._features_of(name)
             ]
-            summed = sum_at(
-                bank.copied + (len(route.rows) if route else 0), bank.stack.width, terms
-            )
+            routed = len(route.rows) if route else 0
+            summed = sum_at(bank.copied + routed, bank.stack.width, terms)
             apply = functools.partial(bank.stack.update, step=step, learning_rate=learning_rate)
             if route and bank.devices == 1:
                 updated[name] = apply(updated[name], route.rows, route.ends[0], summed)
             elif route:
-                receive, own = functools.partial(_receive, apply), summed[bank.copied :]
-                updated[name] = deliver(route, self._capacities[name], own, receive, updated[name])
+                receive = functools.partial(_receive, apply)
+                sent = summed[bank.copied :]
+                updated[name] = deliver(route, self._capacities[name], sent, receive, updated[name])
             if name in prepared.touched:
-                copies = _sum_copies(summed[: bank.copied], prepared.touched[name])
-                updated[name] = apply(updated[name], *copies)
+                rows, count, total = _sum_copies(summed[: bank.copied], prepared.touched[name])
+                updated[name] = apply(updated[name], rows, count, total)
         return updated
 
-    def _place(self, name: str, rows: np.ndarray, most: int, prepared: Prepared) -> np.ndarray:
-        """Enter distinct rows in `prepared`, with room to route `most`. Returns their places."""
+    def _route(self, name: str, rows: np.ndarray, most: int, prepared: ShardedBatch) -> np.ndarray:
+        """Enter distinct rows in `prepared`, with room to route `most`. Returns their indices."""
         bank = self._banks[name]
-        homes, places = bank.locate(rows)
-        away = homes != EVERY_DEVICE
+        homes, indices = bank.locate(rows)
+        remote = homes != EVERY_DEVICE
         if bank.copied:
             prepared.touched[name] = np.zeros(bank.copied, np.float32)
-            prepared.touched[name][places[~away]] = 1
+            prepared.touched[name][indices[~remote]] = 1
         if size := in_chunks(min(most, bank.rows - bank.copied)):
-            prepared.routes[name], order = bank.route(homes[away], places[away], size)
-            places[away] = bank.copied + order
-        return places.astype(np.int32)
+            prepared.routes[name], order = bank.route(homes[remote], indices[remote], size)
+            indices[remote] = bank.copied + order
+        return indices.astype(np.int32)
 
 
-def _asked(features: Sequence[Feature], batches: Sequence[Rows]) -> dict[str, float]:
+def _mean_distinct_rows(features: Sequence[Feature], batches: Sequence[Rows]) -> dict[str, float]:
     """Each table's distinct rows in a batch, on average."""
     asked: dict[str, float] = {}
     for batch in batches:
@@ -167,16 +171,19 @@ def _asked(features: Sequence[Feature], batches: Sequence[Rows]) -> dict[str, fl
             columns = batch[feature.name].reshape(-1, len(feature.tables)).T
             for table, column in zip(feature.tables, columns, strict=True):
                 uses.setdefault(table, []).append(column)
-        for table, own in uses.items():
-            asked[table] = asked.get(table, 0) + len(np.unique(np.concatenate(own))) / len(batches)
+        for table, columns_of_table in uses.items():
+            asked[table] = asked.get(table, 0) + len(
+                np.unique(np.concatenate(columns_of_table))
+            ) / len(batches)
     return asked
 
 
 def bytes_a_step(bank: Bank, capacity: int) -> int:
-    """From one device, if one round is enough: rows and vectors each way, and an all-reduce."""
+    """What one device sends if one round is enough: rows and vectors, and an all-reduce."""
     others = bank.devices - 1
-    rows = others * capacity * (bank.rows > bank.copied) + bank.copied * others / bank.devices
-    return round(8 * (bank.stack.width + 1) * rows)
+    exchanged = others * capacity if bank.rows > bank.copied else 0
+    reduced = bank.copied * others / bank.devices
+    return round(8 * (bank.stack.width + 1) * (exchanged + reduced))
 
 
 def capacity_for(routes: Sequence[Route]) -> int:
@@ -185,13 +192,15 @@ def capacity_for(routes: Sequence[Route]) -> int:
     return 8 * int((most + 2 * most**0.5) / 8 + 1)
 
 
-def _receive(apply: Any, state: State, rows: jax.Array, gradients: jax.Array) -> State:
+def _receive(
+    apply: Callable[..., StackState], state: StackState, rows: jax.Array, gradients: jax.Array
+) -> StackState:
     """Sum what several devices sent for one row, and update it once."""
     unique, summed = sum_by_row(rows, gradients, in_chunks(len(rows)))
     return apply(state, unique, (unique != NO_ROW).sum(), summed)
 
 
-def _sum_copies(gradients: jax.Array, touched: jax.Array) -> tuple[Any, Any, Any]:
+def _sum_copies(gradients: jax.Array, touched: jax.Array) -> tuple[jax.Array, ...]:
     """What `Stack.update` takes, for the copied rows that any device touched."""
     total = jax.lax.psum(jnp.column_stack([gradients, touched]), AXES)
     total = jnp.pad(total, [(0, in_chunks(len(total)) - len(total)), (0, 0)])

@@ -3,20 +3,21 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from recpod.embedding.optimizers import RowOptimizer
-from recpod.ops import dropout as noise
-from recpod.ops.sums import NO_ROW as NO_ROW
+from recpod.ops import dropout
+from recpod.schema import AnyArray
 
 CHUNK = 2048
 """Distinct rows updated at a time. The loop runs only as far as a batch has any."""
 
-State = dict[str, Any]
+StackState = dict[str, AnyArray]
+"""A stack's arrays, or some rows of them, by the names that `Stack.columns` has."""
 
 
 def take(array: jax.Array, rows: jax.Array) -> jax.Array:
@@ -24,15 +25,14 @@ def take(array: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def put(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    """Into the first columns. A row that is out of range is passed over."""
-    own = (
-        array.at[rows] if values.shape[-1] == array.shape[1] else array.at[rows, : values.shape[-1]]
-    )
-    return own.set(values, mode="drop", wrap_negative_indices=False)
+    """Write `values` into the first columns of `rows`. A row that is out of range is skipped."""
+    columns = values.shape[-1]
+    region = array.at[rows] if columns == array.shape[1] else array.at[rows, :columns]
+    return region.set(values, mode="drop", wrap_negative_indices=False)
 
 
 def in_chunks(size: int) -> int:
-    """The least length from `size` on that `Stack.update` takes."""
+    """`size`, rounded up to a number of rows that `Stack.update` takes."""
     return size if size <= CHUNK else -(-size // CHUNK) * CHUNK
 
 
@@ -58,7 +58,7 @@ class Stack:
         """The state's arrays, each with its width and type."""
         slots = jax.eval_shape(lambda: self.optimizer.init(1, self.width))
         columns: dict[str, tuple[int, type]] = {"weights": (self.width, np.float32)}
-        columns |= {f"slot{at}": (slot.shape[1], np.float32) for at, slot in enumerate(slots)}
+        columns |= {f"slot{index}": (slot.shape[1], np.float32) for index, slot in enumerate(slots)}
         if self.average:
             columns |= {"average": (self.width, np.float32), "averaged_at": (1, np.int32)}
         return columns | ({"fixed": (1, np.int32)} if self.frozen else {})
@@ -69,60 +69,67 @@ class Stack:
 
     @property
     def held_bytes(self) -> int:
-        """Of a row on a device. `row_bytes` are those in a checkpoint."""
+        """The bytes of a row on a device. `row_bytes` are its bytes in a checkpoint."""
         return self.row_bytes
 
-    def empty(self) -> State:
-        """On a device."""
+    def empty(self) -> StackState:
+        """A state of zeros, laid out as a device holds it."""
         return self.blank(self.rows, jnp)
 
-    def blank(self, rows: int, library: Any = np) -> State:
+    def blank(self, rows: int, library: ModuleType = np) -> StackState:
         return {n: library.zeros((rows, width), kind) for n, (width, kind) in self.columns.items()}
 
-    def init(self, seed: jax.Array, names: Callable[[jax.Array], jax.Array]) -> State:
-        """A row's vector depends on the seed and on its uint32 in `names(rows)` alone."""
-        size, state = min(self.rows, 32 * CHUNK), self.empty()
+    def init(self, seed: jax.Array, bank_rows: Callable[[jax.Array], jax.Array]) -> StackState:
+        """A row's vector depends on the seed and on its uint32 in `bank_rows(rows)` alone."""
+        size = min(self.rows, 32 * CHUNK)
+        state = self.empty()
 
         def fill(chunk: jax.Array, weights: jax.Array) -> jax.Array:
             first = jnp.minimum(chunk * size, self.rows - size)
-            return self._write(weights, self.random(seed, names(first + jnp.arange(size))), first)
+            vectors = self.random(seed, bank_rows(first + jnp.arange(size)))
+            return self._write(weights, vectors, first)
 
         chunks = -(-self.rows // size)
         return {**state, "weights": jax.lax.fori_loop(0, chunks, fill, state["weights"])}
 
-    def random(self, seed: jax.Array, names: jax.Array) -> jax.Array:
-        return noise.uniform(noise.fold(seed, names), (self.width,)) * (self.init_std * 3**0.5)
+    def random(self, seed: jax.Array, bank_rows: jax.Array) -> jax.Array:
+        uniform = dropout.uniform(dropout.fold(seed, bank_rows), (self.width,))
+        return uniform * (self.init_std * 3**0.5)
 
-    def overwrite(self, state: State, rows: jax.Array, values: State) -> State:
+    def overwrite(self, state: StackState, rows: jax.Array, values: StackState) -> StackState:
         """Set these rows in some of the arrays, from the first column on."""
         return state | {name: put(state[name], rows, new) for name, new in values.items()}
 
-    def stored(self, state: State, step: jax.Array, rows: jax.Array) -> State:
+    def stored(self, state: StackState, step: jax.Array, rows: jax.Array) -> StackState:
         return jax.tree.map(lambda array: take(array, rows), state)
 
-    def weights(self, state: State, rows: jax.Array) -> jax.Array:
+    def weights(self, state: StackState, rows: jax.Array) -> jax.Array:
         return take(state["weights"], rows)[..., : self.width]
 
     def update(
         self,
-        state: State,
+        state: StackState,
         rows: jax.Array,
         count: jax.Array,
         gradients: jax.Array,
         step: jax.Array,
         learning_rate: jax.Array,
-    ) -> State:
+    ) -> StackState:
         """Update the first `count` of `rows`, which are distinct or else `NO_ROW`."""
         size = min(CHUNK, len(rows))
 
-        def gather(chunk: jax.Array, state: State) -> State:
+        def gather(chunk: jax.Array, state: StackState) -> StackState:
             return self.stored(state, step, jax.lax.dynamic_slice_in_dim(rows, chunk * size, size))
 
-        def update_chunk(chunk: jax.Array, carry: tuple[State, State]) -> tuple[State, State]:
+        def update_chunk(
+            chunk: jax.Array, carry: tuple[StackState, StackState]
+        ) -> tuple[StackState, StackState]:
             state, old = carry
-            part = jax.lax.dynamic_slice_in_dim(rows, chunk * size, size)
+            chunk_rows = jax.lax.dynamic_slice_in_dim(rows, chunk * size, size)
             gradient = jax.lax.dynamic_slice_in_dim(gradients, chunk * size, size)
-            state = self.overwrite(state, part, self._advance(old, gradient, step, learning_rate))
+            state = self.overwrite(
+                state, chunk_rows, self._advance(old, gradient, step, learning_rate)
+            )
             # Gathering for the next turn, after the scatter, leaves XLA no reader of the old
             # arrays to protect: otherwise it may copy a whole table.
             return state, gather(chunk + 1, state)
@@ -130,7 +137,7 @@ class Stack:
         chunks = (count + size - 1) // size
         return jax.lax.fori_loop(0, chunks, update_chunk, (state, gather(jnp.int32(0), state)))[0]
 
-    def read(self, state: State, step: jax.Array, rows: jax.Array) -> jax.Array:
+    def read(self, state: StackState, step: jax.Array, rows: jax.Array) -> jax.Array:
         """The rows after `step` steps: their averages if those are kept."""
         picked = self.stored(state, step, rows)
         if not self.average:
@@ -144,10 +151,11 @@ class Stack:
         return jax.lax.dynamic_update_slice_in_dim(weights, vectors, first, 0)
 
     def _advance(
-        self, old: State, gradient: jax.Array, step: jax.Array, learning_rate: jax.Array
-    ) -> State:
+        self, old: StackState, gradient: jax.Array, step: jax.Array, learning_rate: jax.Array
+    ) -> StackState:
         names = sorted(name for name in old if name.startswith("slot"))
-        direction, slots = self.optimizer.direction(gradient, tuple(map(old.get, names)), step + 1)  # type: ignore[arg-type]
+        old_slots = tuple(old[name] for name in names)
+        direction, slots = self.optimizer.direction(gradient, old_slots, step + 1)
         new = old | dict(zip(names, slots, strict=True))
         new["weights"] = self._unless_fixed(old, old["weights"] - learning_rate * direction)
         if self.average:
@@ -156,11 +164,11 @@ class Stack:
             new["averaged_at"] = jnp.full_like(old["averaged_at"], step + 1)
         return new
 
-    def _unless_fixed(self, rows: State, moved: jax.Array) -> jax.Array:
+    def _unless_fixed(self, rows: StackState, moved: jax.Array) -> jax.Array:
         if not self.frozen:
             return moved
         return jnp.where(jnp.arange(self.width) < rows["fixed"], rows["weights"], moved)
 
-    def _average_after(self, rows: State, step: jax.Array) -> jax.Array:
-        kept = self.average ** (step - rows["averaged_at"]).astype(jnp.float32)
-        return kept * rows["average"] + (1 - kept) * rows["weights"]
+    def _average_after(self, rows: StackState, step: jax.Array) -> jax.Array:
+        decay = self.average ** (step - rows["averaged_at"]).astype(jnp.float32)
+        return decay * rows["average"] + (1 - decay) * rows["weights"]

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from recpod.embedding.banks.stack import CHUNK, Stack, State, put, take
+from recpod.embedding.banks.stack import CHUNK, Stack, StackState, put, take
 
 _LANES, _SUBLANES, _NARROW = 128, 8, 32
 
 
-def _held(width: int) -> tuple[int, ...]:
+def _padded_width(width: int) -> int:
     unit = _SUBLANES if width <= _NARROW else _LANES
-    return (-(-width // unit) * unit,)
+    return -(-width // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -29,44 +29,49 @@ class TiledStack(Stack):
 
     @property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        columns = self.columns.items()
-        return {n: _held(width) if width > 1 or n == "weights" else () for n, (width, _) in columns}
+        """The shape of one row in each array."""
+        return {
+            name: (_padded_width(width),) if width > 1 or name == "weights" else ()
+            for name, (width, _) in self.columns.items()
+        }
 
-    def empty(self) -> State:
+    def empty(self) -> StackState:
         shapes = self._shapes.items()
-        return {name: jnp.zeros((self.rows, *own), self.columns[name][1]) for name, own in shapes}
+        return {
+            name: jnp.zeros((self.rows, *shape), self.columns[name][1]) for name, shape in shapes
+        }
 
-    def overwrite(self, state: State, rows: jax.Array, values: State) -> State:
-        """In chunks, since for a long scatter XLA turns a narrow array into a padded copy."""
-        size = min(CHUNK, len(rows))
-
-        def chunk(at: jax.Array, state: State) -> State:  # the last one overlaps the one before
-            cut = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=at * size)
-            return self._put(
-                state, *jax.tree.map(lambda x: cut(x, slice_size=size), (rows, values))
-            )
-
-        if size == len(rows):
+    def overwrite(self, state: StackState, rows: jax.Array, values: StackState) -> StackState:
+        """It goes in chunks, since for a long scatter XLA makes a padded copy of a narrow array."""
+        if len(rows) <= CHUNK:
             return self._put(state, rows, values)
-        return jax.lax.fori_loop(0, -(-len(rows) // size), chunk, state)
 
-    def stored(self, state: State, step: jax.Array, rows: jax.Array) -> State:
-        found = {name: take(array, rows).reshape(*rows.shape, -1) for name, array in state.items()}
-        return {name: array[..., : self.columns[name][0]] for name, array in found.items()}
+        def put_chunk(chunk: jax.Array, state: StackState) -> StackState:
+            # The last chunk overlaps the one before it.
+            cut = functools.partial(
+                jax.lax.dynamic_slice_in_dim, start_index=chunk * CHUNK, slice_size=CHUNK
+            )
+            return self._put(state, cut(rows), jax.tree.map(cut, values))
 
-    def weights(self, state: State, rows: jax.Array) -> jax.Array:
+        return jax.lax.fori_loop(0, -(-len(rows) // CHUNK), put_chunk, state)
+
+    def stored(self, state: StackState, step: jax.Array, rows: jax.Array) -> StackState:
+        padded = {name: take(array, rows).reshape(*rows.shape, -1) for name, array in state.items()}
+        return {name: array[..., : self.columns[name][0]] for name, array in padded.items()}
+
+    def weights(self, state: StackState, rows: jax.Array) -> jax.Array:
         """Seeing that only bfloat16 is needed of them, XLA would round the whole table first."""
         bits = jax.lax.bitcast_convert_type(super().weights(state, rows), jnp.uint32)
         return jax.lax.bitcast_convert_type(jax.lax.optimization_barrier(bits), jnp.float32)
 
-    def _put(self, state: State, rows: jax.Array, values: State) -> State:
+    def _put(self, state: StackState, rows: jax.Array, values: StackState) -> StackState:
         state = dict(state)
         for name, new in values.items():
             if state[name].ndim == 1:
-                own = state[name].at[rows]
-                state[name] = own.set(new[..., 0], mode="drop", wrap_negative_indices=False)
+                region = state[name].at[rows]
+                state[name] = region.set(new[..., 0], mode="drop", wrap_negative_indices=False)
                 continue
-            spare = (state[name].shape[1] - self.width) * (new.shape[-1] == self.width)
+            spare = state[name].shape[1] - self.width if new.shape[-1] == self.width else 0
             state[name] = put(state[name], rows, jnp.pad(new, [(0, 0), (0, spare)]))
         return state
 

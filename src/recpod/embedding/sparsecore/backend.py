@@ -12,40 +12,40 @@ from jax_tpu_embedding.sparsecore.lib.nn import embedding
 from jax_tpu_embedding.sparsecore.utils.utils import embedding_table_format
 
 from recpod.distributed.devices import SPLIT, Devices
-from recpod.embedding.backend import InitialRows, Rows
-from recpod.embedding.banks.base import Banks, stack_tables
-from recpod.embedding.banks.stack import State
+from recpod.embedding.backend import InitialRows, Rows, TableState
+from recpod.embedding.banks.base import BankedBackend, stack_tables, table_loads
+from recpod.embedding.banks.stack import StackState
 from recpod.embedding.optimizers import OptimizerName
-from recpod.embedding.plan import Load, make_plan
+from recpod.embedding.plan import make_plan
 from recpod.embedding.sparsecore.inputs import (
     TABLE,
-    Bags,
-    Form,
-    Limits,
+    FeatureIds,
+    PartitionLimits,
+    StepShapes,
     feature_specs,
     pack,
     padded_count,
 )
 from recpod.embedding.sparsecore.layout import CoreBank, CoreStack, aligned
 from recpod.hardware.settings import HardwareConfig
-from recpod.schema import PADDING, Feature, TableShape
+from recpod.schema import PADDING, AnyArray, Feature, TableShape
 
 log = logging.getLogger(__name__)
 
-_DISTINCT = 2048
+_DEFAULT_DISTINCT = 2048
 """The default of `hardware.exchange_rows`. The compiler refuses about three times as many."""
 
 
-class Prepared(NamedTuple):
-    """One device's batch. The first two are by bank."""
+class SparseCoreBatch(NamedTuple):
+    """One device's batch, as `SparseCoreBackend` prepares it."""
 
-    forms: dict[str, Form]
-    rounds: dict[str, list[Any]]
-    shares: dict[str, Any]  # by feature that takes a mean: one over the size of each bag
+    step_shapes: dict[str, StepShapes]  # by bank
+    rounds: dict[str, list[Any]]  # by bank: the library's input for each round
+    mean_factors: dict[str, AnyArray]  # by feature that takes a mean: 1 / the size of each bag
 
 
-class SparseCoreBackend(Banks):
-    """See `EmbeddingBackend` and `ShardedBackend`, whose checkpoints it shares.
+class SparseCoreBackend(BankedBackend):
+    """An `EmbeddingBackend` whose checkpoints are the same as those of `ShardedBackend`.
 
     Its limits come from `sample`. A batch that needs more raises them on every host, and so changes
     the structure of what `prepare` returns, for which the step is compiled again.
@@ -65,119 +65,133 @@ class SparseCoreBackend(Banks):
         memory: int | None = None,
     ) -> None:
         stacked = stack_tables(tables, optimizer, average, starts or {}, CoreStack)
-        loads = {t.name: Load(t.rows, s.held_bytes, 0) for own, s in stacked.values() for t in own}
-        self.plan = make_plan(loads, devices.count, memory=memory, split=True)
-        each = devices.accelerator.chip.sparse_cores
-        self._cores = {name: CoreBank(*own, self.plan, each) for name, own in stacked.items()}
-        held = embedding_table_format(devices.mesh, SPLIT)
-        super().__init__(self._cores, features, starts or {}, devices, held)
-        self._most = (hardware and hardware.exchange_rows) or _DISTINCT
-        self._limits = dict.fromkeys(stacked, Limits())
+        self.plan = make_plan(table_loads(stacked), devices.count, memory=memory, split=True)
+        self._core_banks = {
+            name: CoreBank(group, stack, self.plan, devices.accelerator.chip.sparse_cores)
+            for name, (group, stack) in stacked.items()
+        }
+        table_format = embedding_table_format(devices.mesh, SPLIT)
+        super().__init__(self._core_banks, features, starts or {}, devices, table_format)
+        self._most_distinct = (hardware and hardware.exchange_rows) or _DEFAULT_DISTINCT
+        self._limits = dict.fromkeys(stacked, PartitionLimits())
         if batches := sample():
             self._within_limits(batches)
 
     def describe(self) -> list[str]:
         lines = [self.plan.describe()[0]]
         for name, (ids, distinct, _, rounds) in self._limits.items():
-            bank = self._cores[name]
+            bank = self._core_banks[name]
+            unit = "round" if rounds == 1 else "rounds"
             lines.append(
                 f"  {len(bank.sizes)} of width {bank.stack.width} are stacked on {bank.cores} "
-                f"SparseCores. In each of {rounds} round{'s' * (rounds > 1)}, one asks another "
+                f"SparseCores. In each of {rounds} {unit}, one asks another "
                 f"for up to {ids:,} ids, {distinct:,} distinct."
             )
         return lines
 
     @property
     def bytes_a_step(self) -> int:
-        """At the limits."""
+        """This is for a batch that reaches the limits."""
         total = 0
-        for name, bank in self._cores.items():
-            pairs = bank.each * (bank.cores - bank.each) * self._limits[name].rounds
+        for name, bank in self._core_banks.items():
+            pairs = (
+                bank.cores_per_device
+                * (bank.cores - bank.cores_per_device)
+                * self._limits[name].rounds
+            )
             total += 8 * (aligned(bank.stack.width) + 1) * pairs * self._limits[name].distinct
         return total
 
-    def prepare(self, batches: Sequence[Rows]) -> list[Prepared]:
-        before, prepared = self._limits, self._within_limits(batches)
+    def prepare(self, batches: Sequence[Rows]) -> list[SparseCoreBatch]:
+        before = self._limits
+        prepared = self._within_limits(batches)
         if self._limits != before:
             log.info("A batch has more ids than SparseCore was compiled for. Compiling again.")
         return prepared
 
-    def lookup(self, state: dict[str, State], prepared: Prepared) -> dict[str, jax.Array]:
+    def lookup(self, state: TableState, prepared: SparseCoreBatch) -> dict[str, jax.Array]:
         vectors = {}
-        for name, bank in self._cores.items():
-            form, arrays = prepared.forms[name], self._variables(name, state[name])
-            specs, counts = feature_specs(bank, form), _counts(bank)
+        for name, bank in self._core_banks.items():
+            step_shapes = prepared.step_shapes[name]
+            specs = feature_specs(bank, step_shapes)
+            variables = self._variables(name, state[name])
             rounds = [
-                embedding.tpu_sparse_dense_matmul(inputs, arrays, specs, **counts)
+                embedding.tpu_sparse_dense_matmul(inputs, variables, specs, **_device_counts(bank))
                 for inputs in prepared.rounds[name]
             ]
-            for feature, shape, *parts in zip(
-                self._features_of(name), form.shapes, *rounds, strict=True
-            ):
-                summed = sum(parts[1:], parts[0])[: math.prod(shape)].reshape(*shape, -1)
-                vectors[feature.name] = summed * prepared.shares.get(feature.name, 1)
+            for index, feature in enumerate(self._features_of(name)):
+                first, *later = (by_feature[index] for by_feature in rounds)
+                shape = step_shapes.shapes[index]
+                summed = sum(later, first)[: math.prod(shape)].reshape(*shape, -1)
+                vectors[feature.name] = summed * prepared.mean_factors.get(feature.name, 1)
         return vectors
 
     def update(
         self,
-        state: dict[str, State],
-        prepared: Prepared,
+        state: TableState,
+        prepared: SparseCoreBatch,
         gradients: Mapping[str, jax.Array],
         step: jax.Array,
         learning_rate: jax.Array,
-    ) -> dict[str, State]:
-        updated, moment = {}, (jnp.float32(learning_rate), jnp.float32(step))
-        for name, bank in self._cores.items():
-            form, arrays, own = prepared.forms[name], self._variables(name, state[name]), []
-            for feature, shape in zip(self._features_of(name), form.shapes, strict=True):
-                gradient = gradients[feature.name] * prepared.shares.get(feature.name, 1)
+    ) -> TableState:
+        updated = {}
+        hyperparameters = jnp.float32(learning_rate), jnp.float32(step)
+        for name, bank in self._core_banks.items():
+            step_shapes = prepared.step_shapes[name]
+            padded = []
+            for feature, shape in zip(self._features_of(name), step_shapes.shapes, strict=True):
+                gradient = gradients[feature.name] * prepared.mean_factors.get(feature.name, 1)
                 flat = gradient.reshape(-1, bank.stack.width)
-                own.append(jnp.pad(flat, [(0, padded_count(shape, bank) - len(flat)), (0, 0)]))
+                padded.append(jnp.pad(flat, [(0, padded_count(shape, bank) - len(flat)), (0, 0)]))
+            specs = feature_specs(bank, step_shapes)
+            variables = self._variables(name, state[name])
             for inputs in prepared.rounds[name]:
-                arrays = embedding.tpu_sparse_dense_matmul_grad(
-                    own, inputs, arrays, feature_specs(bank, form), step=moment, **_counts(bank)
+                variables = embedding.tpu_sparse_dense_matmul_grad(
+                    padded, inputs, variables, specs, step=hyperparameters, **_device_counts(bank)
                 )
-            updated[name] = dict(zip(bank.stack.columns, jax.tree.leaves(arrays), strict=True))
+            updated[name] = dict(zip(bank.stack.columns, jax.tree.leaves(variables), strict=True))
         return updated
 
-    def _within_limits(self, batches: Sequence[Rows]) -> list[Prepared]:
+    def _within_limits(self, batches: Sequence[Rows]) -> list[SparseCoreBatch]:
+        """Prepare the batches, and do so again under higher limits until every host's fit."""
         while True:
-            prepared, met = zip(*map(self._prepare, batches), strict=True)
-            everyone = self._devices.hosts.gather("SparseCore's limits", np.max(met, 0).tolist())
+            prepared, needs = zip(*map(self._prepare, batches), strict=True)
+            by_host = self._devices.hosts.gather("SparseCore's limits", np.max(needs, 0).tolist())
+            by_bank = dict(zip(self._limits, np.max(by_host, 0).tolist(), strict=True))
             limits = {
-                name: own.to_hold(Limits(*most), self._most)
-                for (name, own), most in zip(
-                    self._limits.items(), np.max(everyone, 0).tolist(), strict=True
-                )
+                name: self._limits[name].to_hold(PartitionLimits(*needed), self._most_distinct)
+                for name, needed in by_bank.items()
             }
             if limits == self._limits:
                 return list(prepared)
             self._limits = limits
 
-    def _prepare(self, rows: Rows) -> tuple[Prepared, list[Limits]]:
-        prepared, met = Prepared({}, {}, {}), []
-        for name, bank in self._cores.items():
-            bags = [self._bags(feature, rows[feature.name]) for feature in self._features_of(name)]
-            prepared.forms[name] = Form(self._limits[name], tuple(own.shape for own in bags))
-            prepared.rounds[name], own = pack(bank, bags, self._limits[name])
-            met.append(own)
+    def _prepare(self, rows: Rows) -> tuple[SparseCoreBatch, list[PartitionLimits]]:
+        prepared = SparseCoreBatch({}, {}, {})
+        needs = []
+        for name, bank in self._core_banks.items():
+            features = [self._feature_ids(f, rows[f.name]) for f in self._features_of(name)]
+            limits = self._limits[name]
+            prepared.step_shapes[name] = StepShapes(limits, tuple(ids.shape for ids in features))
+            prepared.rounds[name], needed = pack(bank, features, limits)
+            needs.append(needed)
         for feature in self._features:
             if feature.pooling == "mean":
                 sizes = (rows[feature.name] != PADDING).sum(-1, keepdims=True)
-                prepared.shares[feature.name] = 1 / sizes.clip(1).astype(np.float32)
-        return prepared, met
+                prepared.mean_factors[feature.name] = 1 / sizes.clip(1).astype(np.float32)
+        return prepared, needs
 
-    def _bags(self, feature: Feature, rows: np.ndarray) -> Bags:
+    def _feature_ids(self, feature: Feature, rows: np.ndarray) -> FeatureIds:
         stacked = self._bank_rows(feature, rows).ravel()
         if not feature.pooling:
-            return Bags(stacked, np.arange(rows.size), rows.shape)
+            return FeatureIds(stacked, np.arange(rows.size), rows.shape)
         present = np.flatnonzero(rows != PADDING)
-        return Bags(stacked[present], present // rows.shape[-1], rows.shape[:-1])
+        return FeatureIds(stacked[present], present // rows.shape[-1], rows.shape[:-1])
 
-    def _variables(self, name: str, state: State) -> dict[str, Any]:
-        weights, *slots = map(state.__getitem__, self._cores[name].stack.columns)
+    def _variables(self, name: str, state: StackState) -> dict[str, Any]:
+        weights, *slots = (state[column] for column in self._core_banks[name].stack.columns)
         return {TABLE: embedding.EmbeddingVariables(weights, tuple(slots))}
 
 
-def _counts(bank: CoreBank) -> dict[str, Any]:
-    return {"global_device_count": bank.devices, "num_sc_per_device": bank.each}
+def _device_counts(bank: CoreBank) -> dict[str, int]:
+    return {"global_device_count": bank.devices, "num_sc_per_device": bank.cores_per_device}

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from recpod.embedding.banks.bank import Bank
-from recpod.embedding.banks.stack import NO_ROW, Stack, State
+from recpod.embedding.banks.stack import Stack, StackState
 from recpod.embedding.plan import ShardingPlan
 from recpod.errors import RecpodError
+from recpod.ops.sums import NO_ROW
 from recpod.schema import TableShape
 
 ALIGNMENT = 8
@@ -33,32 +33,36 @@ class CoreStack(Stack):
     def held_bytes(self) -> int:
         return 4 * aligned(self.width) * len(self.columns)
 
-    def empty(self) -> State:
+    def empty(self) -> StackState:
         return {name: jnp.zeros((self.rows, aligned(self.width))) for name in self.columns}
 
-    def overwrite(self, state: State, rows: jax.Array, values: State) -> State:
-        state, places = dict(state), jnp.arange(aligned(self.width))
-        widen: Any = {"averaged_at": lambda at: at + 0 * places, "fixed": lambda n: places < n}
-        for name, given in values.items():
-            new = widen.get(name, jnp.asarray)(given).astype(jnp.float32)
-            lines, at = state[name].reshape(-1, _LANES), self._in_lines(rows, new.shape[-1])
-            new = new.reshape(*at[0].shape, *lines.shape[len(at) :])
-            state[name] = lines.at[at].set(new, mode="drop").reshape(state[name].shape)
+    def overwrite(self, state: StackState, rows: jax.Array, values: StackState) -> StackState:
+        state = dict(state)
+        columns = jnp.arange(aligned(self.width))
+        for name, new in values.items():
+            if name == "averaged_at":
+                new = jnp.broadcast_to(new, (*new.shape[:-1], len(columns)))
+            elif name == "fixed":
+                new = columns < new
+            lines = state[name].reshape(-1, _LANES)
+            index = self._line_index(rows, new.shape[-1])
+            new = jnp.asarray(new, jnp.float32).reshape(*index[0].shape, *lines.shape[len(index) :])
+            state[name] = lines.at[index].set(new, mode="drop").reshape(state[name].shape)
         return state
 
-    def stored(self, state: State, step: jax.Array, rows: jax.Array) -> State:
-        at = self._in_lines(rows, aligned(self.width))
-        found = {
-            name: array.reshape(-1, _LANES).at[at].get(mode="clip").reshape(*rows.shape, -1)
+    def stored(self, state: StackState, step: jax.Array, rows: jax.Array) -> StackState:
+        index = self._line_index(rows, aligned(self.width))
+        wide = {
+            name: array.reshape(-1, _LANES).at[index].get(mode="clip").reshape(*rows.shape, -1)
             for name, array in state.items()
         }
         if self.frozen:
-            found["fixed"] = found["fixed"].sum(-1, keepdims=True)
-        return {n: found[n][..., :width].astype(kind) for n, (width, kind) in self.columns.items()}
+            wide["fixed"] = wide["fixed"].sum(-1, keepdims=True)
+        return {n: wide[n][..., :width].astype(kind) for n, (width, kind) in self.columns.items()}
 
-    def advance(self, gradient: jax.Array, *rest: jax.Array) -> tuple[jax.Array, ...]:
-        """What SparseCore runs. `rest` is the arrays of `columns`, the rate and the step."""
-        *arrays, learning_rate, step = rest
+    def advance(self, gradient: jax.Array, *operands: jax.Array) -> tuple[jax.Array, ...]:
+        """SparseCore runs this on a row. `operands` are the `columns`, the rate and the step."""
+        *arrays, learning_rate, step = operands
         old = dict(zip(self.columns, arrays, strict=True))
         new = replace(self, frozen=False)._advance(old, gradient, step, learning_rate)
         if self.average:  # the compiler refuses a result that depends on no row
@@ -67,7 +71,7 @@ class CoreStack(Stack):
             new["weights"] = jnp.where(old["fixed"] > 0, old["weights"], new["weights"])
         return tuple(new[name] for name in self.columns)
 
-    def _in_lines(self, rows: jax.Array, columns: int) -> tuple[jax.Array, ...]:
+    def _line_index(self, rows: jax.Array, columns: int) -> tuple[jax.Array, ...]:
         """The index of these rows' first columns: by whole lines if it can be, else by number."""
         width, rows = aligned(self.width), jnp.minimum(rows, self.rows)[..., None]
         if columns == width and width % _LANES == 0:
@@ -88,22 +92,23 @@ class CoreBank(Bank):
     its first core, and then those of its next."""
 
     def __init__(
-        self, tables: Sequence[TableShape], stack: Stack, plan: ShardingPlan, each: int
+        self, tables: Sequence[TableShape], stack: Stack, plan: ShardingPlan, cores_per_device: int
     ) -> None:
         super().__init__(tables, stack, plan)
-        self.each, self.cores = each, each * self.devices
+        self.cores_per_device = cores_per_device
+        self.cores = cores_per_device * self.devices
         self._depth = aligned(self.rows / self.cores, _LANES)
         if self._depth * self.cores >= NO_ROW:
             raise RecpodError(
                 f"SparseCore numbers under 2^31 rows of one width, and the tables have "
                 f"{self.rows:,}. Set hardware.embedding=sharded."
             )
-        self.stack = replace(stack, rows=self._depth * each)
+        self.stack = replace(stack, rows=self._depth * cores_per_device)
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         depth, core = np.divmod(np.asarray(rows, np.int64), self.cores)
-        return core // self.each, core % self.each * self._depth + depth
+        return core // self.cores_per_device, core % self.cores_per_device * self._depth + depth
 
     def bank_rows(self, device: jax.Array, rows: jax.Array) -> jax.Array:
         core, depth = jnp.divmod(rows, self._depth)
-        return (depth * self.cores + device * self.each + core).astype(jnp.uint32)
+        return (depth * self.cores + device * self.cores_per_device + core).astype(jnp.uint32)
