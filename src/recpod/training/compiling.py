@@ -10,30 +10,32 @@ from recpod.hardware.rules import HardwareChoice
 
 
 def check_batch(rows: int, targets_per_row: int, choice: HardwareChoice) -> None:
-    """Padding keeps the result, but costs time on hardware that is paid for by the hour."""
+    """Refuse a batch that does not split evenly, because padding it wastes the devices' time."""
     parts, devices = choice.settings.micro_batches or 1, choice.accelerator.total
     if parts > rows:
         raise RecpodError(f"hardware.micro_batches must be at most the batch's {rows} rows.")
-    if choice.settings.pad_batch or rows % (unit := devices * parts) == 0:
+    unit = devices * parts
+    if choice.settings.pad_batch or rows % unit == 0:
         return
     below = rows // unit * unit
-    choices = " or ".join(str(own * targets_per_row) for own in (below, below + unit) if own)
-    each = f" of {targets_per_row:,} events" * (targets_per_row > 1)
+    choices = " or ".join(str(size * targets_per_row) for size in (below, below + unit) if size)
+    of_events = f" of {targets_per_row:,} events" if targets_per_row > 1 else ""
+    in_parts = f" in {parts} micro-batches" if parts > 1 else ""
     raise RecpodError(
-        f"The batch's {rows:,} rows{each} do not split over {devices:,} devices"
-        f"{f' in {parts} micro-batches' * (parts > 1)}. The nearest: train.batch_size={choices}. "
+        f"The batch's {rows:,} rows{of_events} do not split over {devices:,} devices{in_parts}. "
+        f"The nearest: train.batch_size={choices}. "
         "hardware.pad_batch=true keeps the batch, and fills the devices up."
     )
 
 
-def compile_step(lowered: Any) -> Any:
+def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """The compiler's refusals that a setting can put right become `RecpodError`s."""
     try:
         return lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         text = str(error)
-        if found := re.search(r"HLO temporaries \(([\d.]+)([MGT])\) exceeds available HBM", text):
-            needed = float(found[1]) * 1024 ** (2 + "MGT".index(found[2]))
+        if match := re.search(r"HLO temporaries \(([\d.]+)([MGT])\) exceeds available HBM", text):
+            needed = float(match[1]) * 1024 ** (2 + "MGT".index(match[2]))
             raise TooLargeError(text, int(needed)) from None
         if "RESOURCE_EXHAUSTED" in text and "vmem" not in text.lower():
             raise TooLargeError(text) from None
@@ -50,9 +52,9 @@ def compile_step(lowered: Any) -> Any:
         raise
 
 
-def device_bytes(compiled: Any) -> int:
-    """The compiler's own count."""
-    use = compiled.memory_analysis()
+def device_bytes(compiled: jax.stages.Compiled) -> int:
+    """The memory that a program needs on one device, by the compiler's own count."""
+    use: Any = compiled.memory_analysis()
     fresh = use.output_size_in_bytes - use.alias_size_in_bytes
     code = use.generated_code_size_in_bytes
     return int(use.argument_size_in_bytes + use.temp_size_in_bytes + fresh + code)

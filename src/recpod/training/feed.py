@@ -1,48 +1,62 @@
-"""Dealing a global batch out to the devices. A host makes only the rows of its own."""
+"""Splitting a global batch among the devices. A host makes only its own devices' rows."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from operator import itemgetter
+from typing import Protocol, Self, TypeVar
 
 import jax
 import numpy as np
 
-from recpod.schema import Feature
+from recpod.schema import AnyArray, Feature
 
 Rows = dict[str, np.ndarray]
 
 
-class Batches(Protocol):
+class LossInputs(Protocol):
+    """What a loss needs beside its vectors: a named tuple of arrays over a batch's rows."""
+
+    @property
+    def weights(self) -> AnyArray:
+        """1 for a target, and 0 for padding."""
+
+    def _replace(self, *, weights: AnyArray) -> Self: ...
+
+
+Inputs = TypeVar("Inputs", bound=LossInputs)
+_Inputs_co = TypeVar("_Inputs_co", bound=LossInputs, covariant=True)
+
+
+class Batches(Protocol[_Inputs_co]):
     """Global batches of `rows` rows, each a function of the data, the seed and the step only."""
 
     rows: int
     steps_per_epoch: int
 
-    def batch(self, step: int, share: range | None = None) -> tuple[Rows, Any]:
-        """Each feature's table rows, and the loss's inputs, for a `share` of the batch's rows.
-
-        The inputs are a named tuple of arrays over those rows. Its `weights` are 1 for a target
-        and 0 for padding.
-        """
+    def batch(self, step: int, share: range | None = None) -> tuple[Rows, _Inputs_co]:
+        """Each feature's table rows, and the loss's inputs, for a `share` of the batch's rows."""
 
 
-def deal(
-    batches: Batches, features: Sequence[Feature], step: int, devices: range, each: int
-) -> list[tuple[Rows, Any]]:
-    """`each` rows for each of these devices.
+def split_batch(
+    batches: Batches[Inputs], features: Sequence[Feature], step: int, devices: range, rows_each: int
+) -> list[tuple[Rows, Inputs]]:
+    """The `rows_each` rows of a step's batch that go to each of these devices.
 
     Past the batch's end come copies of its last row, with weight 0. So the batch is the same on any
     number of devices, and touches the same table rows.
     """
     last = batches.rows - 1
-    share = range(min(devices.start * each, last), min(devices.stop * each, batches.rows))
+    share = range(min(devices.start * rows_each, last), min(devices.stop * rows_each, batches.rows))
     rows, inputs = batches.batch(step, share)
-    shared, dealt = {feature.name for feature in features if feature.shared}, []
+    shared = {feature.name for feature in features if feature.shared}
+    by_device = []
     for device in devices:
-        wanted = np.arange(device * each, (device + 1) * each)
-        at: Any = np.minimum(wanted, last) - share.start
-        at = slice(at[0], at[-1] + 1) if wanted[-1] <= last else at
-        own = jax.tree.map(lambda array, at=at: array[at], inputs)
-        real = (wanted <= last).reshape(-1, *[1] * (own.weights.ndim - 1))
-        own_rows = {name: array if name in shared else array[at] for name, array in rows.items()}
-        dealt.append((own_rows, own._replace(weights=own.weights * real)))
-    return dealt
+        wanted = np.arange(device * rows_each, (device + 1) * rows_each)
+        indices = np.minimum(wanted, last) - share.start
+        # A slice needs no copy.
+        select = itemgetter(slice(indices[0], indices[-1] + 1) if wanted[-1] <= last else indices)
+        device_rows = {name: x if name in shared else select(x) for name, x in rows.items()}
+        device_inputs = jax.tree.map(select, inputs)
+        weights = device_inputs.weights
+        is_real = (wanted <= last).reshape(-1, *[1] * (weights.ndim - 1))
+        by_device.append((device_rows, device_inputs._replace(weights=weights * is_real)))
+    return by_device

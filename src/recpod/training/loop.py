@@ -1,7 +1,9 @@
 """The training loop: steps, validation, early stopping and checkpoints."""
 
 import contextlib
+import functools
 import logging
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -9,11 +11,11 @@ from dataclasses import asdict, dataclass, field
 from recpod.errors import TrainingStoppedError
 from recpod.training.checkpoint.restoring import find_checkpoints, restore
 from recpod.training.checkpoint.saving import Saver
-from recpod.training.progress import Progress, showing
+from recpod.training.progress import Progress, show_progress
 from recpod.training.run_folder import RunFolder
 from recpod.training.runner import run_steps
 from recpod.training.settings import TrainConfig
-from recpod.training.step import State, Stepper, Trained
+from recpod.training.step import Stepper, Trained, TrainState
 from recpod.training.stopping import Stop
 
 log = logging.getLogger(__name__)
@@ -35,27 +37,31 @@ class LoopRecord:
     seconds: float = 0.0
     step_seconds: float = 0.0  # without compiling, validating and saving
     examples: int = 0  # in those seconds
-    losses: list[list[float]] = field(default_factory=list)  # as `Curves` has them, like the next
-    scores: list[list[float]] = field(default_factory=list)
+    losses: list[list[float]] = field(default_factory=list)  # [last step, sum, number of steps]
+    scores: list[list[float]] = field(default_factory=list)  # [step, validation score]
 
 
 def fit(
     stepper: Stepper, validate: Validate | int, config: TrainConfig, run: RunFolder, stop: Stop
-) -> tuple[State, LoopRecord, int]:
+) -> tuple[TrainState, LoopRecord, int]:
     """The state that validated best, the record, and the step that this job began from.
 
     With a number in place of `validate`, it takes so many steps and keeps the last state.
     The hosts' clocks and signals differ, so each choice that rests on one is first shared.
     """
     assert config.validate_every and config.patience
-    hosts, last = run.hosts, stepper.total_steps if callable(validate) else validate
-    with contextlib.ExitStack() as held:
-        saver = held.enter_context(contextlib.closing(Saver(run, stepper)))
-        state, record = _begin(stepper, run, saver)
-        first, began = record.step, time.monotonic() - record.seconds
-        held.enter_context(stop.deferred())
+    hosts = run.hosts
+    last = stepper.total_steps if callable(validate) else validate
+    with contextlib.ExitStack() as stack:
+        saver = stack.enter_context(contextlib.closing(Saver(run, stepper)))
+        state, record = _start_or_resume(stepper, run, saver)
+        first = record.step
+        began = time.monotonic() - record.seconds
+        stack.enter_context(stop.deferred())
         events = run.files if hosts.rank == 0 else None
-        progress = held.enter_context(showing(events, range(first, last), stepper.steps_per_epoch))
+        progress = stack.enter_context(
+            show_progress(events, range(first, last), stepper.steps_per_epoch)
+        )
         save_at = time.monotonic() + config.checkpoint_seconds
 
         def pause() -> bool:
@@ -63,22 +69,25 @@ def fit(
 
         while record.step < last and record.stale < config.patience:
             until = min((record.step // config.validate_every + 1) * config.validate_every, last)
-            state = run_steps(stepper, state, until, _recorder(record, progress, last), pause)
+            state = run_steps(stepper, state, until, _step_recorder(record, progress, last), pause)
             if record.step == until and callable(validate):
                 metrics = hosts.gather("validation", validate(stepper.trained(state)))[0]
-                _judge(metrics, record, progress)
+                _record_validation(metrics, record, progress)
             elif record.step == last:
                 record.best_step = last
             record.seconds = time.monotonic() - began
-            due, stopped = zip(*hosts.gather("a pause", (pause(), stop.asked)), strict=True)
+            by_host = hosts.gather("a pause", (pause(), stop.asked))
+            due, stopped = zip(*by_host, strict=True)
             ended = record.step == last or record.stale >= config.patience
             if ended or record.step == record.best_step or any(due) or any(stopped):
-                saver.save(state, asdict(record), record.best_step.__eq__)
+                saver.save(
+                    state, asdict(record), keep=functools.partial(operator.eq, record.best_step)
+                )
                 progress.publish()
                 save_at = time.monotonic() + config.checkpoint_seconds
             if any(stopped):
                 saver.wait()
-                where = f" to {hosts.name(stopped.index(True))}" * (hosts.count > 1)
+                where = f" to {hosts.name(stopped.index(True))}" if hosts.count > 1 else ""
                 raise TrainingStoppedError(
                     f"Saved step {record.step} and stopped, on SIGTERM{where}. Repeat the command "
                     "to resume."
@@ -91,26 +100,29 @@ def fit(
     return state, record, first
 
 
-def _begin(stepper: Stepper, run: RunFolder, saver: Saver) -> tuple[State, LoopRecord]:
-    """From the newest checkpoint. One that lost a copy with a host is first written again."""
-    found = find_checkpoints(run)
-    record = LoopRecord(**found[max(found)].record) if found else LoopRecord()
-    needed = sorted(found.keys() & {record.best_step, record.step})
-    if not found:
-        return stepper.init(), record
+def _start_or_resume(
+    stepper: Stepper, run: RunFolder, saver: Saver
+) -> tuple[TrainState, LoopRecord]:
+    """Resume from the newest checkpoint. One that lost a copy with a host is written again."""
+    checkpoints = find_checkpoints(run)
+    if not checkpoints:
+        return stepper.init(), LoopRecord()
+    record = LoopRecord(**checkpoints[max(checkpoints)].record)
     log.info(f"Resuming from step {record.step}.")
+    needed = sorted(checkpoints.keys() & {record.best_step, record.step})
     state = None
     for step in needed:
-        thin = found[step].copies() < min(len(set(run.keepers)), 2)
-        if thin or step == record.step:
-            state = restore(run, stepper, found[step], state)
-            if thin:
-                saver.save(state, found[step].record, needed.__contains__)
+        checkpoint = checkpoints[step]
+        lost_a_copy = checkpoint.copies() < min(len(set(run.keepers)), 2)
+        if lost_a_copy or step == record.step:
+            state = restore(run, stepper, checkpoint, state)
+            if lost_a_copy:
+                saver.save(state, checkpoint.record, keep=lambda other: other in needed)
     assert state
     return state, record
 
 
-def _recorder(
+def _step_recorder(
     record: LoopRecord, progress: Progress, last: int
 ) -> Callable[[int, float, int], None]:
     """A step is timed from one loss's arrival to the next, so the time is the device's."""
@@ -132,7 +144,7 @@ def _recorder(
     return on_step
 
 
-def _judge(metrics: dict[str, float], record: LoopRecord, progress: Progress) -> None:
+def _record_validation(metrics: dict[str, float], record: LoopRecord, progress: Progress) -> None:
     score = next(iter(metrics.values()))
     record.stale += 1
     record.scores.append([record.step, score])

@@ -1,7 +1,6 @@
 """The dense weights' optimizer, and the schedule of both learning rates."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ def dense_optimizer(config: TrainConfig, decays: dict[str, bool]) -> optax.Gradi
     return optax.chain(direction, optax.add_decayed_weights(config.weight_decay or 0.0, decays))
 
 
-def schedule(config: TrainConfig, total_steps: int) -> Callable[[jax.Array], Any]:
+def schedule(config: TrainConfig, total_steps: int) -> Callable[[jax.Array], jax.Array]:
     """The share of the learning rates in force at each step."""
     if config.schedule == "constant":
         return lambda step: jnp.float32(1)

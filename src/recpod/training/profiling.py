@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from recpod.training.run_folder import RunFolder, write_json
 from recpod.training.runner import run_steps
-from recpod.training.step import Batch, Report, State, Stepper
+from recpod.training.step import DeviceBatch, StepFunction, Stepper, StepReport, TrainState
 
 log = logging.getLogger(__name__)
 
@@ -31,24 +32,30 @@ def profile(stepper: Stepper, run: RunFolder) -> dict[str, Any]:
     state, batch = stepper.init(), stepper.batch(0)
     tables_only = functools.partial(_tables_only, stepper)
 
-    def advance(step: Callable[[State], tuple[State, Report]]) -> Any:
+    def advance(function: StepFunction | None = None) -> TrainState:
         nonlocal state
-        state, _ = step(state)
+        state, _ = stepper.step(state, batch, function=function)
         return state
 
-    own = [
-        _seconds(lambda: stepper.batch(next(steps))),
-        _seconds(lambda: advance(lambda state: stepper.step(state, batch))),
-        _seconds(lambda: advance(lambda state: stepper.step(state, batch, False, tables_only))),
+    on_this_host = [
+        _median_seconds(lambda: stepper.batch(next(steps))),
+        _median_seconds(advance),
+        _median_seconds(lambda: advance(tables_only)),
     ]
     del state
     state = stepper.init()
     with jax.profiler.trace(run.files.local / FOLDER):
         run_steps(stepper, state, _STEPS, lambda *_: None)
-    feeding, step, lookup = map(max, zip(*hosts.gather("profiling", own), strict=True))
+    by_host = hosts.gather("profiling", on_this_host)
+    feeding, step, lookup = (max(times) for times in zip(*by_host, strict=True))
     seconds = {"input": feeding, "lookup": lookup, "compute": max(step - lookup, 0), "step": step}
     # Input is prepared while the devices work, so it is the limit only if it outlasts a step.
-    limit = "input" if feeding > step else "lookup" if 2 * lookup > step else "compute"
+    if feeding > step:
+        limit = "input"
+    elif 2 * lookup > step:
+        limit = "lookup"
+    else:
+        limit = "compute"
     summary = {"limit": limit, "seconds": seconds}
     if hosts.rank == 0:
         run.files.publish(FOLDER)
@@ -59,18 +66,21 @@ def profile(stepper: Stepper, run: RunFolder) -> dict[str, Any]:
     return summary
 
 
-def _tables_only(stepper: Stepper, state: State, batch: Batch, pause: Any) -> tuple[State, Report]:
+def _tables_only(
+    stepper: Stepper, state: TrainState, batch: DeviceBatch, pause: jax.Array
+) -> tuple[TrainState, StepReport]:
     """The step without its model. `pause` is 0 here, and serves as the learning rate."""
     vectors = stepper.backend.lookup(state["tables"], batch.prepared)
     vectors = jax.lax.optimization_barrier(vectors)  # as the model would, it needs them written
     tables = stepper.backend.update(
         state["tables"], batch.prepared, vectors, state["step"], pause[0]
     )
-    return state | {"tables": tables}, Report(0, 0, 0)
+    zero = jnp.zeros(())
+    return {**state, "tables": tables}, StepReport(zero, zero, zero)
 
 
-def _seconds(work: Callable[[], Any]) -> float:
-    """The median, which leaves out the call that compiles."""
+def _median_seconds(work: Callable[[], object]) -> float:
+    """A median is not swayed by the first call, which compiles."""
     times = []
     for _ in range(_STEPS + 1):
         began = time.perf_counter()

@@ -22,19 +22,19 @@ _LOSS_STEPS = 20
 
 
 class Progress:
-    """What every host but the first has: it shows nothing."""
+    """The progress of a run. This one shows nothing, and is for every host but the first."""
 
     def step(self, step: int, loss: float, examples: int) -> None:
-        """After each step."""
+        """Called after each step."""
 
     def validation(self, step: int, metrics: dict[str, float], best: bool) -> None:
-        """After each validation."""
+        """Called after each validation."""
 
     def publish(self) -> None:
-        """Put the events so far where the run is."""
+        """Copy the TensorBoard events so far to the run's folder, if that is not local."""
 
 
-class _Shown(Progress):
+class _VisibleProgress(Progress):
     def __init__(
         self,
         bar: rich.progress.Progress,
@@ -51,14 +51,16 @@ class _Shown(Progress):
         self._examples = 0
 
     def step(self, step: int, loss: float, examples: int) -> None:
-        now, done = time.monotonic(), step - self._steps.start - 1
+        now = time.monotonic()
+        timed_steps = step - self._steps.start - 1
         self._losses.append(loss)
-        if not done:  # the first step's time is the compiler's
+        if not timed_steps:  # the first step's time is the compiler's
             self._began = self._printed = now
             return
         self._examples += examples
-        mean, spent = sum(self._losses) / len(self._losses), max(now - self._began, 1e-9)
-        left = timedelta(seconds=round(spent / done * (self._steps.stop - step)))
+        mean = sum(self._losses) / len(self._losses)
+        spent = max(now - self._began, 1e-9)
+        left = timedelta(seconds=round(spent / timed_steps * (self._steps.stop - step)))
         status = (
             f"epoch {step / self._per_epoch:.1f}  loss {mean:.4f}  "
             f"{self._examples / spent:,.0f} examples/s  at most {left} left"
@@ -77,7 +79,9 @@ class _Shown(Progress):
             self._events.add_scalar(f"validation/{name.replace('@', '_at_')}", value, step)
         self._events.flush()
         scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        log.info(f"epoch {step / self._per_epoch:.1f}  validation {scores}{'  best' * best}")
+        log.info(
+            f"epoch {step / self._per_epoch:.1f}  validation {scores}{'  best' if best else ''}"
+        )
 
     def publish(self) -> None:
         self._events.flush()
@@ -88,7 +92,7 @@ class _Shown(Progress):
 
 
 @contextlib.contextmanager
-def showing(run: Folder | None, steps: range, steps_per_epoch: int) -> Iterator[Progress]:
+def show_progress(run: Folder | None, steps: range, steps_per_epoch: int) -> Iterator[Progress]:
     if run is None:
         yield Progress()
         return
@@ -103,5 +107,6 @@ def showing(run: Folder | None, steps: range, steps_per_epoch: int) -> Iterator[
     # `purge_step` makes TensorBoard forget what a killed process logged after its checkpoint.
     events = SummaryWriter(str(run.local.resolve() / _EVENTS), purge_step=steps.start + 1)
     with events, contextlib.nullcontext() if bar.disable else bar:
-        yield (shown := _Shown(bar, events, run, steps, steps_per_epoch))
-    shown.publish()
+        progress = _VisibleProgress(bar, events, run, steps, steps_per_epoch)
+        yield progress
+    progress.publish()

@@ -1,9 +1,7 @@
 """The run folder: what it was started with, which hosts share it, and who may write to it."""
 
 import contextlib
-import fcntl
 import json
-import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -16,6 +14,7 @@ from recpod.distributed.hosts import Hosts
 from recpod.errors import RecpodError, quote
 from recpod.fs.atomic import DRAFTS, json_bytes, remove
 from recpod.fs.folder import MANIFEST, Folder, ObjectFolder, open_folder
+from recpod.fs.locks import locked_folder
 
 FORMAT = 1
 _WRITER = "writer"
@@ -59,8 +58,9 @@ class RunFolder:
     """One path may lead each host to its own disk. Of hosts that share one, the first keeps it."""
 
     def __init__(self, path: Path, hosts: Hosts) -> None:
-        self.files, self.hosts = open_folder(path), hosts
-        self._objects = isinstance(self.files, ObjectFolder)
+        self.files = open_folder(path)
+        self.hosts = hosts
+        self._is_object_storage = isinstance(self.files, ObjectFolder)
         self.keepers = [0] * hosts.count
         """For each host, the rank of the one that keeps its folder. Known once it is claimed."""
         self._token = hosts.gather("naming the job", secrets.token_hex(6))[0]
@@ -71,13 +71,16 @@ class RunFolder:
 
     def earlier(self) -> dict[str, Any] | None:
         """The record of the run that any host has here, or None if the folder is free."""
-        return next(filter(None, self.hosts.gather("reading the run", self._own_record())), None)
+        return next(filter(None, self.hosts.gather("reading the run", self._local_record())), None)
 
     def finished(self) -> tuple[int, dict[str, Any]] | None:
-        """A host that has the run's metrics, and those."""
-        own = self.keeps and self.files.has(METRICS) and read_json(self.files, METRICS)
-        found = enumerate(self.hosts.gather("reading the metrics", own))
-        return next(((rank, metrics) for rank, metrics in found if metrics), None)
+        """The rank of a host that has the run's metrics, and those metrics."""
+        has_metrics = self.keeps and self.files.has(METRICS)
+        local_metrics = read_json(self.files, METRICS) if has_metrics else None
+        for rank, metrics in enumerate(self.hosts.gather("reading the metrics", local_metrics)):
+            if metrics:
+                return rank, metrics
+        return None
 
     def describe(self) -> list[str]:
         disks = len(set(self.keepers))
@@ -92,13 +95,16 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self, record: dict[str, Any]) -> Iterator[None]:
-        """Hold it for this job, as a new run or as the same run again."""
-        with contextlib.ExitStack() as held:
-            if not self._objects and (self.hosts.count > 1 or not self.files.local.is_dir()):
+        """Hold the folder for this job, as a new run or as the same run again."""
+        with contextlib.ExitStack() as stack:
+            if not self._is_object_storage and (
+                self.hosts.count > 1 or not self.files.local.is_dir()
+            ):
                 self._find_keepers()
             if self.keeps:
-                held.enter_context(self._locked())
-                if earlier := self._own_record():
+                busy = f"Another process is training {self.files}. Let it finish."
+                stack.enter_context(locked_folder(self.files.local, busy=busy, required=False))
+                if earlier := self._local_record():
                     _check_same_run(self.files, earlier, record)
                 else:
                     write_json(self.files, RUN, record)
@@ -106,8 +112,9 @@ class RunFolder:
                     self._bundle_files()  # a refusal should come before the training
                     self.files.write(_WRITER, self._token.encode())
             self.hosts.gather("claiming the run")
-            for draft in self.files.local.glob(DRAFTS) if self.keeps else ():
-                remove(draft)
+            if self.keeps:
+                for draft in self.files.local.glob(DRAFTS):
+                    remove(draft)
             yield
             if self.keeps and self._is_held():
                 self.files.remove([_WRITER])
@@ -118,7 +125,7 @@ class RunFolder:
             raise RecpodError(f"Another job has taken {self.files} over. Let it finish.")
 
     def remove_bundle(self) -> None:
-        """That of a job that was killed before it wrote the metrics."""
+        """Remove the bundle of a job that was killed before it wrote the metrics."""
         names = self._bundle_files()
         self.files.remove([MANIFEST], BUNDLE)  # first, so that no reader takes the rest for whole
         self.files.remove(names, BUNDLE)
@@ -137,7 +144,7 @@ class RunFolder:
     def _is_held(self) -> bool:
         return self.files.has(_WRITER) and self.files.read(_WRITER) == self._token.encode()
 
-    def _own_record(self) -> dict[str, Any] | None:
+    def _local_record(self) -> dict[str, Any] | None:
         names = [name for name in self.files.names() if not fnmatch(name, DRAFTS)]
         if RUN in names:
             return read_json(self.files, RUN)
@@ -148,29 +155,13 @@ class RunFolder:
         return None
 
     def _find_keepers(self) -> None:
-        """By name and not by listing, which NFS may answer from its cache."""
+        """Each host looks for the others' marks by name, since NFS may list from its cache."""
         marks = [f".{self._token}-{rank}.draft" for rank in range(self.hosts.count)]
         self.files.write(marks[self.hosts.rank], b"")
         self.hosts.gather("marking the disks")
-        first = next(at for at, mark in enumerate(marks) if (self.files.local / mark).exists())
+        first = next(rank for rank, mark in enumerate(marks) if (self.files.local / mark).exists())
         self.keepers = self.hosts.gather("comparing the disks", first)
         self.files.remove([marks[self.hosts.rank]])
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = os.open(self.files.local, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RecpodError(
-                    f"Another process is training {self.files}. Let it finish."
-                ) from None
-            except OSError:  # NFS and Lustre may have no such locks
-                pass
-            yield
-        finally:
-            os.close(lock)
 
 
 def _check_same_run(folder: Folder, earlier: dict[str, Any], wanted: dict[str, Any]) -> None:
@@ -187,7 +178,7 @@ def _check_same_run(folder: Folder, earlier: dict[str, Any], wanted: dict[str, A
 
 
 def flat(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """By dotted name, less one that changes nothing that is learned."""
+    """The settings by dotted name, without the one that changes nothing that is learned."""
     named = {f"{section}.{n}": v for section, values in settings.items() for n, v in values.items()}
     named.pop("train.checkpoint_seconds", None)
     return named

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 
 from recpod.distributed.devices import AXES, COPIED, SPLIT, Devices
-from recpod.embedding.backend import EmbeddingBackend, InitialRows, Rows
+from recpod.embedding.backend import EmbeddingBackend, InitialRows, Rows, TableState
 from recpod.embedding.choice import find_backend
 from recpod.errors import TooLargeError
 from recpod.hardware.rules import choose
@@ -22,58 +22,64 @@ from recpod.models.weights import AbstractModel, named_weights
 from recpod.ops.target import Target, targeting
 from recpod.schema import Feature, TableShape
 from recpod.training.compiling import check_batch, compile_step, device_bytes
-from recpod.training.dense import DenseLayout, named
-from recpod.training.feed import Batches, deal
+from recpod.training.dense import Arrays, DenseLayout, DenseState, named_leaves
+from recpod.training.feed import Batches, Inputs, LossInputs, split_batch
 from recpod.training.optimizer import dense_optimizer, schedule
 from recpod.training.settings import TrainConfig
 
-Arrays = dict[str, jax.Array]
-State = dict[str, Any]
-"""`step`, `dense`, `optimizer`, `tables` and, if weights are averaged, `average`."""
+Model = TypeVar("Model", bound=nnx.Module)
 
 _MOST_LOGITS = 1 << 25
-"""In a micro-batch on a CPU, by default. An accelerator starts from an eighth of its memory."""
+"""The default for a micro-batch on a CPU. On an accelerator they take an eighth of its memory."""
 _REPLICATED_BYTES = 1 << 30
 """Dense state up to this, and up to a tenth of a device, is replicated by default."""
 _SAMPLE_STEPS = 8
 
 
-class Objective(Protocol):
+class Objective(Protocol[Model, Inputs]):
     """What a step needs of a model and its data."""
 
     tables: tuple[TableShape, ...]
     features: tuple[Feature, ...]
     targets_per_row: int
     logits_per_row: int
-    create_model: Callable[[nnx.Rngs], Any]
+    create_model: Callable[[nnx.Rngs], Model]
 
     @property
-    def batches(self) -> Batches: ...
+    def batches(self) -> Batches[Inputs]: ...
 
-    def loss(self, model: Any, vectors: Arrays, inputs: Any) -> jax.Array:
+    def loss(self, model: Model, vectors: Arrays, inputs: Inputs) -> jax.Array:
         """The float32 sum of the targets' losses, each times its entry of `inputs.weights`."""
 
 
-class Batch(NamedTuple):
+class TrainState(DenseState):
+    tables: TableState
+
+
+class DeviceBatch(NamedTuple):
     """A global batch on the devices, ready for `Stepper.step`."""
 
-    prepared: Any
-    inputs: Any
+    prepared: object  # only the embedding back end can read it
+    inputs: LossInputs
 
 
-class Report(NamedTuple):
-    """Of a global step, and the same on every host."""
+class StepReport(NamedTuple):
+    """What a global step gives beside its state. It is the same on every host."""
 
-    loss: Any
-    targets: Any
-    paused: Any
+    loss: jax.Array
+    targets: jax.Array
+    paused: jax.Array
     """Above 0 if any host asked for a pause."""
 
 
-class Trained(NamedTuple):
+StepFunction = Callable[[TrainState, DeviceBatch, jax.Array], tuple[TrainState, StepReport]]
+"""One device's part of a step. The array is 1 if that device's host asks for a pause."""
+
+
+class Trained(NamedTuple, Generic[Model]):
     """The model as it is evaluated and exported: with averaged weights if those are kept."""
 
-    model: Any
+    model: Model
     read: Callable[[Rows], dict[str, np.ndarray]]
     """Vectors by table. Every host must call it when one does."""
     devices: Devices
@@ -81,47 +87,47 @@ class Trained(NamedTuple):
     """Whether the tables may be more than one device can hold."""
 
 
-class Stepper:
+class Stepper(Generic[Model]):
     """Compiles an objective into the training step. Every host makes the same calls."""
 
     def __init__(
         self,
-        objective: Objective,
+        objective: Objective[Model, Any],
         config: TrainConfig,
         hardware: HardwareConfig,
         starts: Mapping[str, InitialRows] | None = None,
         devices: Devices | None = None,
         dense: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        """`starts` and `dense` are first values, as `Pretrained` has them."""
+        """`starts` and `dense` are initial values for some table rows and some dense weights."""
         assert config.epochs and config.table_optimizer, "not yet chosen"
-        self._objective, self._config, self._average = objective, config, config.average or 0.0
+        self._objective, self._config = objective, config
+        self._average = config.average or 0.0
+        self._initial_dense = dense or {}
+        self.seed = config.seed
         self.devices = devices = devices or Devices(hardware=hardware)
-        self.choice, self.seed = choose(devices.accelerator, hardware), config.seed
+        self.choice = choose(devices.accelerator, hardware)
         self.hardware = hardware = self.choice.settings
         self._large = devices.count > 1 or hardware.tables_on_host
         self.target = Target(devices.platform, hardware.attention or "plain")
-        backend = find_backend(hardware, devices.accelerator, config.table_optimizer)
+        create_backend = find_backend(hardware, devices.accelerator, config.table_optimizer)
         check_batch(objective.batches.rows, objective.targets_per_row, self.choice)
         self.steps_per_epoch = objective.batches.steps_per_epoch
         self.total_steps = config.epochs * self.steps_per_epoch
-        self._share = -(-objective.batches.rows // devices.count)
-        self.memory = memory = (
-            int(hardware.device_gb * 1e9) if hardware.device_gb else devices.memory
-        )
-        logits = memory // 32 if memory and devices.platform != "cpu" else _MOST_LOGITS
-        fitting = max(logits // objective.logits_per_row, 1)
-        self.micro_batches = min(hardware.micro_batches or -(-self._share // fitting), self._share)
+        self._rows_each = -(-objective.batches.rows // devices.count)
+        self.memory = int(hardware.device_gb * 1e9) if hardware.device_gb else devices.memory
+        self.micro_batches = min(hardware.micro_batches or self._fitting_parts(), self._rows_each)
 
-        self._blueprint = AbstractModel(objective.create_model)
-        matrices = {name: len(shape) > 1 for name, shape in self._blueprint.shapes.items()}
-        self._optimizer = dense_optimizer(config, matrices)
+        self._abstract_model = AbstractModel(objective.create_model)
+        is_matrix = {name: len(shape) > 1 for name, shape in self._abstract_model.shapes.items()}
+        self._optimizer = dense_optimizer(config, decays=is_matrix)
         self._schedule = schedule(config, self.total_steps)
         shapes = jax.eval_shape(self._create, np.uint32(0))
         self._dense_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-        large = self._dense_bytes > min(_REPLICATED_BYTES, (memory or np.inf) / 10)
-        self.layout = DenseLayout(shapes, devices, (hardware.dense or large) in ("sharded", True))
-        self.backend: EmbeddingBackend = backend(
+        is_large = self._dense_bytes > min(_REPLICATED_BYTES, (self.memory or np.inf) / 10)
+        sharded = hardware.dense == "sharded" if hardware.dense else is_large
+        self.layout = DenseLayout(shapes, devices, sharded)
+        self.backend: EmbeddingBackend[object] = create_backend(
             objective.tables,
             objective.features,
             config.table_optimizer,
@@ -129,93 +135,104 @@ class Stepper:
             starts=starts,
             devices=devices,
             hardware=hardware,
-            sample=lambda: [self._deal(step, range(1))[0][0] for step in range(_SAMPLE_STEPS)],
-            memory=memory,
+            sample=self._sample_rows,
+            memory=self.memory,
         )
-        self._first_dense = dense or {}
-        self._programs: dict[Any, Any] = {}
+        self._programs: dict[object, jax.stages.Compiled] = {}
 
     @functools.cached_property
-    def _pauses(self) -> list[jax.Array]:
-        own = len(self.devices.local)
-        return [self.devices.split([np.full(1, on, np.float32)] * own) for on in (0, 1)]
+    def _pause_flags(self) -> dict[bool, jax.Array]:
+        return {
+            pause: self.devices.split([np.full(1, pause, np.float32) for _ in self.devices.local])
+            for pause in (False, True)
+        }
 
     def describe(self) -> list[str]:
-        """The hardware's rule, and how the work is spread, if it is."""
-        devices, parts = self.devices, self.micro_batches
-        lines = [f"Each step adds up {parts} micro-batches."] * (parts > 1)
-        if devices.count == 1:
-            return [*self.choice.describe(), *lines, *(self.backend.describe() * self._large)]
-        where = f"on {devices.hosts.count} hosts " * (devices.hosts.count > 1)
-        return [
-            *self.choice.describe(),
-            f"{devices.count} devices {where}take {self._share:,} each of the batch's "
-            f"{self._objective.batches.rows:,} rows.",
-            *lines,
-            f"Dense weights with their optimizer state: {size_text(self._dense_bytes)}, "
-            f"{'sharded' if self.layout.sharded else 'replicated'}.",
-            *self.backend.describe(),
-        ]
+        """Lines that name the hardware's rule, and say how the work is spread, if it is."""
+        devices, lines = self.devices, list(self.choice.describe())
+        if devices.count > 1:
+            where = f"on {devices.hosts.count} hosts " if devices.hosts.count > 1 else ""
+            lines.append(
+                f"{devices.count} devices {where}take {self._rows_each:,} each of the batch's "
+                f"{self._objective.batches.rows:,} rows."
+            )
+        if self.micro_batches > 1:
+            lines.append(f"Each step adds up {self.micro_batches} micro-batches.")
+        if devices.count > 1:
+            lines.append(
+                f"Dense weights with their optimizer state: {size_text(self._dense_bytes)}, "
+                f"{'sharded' if self.layout.sharded else 'replicated'}."
+            )
+        if self._large:
+            lines += self.backend.describe()
+        return lines
 
-    def init(self) -> State:
+    def init(self) -> TrainState:
         random = jax.jit(self._create)(np.uint32(self.seed))
-        leaves = [self._first_dense.get(name, own) for name, own in named(random).items()]
+        leaves = [self._initial_dense.get(name, x) for name, x in named_leaves(random).items()]
         dense = self.layout.place(jax.tree.unflatten(jax.tree.structure(random), leaves))
         return {**dense, "tables": self.backend.init(self.seed)}
 
-    def batch(self, step: int) -> Batch:
-        return self.devices.split(self._parts(step, self.devices.local))
+    def batch(self, step: int) -> DeviceBatch:
+        return self.devices.split(self._device_batches(step, self.devices.local))
 
     def step(
-        self, state: State, batch: Batch, pause: bool = False, function: Any = None
-    ) -> tuple[State, Report]:
-        """It consumes the old state."""
-        state = state | {"tables": self.backend.enter(state["tables"], batch.prepared)}
-        return self.compiled(batch, function)(state, batch, self._pauses[pause])
+        self,
+        state: TrainState,
+        batch: DeviceBatch,
+        pause: bool = False,
+        function: StepFunction | None = None,
+    ) -> tuple[TrainState, StepReport]:
+        """Take one step, or run a `function` in its place. It consumes the old state."""
+        state = {**state, "tables": self.backend.enter(state["tables"], batch.prepared)}
+        return self.compiled(batch, function)(state, batch, self._pause_flags[pause])
 
-    def compiled(self, batch: Batch | None = None, function: Any = None) -> Any:
-        """The step, or a `function` like it, for such a batch. By default, for the first."""
-        batch = batch or self._first_batch()
+    def compiled(
+        self, batch: DeviceBatch | None = None, function: StepFunction | None = None
+    ) -> Any:
+        """The step, or a `function` like it, compiled for such a batch: by default the first."""
+        batch = batch or self._first_batch_shapes()
         key = jax.tree.structure(batch), self.micro_batches, function
         if key not in self._programs:
             with self._tracing():
                 self._programs[key] = compile_step(self.traced(batch, function).lower())
         return self._programs[key]
 
-    def traced(self, batch: Batch | None = None, function: Any = None) -> Any:
+    def traced(
+        self, batch: DeviceBatch | None = None, function: StepFunction | None = None
+    ) -> jax.stages.Traced:
         dense = self.layout.placed_shapes()
-        specs, state = (
-            self.layout.specs | {"tables": SPLIT},
-            dense | {"tables": self.backend.shapes()},
-        )
-        held = jax.tree.map(lambda like: like.sharding, dense) | {"tables": self.backend.held}
+        specs = self.layout.specs | {"tables": SPLIT}
+        state = dense | {"tables": self.backend.shapes()}
+        shardings = jax.tree.map(lambda like: like.sharding, dense) | {"tables": self.backend.held}
         program = self.devices.each(
             functools.partial(function or self._step),  # a new one, which JAX has not traced
             (specs, SPLIT, SPLIT),
             (specs, COPIED),
             donate_argnums=0,
-            out_shardings=(held, None),
+            out_shardings=(shardings, None),
             compiler_options=self.choice.options or None,
         )
         pause = self.devices.split_shapes(np.zeros(1, np.float32))
         with self._tracing():
-            return program.trace(state, batch or self._first_batch(), pause)
+            return program.trace(state, batch or self._first_batch_shapes(), pause)
 
     def fit_memory(self) -> None:
         """Micro-batches double until the compiler's own count of the step's bytes fits."""
         before = None
         while self.memory:
             try:
-                own: int | None = device_bytes(self.compiled())
+                on_this_host: int | None = device_bytes(self.compiled())
             except TooLargeError as error:  # a TPU's compiler refuses at once
-                own = error.needed
-            counts = self.devices.hosts.gather("compiling", own)
-            needed = None if None in counts else max(counts)
+                on_this_host = error.needed
+            by_host = self.devices.hosts.gather("compiling", on_this_host)
+            known = [count for count in by_host if count is not None]
+            needed = max(known) if len(known) == len(by_host) else None
             if needed and needed <= self.memory:
                 return
             # All further doublings save about as much as the last one did.
             futile = needed and before and 2 * (before - needed) < needed - self.memory
-            if futile or self.hardware.micro_batches or self.micro_batches == self._share:
+            if futile or self.hardware.micro_batches or self.micro_batches == self._rows_each:
                 raise TooLargeError(
                     f"A step of {self.micro_batches} micro-batches needs "
                     f"{size_text(needed) if needed else 'more memory'} on a device, which has "
@@ -223,46 +240,64 @@ class Stepper:
                     "or model, or hardware.remat_save.",
                     needed,
                 )
-            self.micro_batches, before = min(2 * self.micro_batches, self._share), needed
+            self.micro_batches = min(2 * self.micro_batches, self._rows_each)
+            before = needed
 
-    def trained(self, state: State) -> Trained:
-        dense, step = (
-            self.layout.fetch(state, "average" if self._average else "dense"),
-            int(state["step"]),
-        )
+    def trained(self, state: TrainState) -> Trained[Model]:
+        dense = self.layout.fetch(state, "average" if self._average else "dense")
+        step = int(state["step"])
         unbias = np.float32(1 - self._average**step)
-        model = self._blueprint.fill({name: weight / unbias for name, weight in dense.items()})
+        model = self._abstract_model.fill({name: weight / unbias for name, weight in dense.items()})
         read = functools.partial(self.backend.read, state["tables"], step)
         return Trained(model, read, self.devices, self._large)
 
-    def _create(self, seed: jax.Array) -> State:
+    def _fitting_parts(self) -> int:
+        """The fewest micro-batches whose logits are within the default limit."""
+        most_logits = _MOST_LOGITS
+        if self.memory and self.devices.platform != "cpu":
+            most_logits = self.memory // 32
+        most_rows = max(most_logits // self._objective.logits_per_row, 1)
+        return -(-self._rows_each // most_rows)
+
+    def _create(self, seed: jax.Array) -> DenseState:
         model = self._objective.create_model(nnx.Rngs(jax.random.key(seed, impl="rbg")))
         dense = named_weights(model)
-        state = {"step": jnp.int32(0), "dense": dense, "optimizer": self._optimizer.init(dense)}
-        return state | ({"average": optax.tree.zeros_like(dense)} if self._average else {})
+        state = DenseState(step=jnp.int32(0), dense=dense, optimizer=self._optimizer.init(dense))
+        if self._average:
+            state["average"] = optax.tree.zeros_like(dense)
+        return state
 
-    def _deal(self, step: int, devices: range) -> list[tuple[Any, Any]]:
-        each = -(-self._share // self.micro_batches) * self.micro_batches
-        return deal(self._objective.batches, self._objective.features, step, devices, each)
+    def _split_batch(self, step: int, devices: range) -> Sequence[tuple[Rows, LossInputs]]:
+        objective = self._objective
+        padded = -(-self._rows_each // self.micro_batches) * self.micro_batches
+        return split_batch(objective.batches, objective.features, step, devices, padded)
 
-    def _parts(self, step: int, devices: range) -> list[Batch]:
-        rows, inputs = zip(*self._deal(step, devices), strict=True)
-        return list(map(Batch, self.backend.prepare(rows), inputs))
+    def _sample_rows(self) -> list[Rows]:
+        """The table rows of the first device in the first few steps."""
+        batches = [self._split_batch(step, range(1))[0] for step in range(_SAMPLE_STEPS)]
+        return [rows for rows, _ in batches]
 
-    def _first_batch(self) -> Batch:
-        """Its shapes alone."""
-        return self.devices.split_shapes(self._parts(0, range(1))[0])
+    def _device_batches(self, step: int, devices: range) -> list[DeviceBatch]:
+        rows, inputs = zip(*self._split_batch(step, devices), strict=True)
+        return list(map(DeviceBatch, self.backend.prepare(rows), inputs))
+
+    def _first_batch_shapes(self) -> DeviceBatch:
+        return self.devices.split_shapes(self._device_batches(0, range(1))[0])
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        """Unasked, an accelerator multiplies float32 with fewer bits."""
+        """Exact products must be asked for, or an accelerator multiplies float32 in fewer bits."""
         exact = "highest" if self.hardware.precision == "float32" else None
         mesh = jax.sharding.use_abstract_mesh(self.devices.mesh.abstract_mesh)
         with targeting(self.target), jax.default_matmul_precision(exact), mesh:
             yield
 
-    def _step(self, state: State, batch: Batch, pause: jax.Array) -> tuple[State, Report]:
-        step, dense, config = state["step"], state["dense"], self._config
+    def _step(
+        self, state: TrainState, batch: DeviceBatch, pause: jax.Array
+    ) -> tuple[TrainState, StepReport]:
+        config = self._config
+        assert config.learning_rate and config.table_learning_rate, "not yet chosen"
+        step, dense = state["step"], state["dense"]
         targets, paused = jax.lax.psum(jnp.append(batch.inputs.weights.sum(), pause), AXES)
         vectors = self.backend.lookup(state["tables"], batch.prepared)
         loss, d_dense, d_vectors = self._gradients(
@@ -276,34 +311,47 @@ class Stepper:
         tables = self.backend.update(
             state["tables"], batch.prepared, d_vectors, step, scale * config.table_learning_rate
         )
-        state = state | {"step": step + 1, "dense": dense, "optimizer": optimizer, "tables": tables}
+        state = {
+            **state,
+            "step": step + 1,
+            "dense": dense,
+            "optimizer": optimizer,
+            "tables": tables,
+        }
         if self._average:
             state["average"] = optax.incremental_update(dense, state["average"], 1 - self._average)
-        return state, Report(jax.lax.psum(loss, AXES), targets, paused)
+        return state, StepReport(jax.lax.psum(loss, AXES), targets, paused)
 
     def _gradients(
-        self, dense: Arrays, vectors: Arrays, inputs: Any, targets: jax.Array
+        self, dense: Arrays, vectors: Arrays, inputs: LossInputs, targets: jax.Array
     ) -> tuple[jax.Array, Arrays, Arrays]:
         """This device's part of the global batch's mean loss, and the gradients of that part."""
         shared = {f.name: vectors[f.name] for f in self._objective.features if f.shared}
-        own = {name: array for name, array in vectors.items() if name not in shared}
+        by_row = {name: array for name, array in vectors.items() if name not in shared}
 
-        def mean_loss(common: Any, own: Arrays, inputs: Any) -> jax.Array:
-            floats = common[0], {**common[1], **own}
-            weights, vectors = optax.tree.cast(floats, self.hardware.precision)
-            return self._objective.loss(self._blueprint.fill(weights), vectors, inputs) / targets
+        def mean_loss(
+            dense: Arrays, shared: Arrays, by_row: Arrays, inputs: LossInputs
+        ) -> jax.Array:
+            weights, vectors = optax.tree.cast((dense, shared | by_row), self.hardware.precision)
+            model = self._abstract_model.fill(weights)
+            return self._objective.loss(model, vectors, inputs) / targets
 
         remat = self.choice.remat
-        with_gradients = jax.value_and_grad(remat.wrap(mean_loss) if remat else mean_loss, (0, 1))
-
-        def micro_batch(part: Any) -> Any:
-            loss, (d_common, d_own) = with_gradients((dense, shared), *part)
-            return (loss, d_common), d_own
-
-        (loss, (d_dense, d_shared)), d_own = _accumulate(
-            micro_batch, (own, inputs), self.micro_batches
+        with_gradients = jax.value_and_grad(
+            remat.wrap(mean_loss) if remat else mean_loss, (0, 1, 2)
         )
-        return loss, d_dense, {**d_shared, **d_own}
+
+        def micro_batch(part: tuple[Arrays, LossInputs]) -> tuple[Any, Arrays]:
+            part_by_row, part_inputs = part
+            loss, (d_dense, d_shared, d_by_row) = with_gradients(
+                dense, shared, part_by_row, part_inputs
+            )
+            return (loss, d_dense, d_shared), d_by_row
+
+        (loss, d_dense, d_shared), d_by_row = _accumulate(
+            micro_batch, (by_row, inputs), self.micro_batches
+        )
+        return loss, d_dense, d_shared | d_by_row
 
 
 def _accumulate(function: Callable[[Any], Any], batch: Any, parts: int) -> Any:

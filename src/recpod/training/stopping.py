@@ -15,7 +15,7 @@ class Stop:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator["Stop"]:
-        """Only on the main thread, and if the program has no handler of its own."""
+        """Handle SIGTERM, but only on the main thread, and if the program has no handler for it."""
         main = threading.current_thread() is threading.main_thread()
         if not main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
             yield self
@@ -25,7 +25,7 @@ class Stop:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Inside, the caller looks at `asked`."""
+        """In this block SIGTERM only sets `asked`, so that the caller can save before it stops."""
         self._deferred = True
         try:
             yield
@@ -35,8 +35,9 @@ class Stop:
             self._raise()
 
     def _handle(self) -> None:
-        first, self.asked = not self.asked, True
-        if first and not self._deferred:
+        is_first = not self.asked
+        self.asked = True
+        if is_first and not self._deferred:
             self._raise()
 
     def _raise(self) -> None:

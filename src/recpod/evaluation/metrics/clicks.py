@@ -7,19 +7,23 @@ from recpod.evaluation.metrics.estimate import Estimate
 
 def click_metrics(logits: np.ndarray, labels: np.ndarray) -> dict[str, Estimate]:
     """`labels` must hold both 0 and 1."""
-    return _estimates(*_by_row(logits, labels), 0.0)
+    losses, positives, negatives = _by_row(logits, labels)
+    return _estimates(losses, positives, negatives, bottom=0.0)
 
 
 def click_differences(
     logits: np.ndarray, base: np.ndarray, labels: np.ndarray
 ) -> dict[str, Estimate]:
-    """Between two models' logits for the same rows."""
+    """By how much each metric is higher than for `base`, another model's logits for the rows."""
     losses, positives, negatives = map(np.subtract, _by_row(logits, labels), _by_row(base, labels))
-    return _estimates(losses, positives, negatives, -np.inf)
+    return _estimates(losses, positives, negatives, bottom=-np.inf)
 
 
 def _by_row(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The losses; and for each label's rows, the share of the other's below them. A tie is half."""
+    """Each row's loss, and for the rows of each label the share of the other's that score lower.
+
+    A tie counts as half.
+    """
 
     def share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
         others = np.sort(others)

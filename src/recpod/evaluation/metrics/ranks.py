@@ -11,13 +11,15 @@ CUTOFF = 10
 
 
 def rank_metrics(ranks: np.ndarray, users: np.ndarray) -> dict[str, Estimate]:
-    return {name: Estimate.of_mean(own, users, top=1.0) for name, own in _gains(ranks).items()}
+    return {name: Estimate.of_mean(gains, users, top=1.0) for name, gains in _gains(ranks).items()}
 
 
 def rank_differences(ranks: np.ndarray, base: np.ndarray, users: np.ndarray) -> dict[str, Estimate]:
-    """Between two models' ranks of the same targets."""
-    own, other = _gains(ranks), _gains(base)
-    return {name: Estimate.of_mean(own[name] - other[name], users, 1.0, -1.0) for name in own}
+    """By how much each metric is higher than for `base`, another model's ranks of the targets."""
+    gains, base_gains = _gains(ranks), _gains(base)
+    return {
+        name: Estimate.of_mean(gains[name] - base_gains[name], users, 1.0, -1.0) for name in gains
+    }
 
 
 def _gains(ranks: np.ndarray) -> dict[str, np.ndarray]:

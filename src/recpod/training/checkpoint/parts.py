@@ -1,6 +1,7 @@
 """The files of a checkpoint. Each is named by its checksum, so one name means one content.
 
-They are not Orbax's, which needs every host to see one folder, and runs collectives of its own.
+They are written by hand because Orbax needs every host to see one folder, and runs collectives of
+its own, whereas a pod's hosts may each have only their own disk.
 """
 
 import json
@@ -16,11 +17,13 @@ import xxhash
 from recpod.errors import RecpodError, TrainingDivergedError, quote
 from recpod.fs.atomic import DRAFTS
 from recpod.fs.folder import Folder
+from recpod.fs.seals import Seal
 
 FORMAT, MANIFEST = 1, "checkpoint.json"
 DENSE = "dense"
 """The kind of the one part that is not a run of table rows."""
 _PART = re.compile(r"\w+-[0-9]+-[0-9a-f]{16}\.safetensors")
+_SEAL = Seal("checksum")
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -29,10 +32,11 @@ class DamagedError(RecpodError):
 
 
 class Parts:
-    """Those of one step."""
+    """The files of one step's checkpoint."""
 
     def __init__(self, files: Folder, step: int) -> None:
-        self._files, self._step, self.folder = files, step, f"checkpoints/{step}"
+        self._files, self._step = files, step
+        self.folder = f"checkpoints/{step}"
 
     def write(self, kind: str, first: int, arrays: Arrays) -> str:
         if not all(np.isfinite(array).all() for array in arrays.values()):
@@ -52,19 +56,18 @@ class Parts:
         return safetensors.numpy.load(content)
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
-        sealed = {"format": FORMAT, **manifest}
-        text = json.dumps({**sealed, "checksum": _seal(sealed)}, indent=1)
+        text = json.dumps(_SEAL.add({"format": FORMAT, **manifest}), indent=1)
         self._files.write(f"{self.folder}/{MANIFEST}", text.encode())
 
     def read_manifest(self) -> dict[str, Any]:
         try:
             manifest = json.loads(self._files.read(f"{self.folder}/{MANIFEST}"))
             if manifest["format"] != FORMAT:
-                found = quote(manifest["format"])
+                version = quote(manifest["format"])
                 raise RecpodError(
-                    f"{self._files}/{self.folder} has format {found}. Upgrade recpod."
+                    f"{self._files}/{self.folder} has format {version}. Upgrade recpod."
                 )
-            if manifest["checksum"] == _seal(manifest):
+            if _SEAL.is_intact(manifest):
                 return dict(manifest)
         except (ValueError, KeyError, TypeError):
             pass
@@ -77,12 +80,7 @@ class Parts:
         self._files.remove(leftovers, self.folder)
 
     def remove(self) -> None:
-        """The manifest first, so that what a kill leaves is not taken for a checkpoint."""
+        """The manifest goes first, so that what a kill leaves is not taken for a checkpoint."""
         self._files.remove([MANIFEST], self.folder)
         self.remove_all_but(set())
         self._files.remove_if_empty(self.folder)
-
-
-def _seal(manifest: dict[str, Any]) -> str:
-    body = {name: value for name, value in manifest.items() if name != "checksum"}
-    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True).encode())
