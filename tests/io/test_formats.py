@@ -73,8 +73,8 @@ def test_one_row_without_an_inner_object_changes_no_other(tmp_path):
     rows = [{"user": 1, "item": {"id": 7, "price": n}} for n in range(3)] + [
         {"user": 1, "item": ""}
     ]
-    found = recpod.inspect(saved(tmp_path / "log", lines(rows)))
-    assert (found["items"], found["dropped"]) == (1, {"no item": 1})
+    summary = recpod.inspect(saved(tmp_path / "log", lines(rows)))
+    assert (summary["items"], summary["dropped"]) == (1, {"no item": 1})
 
 
 def test_two_kinds_of_label_are_not_joined():
@@ -84,7 +84,7 @@ def test_two_kinds_of_label_are_not_joined():
 
 
 def test_a_workbook_reads_as_the_table_wherever_it_stands_on_its_sheet(tmp_path):
-    moments = [datetime.fromtimestamp(own, UTC).replace(tzinfo=None) for own in TIMES]
+    moments = [datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None) for seconds in TIMES]
     rows = [
         [None, *row] for row in [list(LOG), *zip(USERS, [7, 7, ITEMS[2]], moments, strict=True)]
     ]
@@ -117,9 +117,9 @@ def test_columns_may_drift_between_files(tmp_path, capsys):
 
 
 def test_one_user_in_three_files_with_a_row_filtered_out_is_one_history(tmp_path):
-    for at, rating in enumerate([5, 1, 4]):
-        table = pa.table({"user": ["u"], "item": [at], "rating": [rating]})
-        pyarrow.parquet.write_table(table, tmp_path / f"{at}.parquet")
+    for index, rating in enumerate([5, 1, 4]):
+        table = pa.table({"user": ["u"], "item": [index], "rating": [rating]})
+        pyarrow.parquet.write_table(table, tmp_path / f"{index}.parquet")
     assert fingerprint(tmp_path, where="rating>1") == fingerprint(
         {"user": ["u", "u"], "item": [0, 2]}
     )

@@ -230,8 +230,8 @@ def test_unquoted_text_is_split_as_python_splits_it(rows):
 
 @given(st.lists(st.text("0189-. ", max_size=3) | st.integers(2**62, 2**65).map(str), max_size=3))
 def test_whole_numbers_are_read_as_python_reads_them_or_not_at_all(cells):
-    found = whole_numbers(pa.array(["x", *cells], pa.large_string())[1:])
+    numbers = whole_numbers(pa.array(["x", *cells], pa.large_string())[1:])
     if all(cell.isdigit() and int(cell) < 2**63 for cell in cells):
-        assert found.tolist() == list(map(int, cells))
+        assert numbers.tolist() == list(map(int, cells))
     else:
-        assert found is None
+        assert numbers is None

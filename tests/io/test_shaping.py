@@ -47,9 +47,9 @@ def test_conditions_and_dates_keep_these_rows_and_count_the_rest(tmp_path, setti
         tmp_path / "log.csv", index=False, sep=";", decimal="," if "2<" in str(settings) else "."
     )
     for data in (LOG, tmp_path / "log.csv"):
-        found = inspect(data, **settings)
-        assert found["fingerprint"] == inspect(LOG.iloc[kept])["fingerprint"]
-        assert sum(found["dropped"].values()) == len(LOG) - len(kept)
+        summary = inspect(data, **settings)
+        assert summary["fingerprint"] == inspect(LOG.iloc[kept])["fingerprint"]
+        assert sum(summary["dropped"].values()) == len(LOG) - len(kept)
 
 
 @settings(max_examples=60)
@@ -61,29 +61,31 @@ def test_conditions_and_dates_keep_these_rows_and_count_the_rest(tmp_path, setti
 )
 def test_duplicates_and_minimum_counts_equal_pandas(events, duplicates, users, items):
     log = pd.DataFrame(events, columns=["user", "item", "time"])
-    own = log.sort_values(["user", "time"], kind="stable")
+    expected = log.sort_values(["user", "time"], kind="stable")
     if duplicates == "consecutive":
-        own = own[(own[["user", "item"]].diff() != 0).any(axis=1)]
+        expected = expected[(expected[["user", "item"]].diff() != 0).any(axis=1)]
     elif duplicates != "keep":
-        own = own.drop_duplicates(["user", "item"] if duplicates == "all" else None)
+        expected = expected.drop_duplicates(["user", "item"] if duplicates == "all" else None)
     for _ in events:
-        enough = own["user"].map(own["user"].value_counts()) >= users
-        enough &= own["item"].map(own["item"].value_counts()) >= items
+        enough = expected["user"].map(expected["user"].value_counts()) >= users
+        enough &= expected["item"].map(expected["item"].value_counts()) >= items
         if enough.all():
             break
-        own = own[enough]
+        expected = expected[enough]
     asked = {"duplicates": duplicates, "min_user_events": users, "min_item_events": items}
-    if own.empty:
+    if expected.empty:
         with pytest.raises(RecpodError, match="No event is left"):
             inspect(log, **asked)
     else:
-        found = inspect(log, **asked)
-        assert found["items"] == own["item"].nunique()
-        wanted = {str(user): list(map(str, rows["item"])) for user, rows in own.groupby("user")}
+        summary = inspect(log, **asked)
+        assert summary["items"] == expected["item"].nunique()
+        wanted = {
+            str(user): list(map(str, rows["item"])) for user, rows in expected.groupby("user")
+        }
         read = load_dataset(log, DataConfig(**asked)).content
         owned = np.split(np.array(read.item_ids.take(read.items)), read.starts[1:-1])
         assert dict(zip(read.user_ids.to_pylist(), map(list, owned), strict=True)) == wanted
-        assert found["rows"] + sum(found["dropped"].values()) == len(log)
+        assert summary["rows"] + sum(summary["dropped"].values()) == len(log)
 
 
 def test_histories_are_cut_at_long_gaps_and_a_user_is_their_latest_visit(tmp_path):
@@ -135,9 +137,9 @@ def test_unreadable_rows_are_skipped_only_on_request_and_listed(tmp_path, header
     mixed.write_text("\n".join([header, *rows[:3], "", *bad, *rows[3:]]))
     with pytest.raises(RecpodError, match=r"mixed.csv, line \d.*--skip-bad"):
         recpod.inspect(mixed)
-    found = recpod.inspect(mixed, rejects=rejects)
-    assert found["fingerprint"] == recpod.inspect(clean)["fingerprint"]
-    assert found["dropped"] == {"unreadable": len(bad)}
+    summary = recpod.inspect(mixed, rejects=rejects)
+    assert summary["fingerprint"] == recpod.inspect(clean)["fingerprint"]
+    assert summary["dropped"] == {"unreadable": len(bad)}
     listed = pd.read_csv(rejects).sort_values("line")
     assert listed["line"].tolist() == list(range(6, 6 + len(bad)))
     assert set(listed["file"]) == {str(mixed)} and "=soon" not in set(listed["value"])

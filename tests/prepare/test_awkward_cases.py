@@ -16,7 +16,7 @@ from recpod.io.settings import DataConfig
 @pytest.fixture(params=["whole", "prepared"])
 def read(request, tmp_path):
     def read(*contents, **settings):
-        data = [saved(tmp_path / str(at), own) for at, own in enumerate(contents)]
+        data = [saved(tmp_path / str(index), content) for index, content in enumerate(contents)]
         if request.param == "whole":
             return load_dataset(data, DataConfig(**settings))
         recpod.prepare(data, tmp_path / "out", settings={"data": settings})
@@ -68,7 +68,7 @@ def test_what_skipping_cannot_settle(read, contents, message):
 
 def test_a_stray_date_does_not_set_the_order_of_later_files(tmp_path):
     days = timed("01/02/2024", "13/01/2024"), timed("01/03/2024", "01/04/2024", "01/14/2024")
-    data = [saved(tmp_path / str(at), own) for at, own in enumerate(days)]
+    data = [saved(tmp_path / str(index), day) for index, day in enumerate(days)]
     with pytest.raises(RecpodError, match="data.date_order"):
         recpod.prepare(data, tmp_path / "out", skip_bad=True)
 
@@ -103,8 +103,8 @@ def test_one_object_with_many_keys_changes_no_column(read, small):
     small(piece=1000)
     rows = [{"user": {"id": n % 5}, "item": n} for n in range(60)]
     rows[40]["user"] |= {f"k{n}": 1 for n in range(40)}
-    found = read("".join(json.dumps(row) + "\n" for row in rows)).summary
-    assert (found["rows"], found["users"], found["columns"]["user"]) == (60, 5, "user.id")
+    summary = read("".join(json.dumps(row) + "\n" for row in rows)).summary
+    assert (summary["rows"], summary["users"], summary["columns"]["user"]) == (60, 5, "user.id")
 
 
 def test_an_inch_mark_does_not_make_a_file_quoted(read, small):
@@ -122,7 +122,7 @@ def test_a_time_column_that_comes_late_is_named(tmp_path, small, capsys):
 
 def test_an_id_with_and_without_a_point_is_named(tmp_path, capsys):
     data = saved(tmp_path / "log", "user,item\n7,1.0\n8.0,2.0\n7.0,1.0\n")
-    for read in (recpod.inspect, lambda own: recpod.prepare(own, tmp_path / "out")):
+    for read in (recpod.inspect, lambda path: recpod.prepare(path, tmp_path / "out")):
         assert read(data)["users"] == 3
         said = capsys.readouterr().err
         assert "'user' has both '7' and '7.0'" in said and "'item'" not in said

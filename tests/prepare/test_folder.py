@@ -43,8 +43,8 @@ recpod.prepare(data, out, skip_bad=True, settings=json.loads(settings))
 
 def in_files(folder, table):
     folder.mkdir()
-    for at, rows in enumerate(np.array_split(np.arange(len(table)), 2)):
-        (folder / f"{at}.csv").write_text(table.iloc[rows].to_csv(index=False) + "torn\n")
+    for index, rows in enumerate(np.array_split(np.arange(len(table)), 2)):
+        (folder / f"{index}.csv").write_text(table.iloc[rows].to_csv(index=False) + "torn\n")
     return folder
 
 
@@ -219,22 +219,24 @@ def test_training_from_the_stream_gives_the_same_run_and_warm_start(kind, tmp_pa
         first, second = tmp_path / f"{name}-old", tmp_path / f"{name}-new"
         recpod.train(old, first, epochs=1, settings=settings)
         metrics = recpod.train(new, second, epochs=1, warm_start=first)
-        return second, {part: own for part, own in metrics.items() if part != "train"}
+        return second, {part: scores for part, scores in metrics.items() if part != "train"}
 
     plain, wanted = runs("memory", earlier, table)
     small(piece=4096, head=1 << 24, part=301)
     recpod.prepare(earlier, tmp_path / "a")
     recpod.prepare(table, tmp_path / "b")
     before = files_of(tmp_path / "b")
-    streamed, found = runs("stream", tmp_path / "a", tmp_path / "b")
+    streamed, scored = runs("stream", tmp_path / "a", tmp_path / "b")
     np.testing.assert_array_equal(vector_of(streamed), vector_of(plain))
-    for metrics in (found, wanted):
+    for metrics in (scored, wanted):
         del metrics["protocol"]["warm_start"]
-    assert found == wanted
+    assert scored == wanted
     assert files_of(tmp_path / "b") == before
     assert recpod.evaluate(streamed, tmp_path / "b") == recpod.evaluate(plain, table)
     cases = [heldout.read(run) for run in (plain, streamed)]
     if kind == "events":
         assert (cases[0], read_users(plain)) == (cases[1], read_users(streamed))
     else:
-        np.testing.assert_array_equal(*(recpod.predict(plain, own) for own in cases))
+        np.testing.assert_array_equal(
+            *(recpod.predict(plain, heldout_rows) for heldout_rows in cases)
+        )

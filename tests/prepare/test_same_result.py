@@ -43,9 +43,9 @@ def csv(table, **options):
 
 def tarred(content):
     with tarfile.open(fileobj=(out := io.BytesIO()), mode="w:gz") as tar:
-        for name, own in (("README", b"hello"), ("log.csv", content)):
-            (entry := tarfile.TarInfo(name)).size = len(own)
-            tar.addfile(entry, io.BytesIO(own))
+        for name, body in (("README", b"hello"), ("log.csv", content)):
+            (entry := tarfile.TarInfo(name)).size = len(body)
+            tar.addfile(entry, io.BytesIO(body))
     return out.getvalue()
 
 
@@ -164,8 +164,10 @@ def test_events_of_one_second_keep_their_order_with_any_workers_and_pieces(tmp_p
         small(piece=piece, part=piece // 3)
         recpod.prepare(path, out := tmp_path / str(workers), workers=workers, memory="4GB")
         log = load_dataset(out, DataConfig()).content
-        found = np.split(log.item_ids.take(log.items).cast(pa.int64()), log.starts[1:-1])
-        assert dict(zip(log.user_ids.to_pylist(), map(list, found), strict=True)) == dict(wanted)
+        histories = np.split(log.item_ids.take(log.items).cast(pa.int64()), log.starts[1:-1])
+        assert dict(zip(log.user_ids.to_pylist(), map(list, histories), strict=True)) == dict(
+            wanted
+        )
 
 
 def test_a_user_across_three_files_that_drift_has_one_history(tmp_path):
@@ -175,8 +177,8 @@ def test_a_user_across_three_files_that_drift_has_one_history(tmp_path):
         {"Time": [10], "Rating": [4], "Item": ["a"], "User": ["7"], "extra": [1]},
         {"user": [7.0], "item": ["b"], "rating": [5], "time": [20]},
     ]
-    for at, own in enumerate(rows):
-        pd.DataFrame(own).to_parquet(folder / f"{at}.parquet")
+    for index, columns in enumerate(rows):
+        pd.DataFrame(columns).to_parquet(folder / f"{index}.parquet")
     assert both(folder, folder / "out", where=["rating>1"])["users"] == 1
     log = load_dataset(folder / "out", DataConfig()).content
     assert log.item_ids.take(log.items).to_pylist() == ["a", "b", "c"]
@@ -234,17 +236,17 @@ def test_text_is_cut_only_between_records(rows, size, encoding):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log.csv")
         path.write_bytes(csv(table, lineterminator="\r\n").decode().encode(encoding))
-        found = []
-        for own in (None, size):
-            frames = [piece.read() for piece in sources.pieces(path, DataConfig(), own)]
-            found.append(
+        readings = []
+        for piece_size in (None, size):
+            frames = [piece.read() for piece in sources.pieces(path, DataConfig(), piece_size)]
+            readings.append(
                 [
-                    (frame.locate(at), [cell.strip() for cell in row.values()])
+                    (frame.locate(index), [cell.strip() for cell in row.values()])
                     for frame in frames
-                    for at, row in enumerate(frame.table.to_pylist())
+                    for index, row in enumerate(frame.table.to_pylist())
                 ]
             )
-    assert found[0] == found[1]
+    assert readings[0] == readings[1]
 
 
 @given(st.lists(st.lists(st.text("01-a", min_size=1, max_size=21) | st.text(min_size=1))))

@@ -14,7 +14,7 @@ Column: TypeAlias = np.ndarray | pa.Array | None
 
 
 def fingerprint(*columns: Column) -> str:
-    """Arrow arrays are taken as ids."""
+    """One digest of all the columns. An Arrow array is taken as ids, and None as empty."""
     return _joined(_digests([part] for part in _parts(column))[0] for column in columns)
 
 
@@ -29,17 +29,18 @@ def _parts(column: Column) -> Iterable[np.ndarray | None]:
     elif isinstance(column, np.ndarray):
         yield from parts(column)
     else:
-        yield from (keys_of(column[at]) for at in slices(len(column)))
+        yield from (keys_of(column[span]) for span in slices(len(column)))
 
 
 def _digests(blocks: Iterable[Sequence[np.ndarray | None]]) -> list[bytes]:
+    """A digest of each column: of its type, and then of its bytes."""
     digests: dict[int, xxhash.xxh3_128] = {}
     for block in blocks:
-        for at, part in enumerate(block):
-            if at not in digests:
-                digests[at] = xxhash.xxh3_128(b"" if part is None else part.dtype.str.encode())
+        for index, part in enumerate(block):
+            if index not in digests:
+                digests[index] = xxhash.xxh3_128(b"" if part is None else part.dtype.str.encode())
             if part is not None:
-                digests[at].update(np.ascontiguousarray(part).reshape(-1).data)
+                digests[index].update(np.ascontiguousarray(part).reshape(-1).data)
     return [digest.digest() for digest in digests.values()]
 
 

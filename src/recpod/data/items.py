@@ -42,20 +42,22 @@ class ItemFile:
     index: KeyIndex
     titles: pa.Array | None
     kinds: dict[str, str]
-    """Of the attributes, by column."""
+    """The kind of each column that is used as an attribute."""
     numbers: np.ndarray | None
     """float16, with a last row of zeros for an item that the file lacks."""
 
     def titles_of(self, keys: np.ndarray) -> pa.Array | None:
-        found = self.index.find(keys)
-        return None if self.titles is None else self.titles.take(pa.array(found, mask=found < 0))
+        if self.titles is None:
+            return None
+        rows = self.index.find(keys)
+        return self.titles.take(pa.array(rows, mask=rows < 0))
 
     def fingerprint(self) -> str:
         return fingerprint(self.index.keys, self.numbers)
 
 
 def read_items(data: Any, config: ItemsConfig, item_column: str) -> ItemFile:
-    """`item_column` is the log's."""
+    """`item_column` is the name that the log has for its items."""
     try:
         frame = sources.read(data, config, [item_column], "items")
         check_lacking(frame.lacking, Roles())
@@ -71,44 +73,52 @@ def read_items(data: Any, config: ItemsConfig, item_column: str) -> ItemFile:
 
 
 def _read(frame: Frame, config: ItemsConfig, item_column: str) -> ItemFile:
-    given = flagged(frame, config)
-    chosen = [name for name, role in given.items() if role == "item"] or _id_columns(
-        frame, item_column
-    )
-    if len(chosen) != 1:
+    flags = flagged(frame, config)
+    id_columns = [name for name, role in flags.items() if role == "item"]
+    id_columns = id_columns or _id_columns(frame, item_column)
+    if len(id_columns) != 1:
         raise RecpodError(f"Cannot tell which column of {frame.source} is the item's id.")
-    free = [name for name in frame.names if name != chosen[0]]
-    title = _title_column(frame, [name for name in free if name not in given], config)
-    codes = to_ids(frame.column(chosen[0])).dictionary_encode().indices.fill_null(-1).to_numpy()
+    [id_column] = id_columns
+    others = [name for name in frame.names if name != id_column]
+    title = _title_column(frame, [name for name in others if name not in flags], config)
+    frame = _first_row_of_each_id(frame, id_column)
+    ids = to_ids(frame.column(id_column))
+    keys = keys_of(ids)
+    check_no_collision(ids, keys, id_column)
+    titles = None if title is None else to_text(frame.column(title))
+    attributes = [name for name in others if name != title and flags.get(name) != "ignore"]
+    slots = np.zeros((len(ids), _SLOTS), np.float32)
+    blocks = [slots]
+    kinds = {}
+    for name in sorted(attributes) if config.attributes else ():
+        kind, block = _attribute(frame.column(name), flags.get(name), config, frame.named, slots)
+        if kind:
+            kinds[name] = kind
+        if block is not None:
+            blocks.append(block)
+    numbers = np.pad(np.hstack(blocks, dtype=np.float16), [(0, 1), (0, 0)]) if kinds else None
+    return ItemFile(ids, KeyIndex(keys), titles, kinds, numbers)
+
+
+def _first_row_of_each_id(frame: Frame, id_column: str) -> Frame:
+    codes = to_ids(frame.column(id_column)).dictionary_encode().indices.fill_null(-1).to_numpy()
     distinct, firsts = np.unique(codes, return_index=True)
-    if left_out := len(frame.rejects) + len(codes) - int((distinct >= 0).sum()):
+    rows = firsts[distinct >= 0]
+    left_out = len(frame.rejects) + len(codes) - len(rows)
+    if left_out:
         log.warning(
             f"{frame.source}: {left_out:,} rows are left out, for having no id, the id of an "
             "earlier row, or a value that was to be skipped."
         )
-    frame = frame.take(pa.array(firsts[distinct >= 0]))
-    ids = to_ids(frame.column(chosen[0]))
-    check_no_collision(ids, keys := keys_of(ids), chosen[0])
-    titles = None if title is None else to_text(frame.column(title))
-    slots, blocks, kinds = np.zeros((len(ids), _SLOTS), np.float32), [], dict[str, str]()
-    for name in sorted(free) if config.attributes else ():
-        column = frame.column(name)
-        if name != title and given.get(name) != "ignore":
-            kind, block = _attribute(column, given.get(name), config, frame.named, slots)
-            kinds |= {name: kind} if kind else {}
-            blocks += [] if block is None else [block]
-    if not kinds:
-        return ItemFile(ids, KeyIndex(keys), titles, kinds, None)
-    numbers = np.pad(np.hstack([slots, *blocks], dtype=np.float16), [(0, 1), (0, 0)])
-    return ItemFile(ids, KeyIndex(keys), titles, kinds, numbers)
+    return frame.take(pa.array(rows))
 
 
 def _id_columns(frame: Frame, item_column: str) -> list[str]:
     if not frame.named:
         return frame.names[:1]
     for wanted in (names.plain(item_column), "id"):
-        if found := [name for name in frame.names if names.plain(name) == wanted]:
-            return found
+        if matching := [name for name in frame.names if names.plain(name) == wanted]:
+            return matching
     return names.candidates("item", frame.names)
 
 
@@ -116,22 +126,29 @@ def _title_column(frame: Frame, free: list[str], config: ItemsConfig) -> str | N
     if config.title_col is not None:
         return find_column(frame, config.title_col, "items.title_col")
     if not frame.named:
-        return next((n for n in free[:1] if matches(to_text(frame.column(n)), " ").any()), None)
+        has_spaces = free and matches(to_text(frame.column(free[0])), " ").any()
+        return free[0] if has_spaces else None
     return next((name for title in _TITLES for name in free if names.plain(name) == title), None)
 
 
 def _attribute(
     column: Column, kind: str | None, config: ItemsConfig, named: bool, slots: np.ndarray
 ) -> tuple[str | None, np.ndarray | None]:
-    """Its kind if it is of use, and its own numbers. It adds its categories to `slots`."""
-    if kind is None and (vectors := _vectors(column)) is not None:
+    """The column's kind, or None if it is of no use, and any numbers that it adds to each item.
+
+    Its categories are added to `slots`.
+    """
+    vectors = _vectors(column) if kind is None else None
+    if vectors is not None:
         return "vector", vectors
-    kind, block = kind or feature_kind(column, config, named), None
+    kind = kind or feature_kind(column, config, named)
+    block = None
     if kind == "ignore":
         return None, None
     if kind == "numeric":
         values = to_numbers(column, config.decimal)
-        logs, present = np.sign(values) * np.log1p(np.abs(values)), ~np.isnan(values)
+        logs = np.sign(values) * np.log1p(np.abs(values))
+        present = ~np.isnan(values)
         if not present.any():
             return None, None
         block = np.nan_to_num((logs - np.nanmean(logs)) / (np.nanstd(logs) or 1))
@@ -147,7 +164,8 @@ def _attribute(
     owners = np.repeat(np.arange(len(counts)), counts)
     _, places, uses = np.unique(keys, return_inverse=True, return_counts=True)
     shared = uses[places] > 1  # what one item alone has says nothing about another
-    owners, hashes = owners[shared], keys[shared] ^ keys_of(pa.array([column.name]))[0]
+    owners = owners[shared]
+    hashes = keys[shared] ^ keys_of(pa.array([column.name]))[0]
     for _ in range(_SLOTS_A_VALUE):
         hashes = mix(hashes + 1).view(np.int64)
         sizes = np.where(hashes < 0, -1, 1) / np.sqrt(_SLOTS_A_VALUE * counts[owners])
@@ -173,12 +191,13 @@ def _vectors(column: Column) -> np.ndarray | None:
     width = int(np.bincount(lengths[lengths > 0]).argmax())
     column.require(np.isin(lengths, (0, width)), f"is not a vector of {width}, as the others are.")
     try:
-        given = flat.values.cast(pa.float32()).to_numpy(False).reshape(-1, width)
+        numbers = flat.values.cast(pa.float32()).to_numpy(False).reshape(-1, width)
     except pa.ArrowInvalid as error:
         raise RecpodError(f"Column {column.name!r} holds vectors, but {quote(error)}.") from None
     finite = np.ones(len(lengths), bool)
-    finite[lengths > 0] = np.isfinite(given).all(1)
+    finite[lengths > 0] = np.isfinite(numbers).all(1)
     column.require(finite, "has a number that is missing or not finite.")
-    centred, vectors = given - given.mean(0), np.zeros((len(lengths), width), np.float32)
+    centred = numbers - numbers.mean(0)
+    vectors = np.zeros((len(lengths), width), np.float32)
     vectors[lengths > 0] = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
     return vectors

@@ -1,4 +1,4 @@
-"""A random order of any length, of which any part can be had without the rest."""
+"""A random order of any length, any part of which can be computed alone."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,11 +12,13 @@ _ROUNDS = 8
 
 
 def shuffle(count: int, seed: Sequence[int]) -> Callable[[np.ndarray], np.ndarray]:
-    """What stands at given places of a permutation of `range(count)`."""
+    """A function that gives the entries at any places of a permutation of `range(count)`."""
     random = np.random.default_rng(seed)
     if count <= _LISTED:
-        return random.permutation(count).__getitem__
-    keys, half = random.integers(0, 2**64, _ROUNDS, np.uint64), ((count - 1).bit_length() + 1) // 2
+        permutation = random.permutation(count)
+        return lambda places: permutation[places]
+    keys = random.integers(0, 2**64, _ROUNDS, np.uint64)
+    half = ((count - 1).bit_length() + 1) // 2
     return lambda places: _permuted(places, np.uint64(count), np.uint64(half), keys)
 
 
@@ -25,8 +27,9 @@ def _permuted(
     places: np.ndarray, count: np.uint64, half: np.uint64, keys: np.ndarray
 ) -> np.ndarray:
     """A Feistel network permutes all numbers of `2 * half` bits. It runs until one is in range."""
-    found, low = np.empty(len(places), np.int64), (np.uint64(1) << half) - np.uint64(1)
-    for at, place in enumerate(places):
+    entries = np.empty(len(places), np.int64)
+    low = (np.uint64(1) << half) - np.uint64(1)
+    for index, place in enumerate(places):
         value = np.uint64(place)
         while True:
             left, right = value >> half, value & low
@@ -37,5 +40,5 @@ def _permuted(
             value = left << half | right
             if value < count:
                 break
-        found[at] = value
-    return found
+        entries[index] = value
+    return entries

@@ -1,5 +1,6 @@
 """Which events or rows train, validate and test."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from recpod.io.settings import DataConfig
 
 @dataclass(frozen=True)
 class Split:
-    """Positions, of which no two parts share any, and the facts that name the protocol."""
+    """The positions in each part, which never overlap, and a description of the protocol."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -32,7 +33,8 @@ def split_events(log: EventLog, config: DataConfig, fresh: np.ndarray | None = N
         return _split_at_moments(log, config, fresh)
     lengths = np.diff(log.starts)
     test = log.starts[1:][lengths >= 3] - 1
-    test = test if fresh is None else test[fresh[test - 1]]
+    if fresh is not None:
+        test = test[fresh[test - 1]]
     if not len(test):
         new = "" if fresh is None else ", two of them new"
         raise RecpodError(
@@ -42,40 +44,40 @@ def split_events(log: EventLog, config: DataConfig, fresh: np.ndarray | None = N
     held = spool.zeros(log.scratch, bool, len(log.items))
     held[test] = held[test - 1] = True
     protocol = {"split": "last", "users_too_short_to_hold_out": int((lengths < 3).sum())}
-    return Split(
-        spool.where(log.scratch, len(held), lambda at: ~held[at]), test - 1, test, protocol
-    )
+    train = spool.where(log.scratch, len(held), lambda span: ~held[span])
+    return Split(train, test - 1, test, protocol)
 
 
 def _split_at_moments(log: EventLog, config: DataConfig, fresh: np.ndarray | None) -> Split:
-    if (times := log.times) is None:
+    times = log.times
+    if times is None:
         raise RecpodError(
             "--split time needs a time column. Name one with --time-col, or use --split last."
         )
-    new = np.broadcast_to(True, len(times)) if fresh is None else fresh
-    ranked = spool.spooled(
-        log.scratch, np.int64, (times[at][new[at]] for at in spool.slices(len(new)))
-    )
-    ranked.partition(cuts := _cuts(len(ranked), config))
-    first, second = ranked[cuts]
-    del ranked
-    train, validation, test = parts = [
-        spool.where(log.scratch, len(times), belongs)
-        for belongs in (
-            lambda at: times[at] < first,
-            lambda at: new[at] & (times[at] >= first) & (times[at] < second),
-            lambda at: new[at] & (times[at] >= second),
-        )
-    ]
-    if not all(map(len, parts)):
+    is_new = np.broadcast_to(True, len(times)) if fresh is None else fresh
+    new_parts = (times[span][is_new[span]] for span in spool.slices(len(times)))
+    new_times = spool.spooled(log.scratch, np.int64, new_parts)
+    cuts = _cuts(len(new_times), config)
+    new_times.partition(cuts)
+    validation_from, test_from = new_times[cuts]
+    del new_times
+
+    def in_validation(span: slice) -> np.ndarray:
+        return is_new[span] & (times[span] >= validation_from) & (times[span] < test_from)
+
+    where = functools.partial(spool.where, log.scratch, len(times))
+    train = where(lambda span: times[span] < validation_from)
+    validation = where(in_validation)
+    test = where(lambda span: is_new[span] & (times[span] >= test_from))
+    if not (len(train) and len(validation) and len(test)):
         raise RecpodError(
             "The log has too few distinct times to cut into training, validation and test. "
             "Use --split last."
         )
     protocol = {
         "split": "time",
-        "validation_from": isoformat(first),
-        "test_from": isoformat(second),
+        "validation_from": isoformat(validation_from),
+        "test_from": isoformat(test_from),
     }
     return Split(train, validation, test, protocol)
 
@@ -89,11 +91,13 @@ def split_rows(rows: LabelledRows, config: DataConfig, fresh: np.ndarray | None 
         order = np.argsort(rows.times, kind="stable")
     elif order is None:
         order = spool.where(rows.scratch, len(rows.labels))
-    order = order if fresh is None else spool.among(rows.scratch, order, fresh.__getitem__)
+    if fresh is not None:
+        order = spool.among(rows.scratch, order, lambda positions: fresh[positions])
     train, validation, test = np.split(order, _cuts(len(order), config))
     return Split(train, validation, test, {"split": "file order" if rows.times is None else "time"})
 
 
 def _cuts(count: int, config: DataConfig) -> list[int]:
+    """Where validation and test begin, among so many in order."""
     shares = (1 - config.validation_share - config.test_share, 1 - config.test_share)
     return [min(int(count * share + 1e-6), count - 1) for share in shares]

@@ -38,12 +38,13 @@ def words(name: str) -> list[str]:
 
 
 def plain(name: str) -> str:
+    """The name in lower case, without spaces or marks."""
     return "".join(words(name))
 
 
 @functools.lru_cache(4096)
 def role_of(name: str) -> str | None:
-    """If the name is one of the surer ones of a role."""
+    """The role, if this is one of its surer names."""
     sure = {role: " ".join(groups[:2]).split() for role, groups in ROLE_NAMES.items()}
     return next((role for role in sure if plain(name) in sure[role]), None)
 
@@ -51,17 +52,17 @@ def role_of(name: str) -> str | None:
 def candidates(role: str, names: list[str]) -> list[str]:
     """The names that suggest `role` most surely."""
     for group in ROLE_NAMES[role]:
-        if found := [name for name in names if plain(name) in group.split()]:
-            return found
+        if matching := [name for name in names if plain(name) in group.split()]:
+            return matching
     if role == "time":
         for word in ("timestamp", "datetime", "date", "time"):
-            if found := [name for name in names if word in words(name)]:
-                return found
+            if matching := [name for name in names if word in words(name)]:
+                return matching
     return []
 
 
 def surely_a_time(name: str, among_features: bool) -> bool:
-    """Whether the name is a moment's whatever its values. `watch_time` may not be."""
+    """Whether a column of this name holds times, whatever its values. `watch_time` may not."""
     joined, parts = plain(name), words(name)
     if among_features:
         return joined in (*ROLE_NAMES["time"][0].split(), "date")

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recpod.errors import RecpodError, quote
-from recpod.io.cells.id_normalization import doubt_points
+from recpod.io.cells.id_normalization import warn_of_ambiguous_points
 from recpod.io.cells.times import to_times
 from recpod.io.cells.values import blank, mask, to_ids, to_numbers
 from recpod.io.frame import Column, Frame
@@ -127,7 +127,7 @@ def _meets(
             "data.until."
         ) from None
     if column.is_text and not config.decimal and frame.choices is None:
-        doubt_points(column)
+        warn_of_ambiguous_points(column)
     dtype = "f4" if column.values.type == pa.float32() else "f8"  # or its 0.1 would be above 0.1
     return _ORDERS[relation](to_numbers(column, config.decimal, dtype), limit)
 

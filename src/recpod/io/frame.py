@@ -28,13 +28,13 @@ class Reject(NamedTuple):
 
 
 class UnreadableError(RecpodError):
-    """It names the first of `cells`, which are all those of a column that have this problem."""
+    """`cells` are all those of a column that have this problem. The message names the first."""
 
     def __init__(self, cells: "Column", problem: str) -> None:
         super().__init__(cells.describe(0, problem))
         self.cells, self.problem = cells, problem
         self.others: list[UnreadableError] = []
-        """Of later columns, so that skipping need not read the table again for each."""
+        """The errors of later columns, so that skipping need not read the table again for each."""
 
 
 class UndecidedError(RecpodError):
@@ -116,21 +116,22 @@ class Column:
         return hasattr(self.values, "value_lengths") and not pa.types.is_map(self.values.type)
 
     def take(self, rows: pa.Array) -> "Column":
-        def locate(at: int) -> str:
-            return self.locate(rows[at].as_py())
+        def locate(row: int) -> str:
+            return self.locate(rows[row].as_py())
 
         return replace(self, values=self.values.take(rows), locate=locate, written=None)
 
     def chosen(self, what: str) -> str | None:
+        """How earlier pieces of this column settled `what`, such as its date order."""
         return (self.choices or {}).get(f"{what} {self.name}")
 
     def choose(self, what: str, how: str) -> None:
-        """Once its cells have been read so: bind the other pieces."""
+        """Record how these cells were read, so that later pieces are read the same way."""
         if self.choices is not None:
             self.choices.setdefault(f"{what} {self.name}", how)
 
     def require(self, readable: np.ndarray, problem: str) -> None:
-        """Refuse the other cells, whose rows a user may choose to skip."""
+        """Refuse the cells that are not `readable`. A user may choose to skip their rows."""
         if not readable.all():
             shown = self if self.written is None else replace(self, values=self.written)
             raise UnreadableError(shown.take(pa.array(np.flatnonzero(~readable))), problem)

@@ -20,12 +20,11 @@ from recpod.io.readers.files import find_files, is_prepared
 
 RECOMMENDATIONS = ["user", "rank", "item", "score"]
 _FORMULA = r"'*[-=+@\t\r\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]"
-"""A spreadsheet runs text that starts so, less the apostrophes."""
+"""Text that a spreadsheet would run as a formula, once any leading apostrophes are taken off."""
 
 
 def check_target(target: Path, columns: list[str], data: Any = ()) -> Path:
-    """Refuse a name of no known format, a file of the input `data`, and a file that holds anything
-    but earlier output."""
+    """Refuse a name of no known format, an input file, and a file that is no earlier output."""
     special = target.exists() and not target.is_file()
     if target.suffix.lower() not in (".csv", ".parquet") or special:
         raise RecpodError(f"--out {target} must be a file that ends in .csv or .parquet.")
@@ -61,17 +60,19 @@ def _columns_of(path: Path) -> list[str]:
 
 def write_rows(target: Path, parts: Iterable[pa.Table]) -> Path:
     """The file appears whole or not at all."""
-    first = next(rest := iter(parts))
+    tables = iter(parts)
+    first = next(tables)
+    is_parquet = target.suffix.lower() == ".parquet"
     with publishing(target) as draft, draft.open("wb") as file:
-        if target.suffix.lower() == ".parquet":
+        if is_parquet:
             writer = pyarrow.parquet.ParquetWriter(file, first.schema)
         else:
             file.write(",".join(first.column_names).encode() + b"\n")
             options = pyarrow.csv.WriteOptions(include_header=False)
             writer = pyarrow.csv.CSVWriter(file, first.schema, write_options=options)
         with writer:
-            for part in chain([first], rest):
-                writer.write_table(part if target.suffix.lower() == ".parquet" else _escaped(part))
+            for part in chain([first], tables):
+                writer.write_table(part if is_parquet else _escaped(part))
     return target
 
 
@@ -85,9 +86,9 @@ def unescaped(frame: Frame) -> Frame:
 
 def _escaped(table: pa.Table) -> pa.Table:
     """An apostrophe goes before each text that could be a formula. A plain number is none."""
-    for at, column in enumerate(table.columns):
+    for index, column in enumerate(table.columns):
         if column.type in (pa.string(), pa.large_string()):
             marked = pc.replace_substring_regex(column, f"^({_FORMULA})", r"'\1")
             safe = pc.if_else(pc.match_substring_regex(column, "^-[0-9]+$"), column, marked)
-            table = table.set_column(at, table.column_names[at], safe)
+            table = table.set_column(index, table.column_names[index], safe)
     return table

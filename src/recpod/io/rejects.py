@@ -39,7 +39,7 @@ def read_or_skip(
 
 
 def check_few(rejected: int, total: int, last: Reject) -> None:
-    """Most rows unreadable is a sign of a wrong setting, and is an error even so."""
+    """Refuse to skip most of the rows, since that is a sign of a wrong setting."""
     if 2 * rejected > total:
         raise RecpodError(
             f"{rejected:,} of {total:,} rows cannot be read, which is too many to skip. "
@@ -48,41 +48,53 @@ def check_few(rejected: int, total: int, last: Reject) -> None:
 
 
 def as_table(rejects: Sequence[Reject]) -> pa.Table:
-    places = [reject.place.rpartition(", ") for reject in rejects]
-    files, lines = [own[0] for own in places], [int(own[2].split()[1]) for own in places]
-    rest = [pa.array([own[at] for own in rejects], pa.string()) for at in range(1, 5)]
-    return pa.table([pa.array(files, pa.string()), pa.array(lines, pa.int64()), *rest], COLUMNS)
+    files, lines = [], []
+    for reject in rejects:
+        file, _, line = reject.place.rpartition(", ")  # as in `log.csv, line 12`
+        files.append(file)
+        lines.append(int(line.split()[1]))
+    columns = {"file": pa.array(files, pa.string()), "line": pa.array(lines, pa.int64())}
+    for name in COLUMNS[2:]:
+        columns[name] = pa.array([getattr(reject, name) for reject in rejects], pa.string())
+    return pa.table(columns)
 
 
 def from_table(table: pa.Table) -> tuple[Reject, ...]:
     rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
-    return tuple(Reject(f"{file}, line {line}", *rest) for file, line, *rest in rows)
+    return tuple(
+        Reject(f"{file}, line {line}", column, value, problem, row)
+        for file, line, column, value, problem, row in rows
+    )
 
 
 def _without(frame: Frame, error: UnreadableError) -> Frame:
     """A row that several columns refuse is listed once, under the first of them."""
-    errors, causes = [error, *error.others], np.full(len(frame.table), -1)
-    for at, each in enumerate(errors):
-        causes[_holding(frame.column(each.cells.name), each.cells) & (causes < 0)] = at
+    errors = [error, *error.others]
+    causes = np.full(len(frame.table), -1)  # for each row, its place in `errors`
+    for index, cause in enumerate(errors):
+        causes[_holding(frame.column(cause.cells.name), cause.cells) & (causes < 0)] = index
     if (causes < 0).all():
         raise error
     bad = np.flatnonzero(causes >= 0)
     bad = bad[np.argsort(causes[bad], kind="stable")]
-    rows, listed = frame.take(pa.array(bad)), []
-    columns = list(map(rows.column, rows.names))
-    for at, cause in enumerate(errors[at] for at in causes[bad]):
-        row, name = {column.name: column.value(at) for column in columns}, cause.cells.name
-        value = "" if row[name] is None else str(row[name])
-        written = json.dumps(row, default=str, ensure_ascii=False)
-        listed.append(Reject(rows.locate(at), name, value, cause.problem, written))
-    rest = frame.take(pa.array(np.flatnonzero(causes < 0)))
-    return replace(rest, rejects=(*frame.rejects, *listed))
+    refused = frame.take(pa.array(bad))
+    columns = [refused.column(name) for name in refused.names]
+    rejects = list(frame.rejects)
+    for row, index in enumerate(causes[bad]):
+        name = errors[index].cells.name
+        cells = {column.name: column.value(row) for column in columns}
+        value = "" if cells[name] is None else str(cells[name])
+        written = json.dumps(cells, default=str, ensure_ascii=False)
+        rejects.append(Reject(refused.locate(row), name, value, errors[index].problem, written))
+    readable = frame.take(pa.array(np.flatnonzero(causes < 0)))
+    return replace(readable, rejects=tuple(rejects))
 
 
 def _holding(column: Column, cells: Column) -> np.ndarray:
+    """Which rows of `column` hold one of the values of `cells`."""
     if column.is_list:
         unwanted = set(map(repr, cells.values.to_pylist()))
-        return np.array([repr(own) in unwanted for own in column.values.to_pylist()])
+        return np.array([repr(cell) in unwanted for cell in column.values.to_pylist()])
     if column.values.type == cells.values.type and not column.is_text:
         return mask(pc.is_in(column.values, cells.values))
     return mask(pc.is_in(to_text(column), to_text(cells)))

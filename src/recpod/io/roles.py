@@ -89,13 +89,15 @@ def assign_roles(frame: Frame, config: DataConfig, kind: Kind | None = None) -> 
     """`kind` is what the model needs. Without it, actions make an event log, and a label rows."""
     if kind is None and config.actions:
         kind = "events"
-    given = flagged(frame, config)
-    single = {role: name for name, role in given.items() if role in _SINGLE}
-    free = [name for name in frame.names if name not in given]
+    flags = flagged(frame, config)
+    single = {role: name for name, role in flags.items() if role in _SINGLE}
+    free = [name for name in frame.names if name not in flags]
     wants_events = kind == "events" or (kind is None and "user" in single and "item" in single)
-    label = single.get("label") or (None if wants_events else _guess_label(frame, free))
+    label = single.get("label")
+    if label is None and not wants_events:
+        label = _guess_label(frame, free)
     if kind == "events" or (kind is None and label is None):
-        for name, role in given.items():
+        for name, role in flags.items():
             if role not in ("user", "item", "time", "ignore"):
                 raise RecpodError(
                     f"{_flag(role)} {name} is for labelled rows, and this is read as an event log. "
@@ -106,46 +108,56 @@ def assign_roles(frame: Frame, config: DataConfig, kind: Kind | None = None) -> 
         raise _cannot_tell(frame, "label")
     free = [name for name in free if name != label]
     time = single.get("time") or _guess_time(frame, free, by_values=False)
-    kinds: dict[str, list[str]] = {role: [] for role in _LISTED}
-    for name in frame.names:
-        if name not in (label, time):
-            role = given.get(name) or feature_kind(frame.column(name), config, frame.named)
-            kinds["categorical" if role in _SINGLE else role].append(name)
-        if len(kinds["multi_hot"]) > MOST_MULTI_HOT:
-            raise RecpodError(
-                f"{frame.source} has more than the {MOST_MULTI_HOT} multi-hot columns that a table "
-                "may have. Join some of them into one column, or leave some out with --ignore-col."
-            )
-    del kinds["ignore"]
-    for name in kinds["categorical"] if time is None else []:
-        if (
-            name not in given
-            and not names.names_an_id(name)
-            and looks_like_times(frame.column(name))
-        ):
-            log.warning(f"Column {name!r} holds times. If rows happened then, give --time-col.")
-    if not any(kinds.values()):
-        raise RecpodError(f"{frame.source} has a label but no column to predict it from.")
-    return Roles(None, None, time, label, **{role: tuple(found) for role, found in kinds.items()})
+    return _row_roles(frame, config, flags, label, time)
 
 
 def flagged(frame: Frame, config: DataConfig) -> dict[str, str]:
-    """Column name to role, for those the user named."""
+    """The role of each column that the user named."""
     wanted = [(role, getattr(config, f"{role}_col")) for role in _SINGLE]
     wanted += [(role, name) for role in _LISTED for name in getattr(config, f"{role}_cols")]
-    given: dict[str, str] = {}
+    flags: dict[str, str] = {}
     for role, name in wanted:
         if name is not None:
-            found = find_column(frame, name, _flag(role))
-            if given.setdefault(found, role) != role:
+            column = find_column(frame, name, _flag(role))
+            if flags.setdefault(column, role) != role:
                 raise RecpodError(
-                    f"Column {found!r} is given to both {_flag(given[found])} and {_flag(role)}."
+                    f"Column {column!r} is given to both {_flag(flags[column])} and {_flag(role)}."
                 )
-    return given
+    return flags
 
 
 def _flag(role: str) -> str:
     return f"--{role.replace('_', '-')}-col"
+
+
+def _row_roles(
+    frame: Frame, config: DataConfig, flags: dict[str, str], label: str, time: str | None
+) -> Roles:
+    features: dict[str, list[str]] = {role: [] for role in _LISTED}
+    for name in frame.names:
+        if name not in (label, time):
+            role = flags.get(name) or feature_kind(frame.column(name), config, frame.named)
+            features["categorical" if role in _SINGLE else role].append(name)
+        if len(features["multi_hot"]) > MOST_MULTI_HOT:
+            raise RecpodError(
+                f"{frame.source} has more than the {MOST_MULTI_HOT} multi-hot columns that a table "
+                "may have. Join some of them into one column, or leave some out with --ignore-col."
+            )
+    del features["ignore"]
+    if time is None:
+        for name in features["categorical"]:
+            is_guess = name not in flags and not names.names_an_id(name)
+            if is_guess and looks_like_times(frame.column(name)):
+                log.warning(f"Column {name!r} holds times. If rows happened then, give --time-col.")
+    if not any(features.values()):
+        raise RecpodError(f"{frame.source} has a label but no column to predict it from.")
+    return Roles(
+        time=time,
+        label=label,
+        numeric=tuple(features["numeric"]),
+        categorical=tuple(features["categorical"]),
+        multi_hot=tuple(features["multi_hot"]),
+    )
 
 
 def _event_roles(frame: Frame, single: dict[str, str], free: list[str]) -> Roles:
@@ -164,10 +176,10 @@ def _event_roles(frame: Frame, single: dict[str, str], free: list[str]) -> Roles
     for role in ("user", "item"):
         if role not in chosen:
             left = [name for name in free if name not in chosen.values()]
-            found = left[:1] if usual else names.candidates(role, left)
-            if len(found) != 1:
-                raise _cannot_tell(frame, role, found)
-            chosen[role] = found[0]
+            candidates = left[:1] if usual else names.candidates(role, left)
+            if len(candidates) != 1:
+                raise _cannot_tell(frame, role, candidates)
+            chosen[role] = candidates[0]
     if usual and not ("user" in single and "item" in single):
         for name in set(free) - set(chosen.values()):
             text = to_text(frame.column(name))
@@ -183,27 +195,29 @@ def _event_roles(frame: Frame, single: dict[str, str], free: list[str]) -> Roles
 def _guess_time(frame: Frame, free: list[str], by_values: bool) -> str | None:
     """Among features, a name alone is not enough: `time_on_page` is a number."""
     named = names.candidates("time", free)
-    found = [name for name in named if looks_like_times(frame.column(name))]
-    if not found:
-        found = [name for name in named if names.surely_a_time(name, not by_values)]
-    if not found:
+    candidates = [name for name in named if looks_like_times(frame.column(name))]
+    if not candidates:
+        candidates = [name for name in named if names.surely_a_time(name, not by_values)]
+    if not candidates:
         unnamed = [n for n in free if by_values and not (frame.named and names.names_an_id(n))]
         typed = [n for n in free if pa.types.is_timestamp(frame.table[n].type)]
-        found = typed or [name for name in unnamed if looks_like_times(frame.column(name))]
-    if len(found) > 1:
-        raise _cannot_tell(frame, "time", found)
-    return found[0] if found else None
+        candidates = typed or [name for name in unnamed if looks_like_times(frame.column(name))]
+    if len(candidates) > 1:
+        raise _cannot_tell(frame, "time", candidates)
+    return candidates[0] if candidates else None
 
 
 def _guess_label(frame: Frame, free: list[str]) -> str | None:
     if frame.named:
-        found = names.candidates("label", free)
+        candidates = names.candidates("label", free)
     else:
-        found = [name for name in frame.names[:1] if name in free and len(frame.names) > 4]
-    found = [name for name in found if (label_codes(frame.column(name)) >= 0).mean() > 0.9]
-    if len(found) > 1:
-        raise _cannot_tell(frame, "label", found)
-    return found[0] if found else None
+        candidates = [name for name in frame.names[:1] if name in free and len(frame.names) > 4]
+    candidates = [
+        name for name in candidates if (label_codes(frame.column(name)) >= 0).mean() > 0.9
+    ]
+    if len(candidates) > 1:
+        raise _cannot_tell(frame, "label", candidates)
+    return candidates[0] if candidates else None
 
 
 def feature_kind(column: Column, config: DataConfig, named: bool) -> str:
@@ -230,8 +244,8 @@ def feature_kind(column: Column, config: DataConfig, named: bool) -> str:
     return "multi_hot" if counts[with_separator].sum() > 0.05 * counts.sum() else "categorical"
 
 
-def _cannot_tell(frame: Frame, role: str, found: list[str] | None = None) -> RecpodError:
-    among = ", ".join((found or frame.names)[:40])
+def _cannot_tell(frame: Frame, role: str, candidates: list[str] | None = None) -> RecpodError:
+    among = ", ".join((candidates or frame.names)[:40])
     other = " For labelled rows, name the label with --label-col." if role == "user" else ""
     if role == "user" and not frame.named:
         other += " If each line is a user and their items, add --set data.layout=lists."

@@ -41,13 +41,19 @@ class Piece(NamedTuple):
     """How much of the source has been read with it."""
 
 
-def read(data: Any, config: DataConfig, expected: Iterable[str] = (), part: Part = "log") -> Frame:
+def read(
+    data: object, config: DataConfig, expected: Iterable[str] = (), part: Part = "log"
+) -> Frame:
     """`data` is a path, folder, glob, `synthetic:` name or table in memory, or a list of them.
 
     `expected` are column names that mark a header, besides those that `config` gives.
     """
-    found = (pieces(source, config, None, expected, part) for source in listed(data, part))
-    return joined([piece.read() for own in found for piece in own])
+    frames = [
+        piece.read()
+        for source in listed(data, part)
+        for piece in pieces(source, config, None, expected, part)
+    ]
+    return joined(frames)
 
 
 def joined(frames: list[Frame]) -> Frame:
@@ -59,19 +65,19 @@ def joined(frames: list[Frame]) -> Frame:
     return filled[0] if len(filled) == 1 else join(filled)
 
 
-def listed(data: Any, part: Part = "log") -> list[File | Frame]:
+def listed(data: object, part: Part = "log") -> list[File | Frame]:
     """Each file, and each table in memory."""
-    found: list[File | Frame] = []
+    inputs: list[File | Frame] = []
     for source in data if isinstance(data, list | tuple) else [data]:
         if isinstance(source, str) and source.startswith(synthetic.PREFIX):
-            found.append(_numbered(synthetic.generate(source), source))
+            inputs.append(_numbered(synthetic.generate(source), source))
         elif isinstance(source, str | os.PathLike):
-            found += find_files(source, part)
+            inputs += find_files(source, part)
         else:
-            found.append(from_memory(source))
-    if not found:
+            inputs.append(from_memory(source))
+    if not inputs:
         raise RecpodError("No data was given. Name a file, a folder or a glob.")
-    return found
+    return inputs
 
 
 def pieces(
@@ -81,7 +87,7 @@ def pieces(
     expected: Iterable[str] = (),
     part: Part = "log",
 ) -> Iterator[Piece]:
-    """At least one, of about `size` bytes each. Without a size, just one."""
+    """The source in pieces of about `size` bytes, or without a size in one. There is always one."""
     if isinstance(source, Frame):
         yield from _slices(source, size)
         return
@@ -120,7 +126,7 @@ def _from_pandas(data: Any, source: str) -> Frame:
     levels = [name for name in data.index.names if name and name not in data.columns]
     columns = list((data.reset_index(levels) if levels else data).items())
     if all(isinstance(name, int) for name, _ in columns):
-        columns = [(f"c{at}", values) for at, (_, values) in enumerate(columns)]
+        columns = [(f"c{index}", values) for index, (_, values) in enumerate(columns)]
         return _numbered(_from_columns(columns), source, named=False)
     return _numbered(_from_columns(columns), source)
 
@@ -150,8 +156,8 @@ def _slices(frame: Frame, size: int | None) -> Iterator[Piece]:
     total = max(len(frame.table), 1)
     rows = _rows_in(size, len(frame.names)) if size else total
     for first in range(0, total, rows):
-        own = _numbered(frame.table.slice(first, rows), frame.source, frame.named, first)
-        yield Piece(partial(replace, own), min((first + rows) / total, 1))
+        piece = _numbered(frame.table.slice(first, rows), frame.source, frame.named, first)
+        yield Piece(partial(replace, piece), min((first + rows) / total, 1))
 
 
 def _rows_in(size: int, columns: int) -> int:
@@ -184,20 +190,23 @@ def _parquet_pieces(
         file = pyarrow.parquet.ParquetFile(
             unpacked.seekable_file(), buffer_size=1 << 16 if size else 0, pre_buffer=not size
         )
-        facts, first = file.metadata, 0
-        stated = sum(facts.row_group(at).total_byte_size for at in range(facts.num_row_groups))
-        least = max(stated, facts.num_rows * facts.num_columns)
+        metadata = file.metadata
+        stated = sum(
+            metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)
+        )
+        least = max(stated, metadata.num_rows * metadata.num_columns)
         check_expansion(path, unpacked.size, least, config.max_expansion)
-        check_width(facts.num_columns, str(path))
-        if size and facts.num_rows:
-            rows = min(_rows_in(size, facts.num_columns), size * facts.num_rows // least + 1)
+        check_width(metadata.num_columns, str(path))
+        if size and metadata.num_rows:
+            rows = min(_rows_in(size, metadata.num_columns), size * metadata.num_rows // least + 1)
             tables = map(pa.table, file.iter_batches(rows, use_threads=False))
         else:
             tables = map(pa.table, [file.read()])
+        first = 0
         for table in tables:
             index = [name for name in table.column_names if name.startswith("__index_level_")]
             frame = _numbered(table.drop_columns(index), str(path), first=first)
             first += len(table)
-            yield Piece(partial(replace, frame), first / max(facts.num_rows, 1))
+            yield Piece(partial(replace, frame), first / max(metadata.num_rows, 1))
     except (pa.ArrowException, OSError) as error:
         raise RecpodError(f"{path} is a damaged Parquet file: {error}") from None

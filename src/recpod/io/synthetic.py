@@ -35,9 +35,9 @@ class Events:
         items = zipf(random, len(users), self.items)
         firsts = np.cumsum(lengths) - lengths
         for position in range(1, lengths.max()):
-            at = firsts[lengths > position] + position
-            at = at[random.random(len(at)) < 0.7]
-            items[at] = followers[items[at - 1], random.integers(0, 4, len(at))]
+            events = firsts[lengths > position] + position
+            events = events[random.random(len(events)) < 0.7]
+            items[events] = followers[items[events - 1], random.integers(0, 4, len(events))]
         return pa.table({"user": users, "item": items, "timestamp": timestamps(random, lengths)})
 
 
@@ -53,10 +53,10 @@ class Clicks:
 
     def table(self) -> pa.Table:
         random = np.random.default_rng(self.seed)
-        columns = {f"x{at}": random.normal(size=self.rows) for at in range(self.numeric)}
+        columns = {f"x{index}": random.normal(size=self.rows) for index in range(self.numeric)}
         logits = np.full(self.rows, -1.0) + sum(0.5 * values for values in columns.values())
-        for at in range(self.categorical):
-            ids = columns[f"f{at}_id"] = zipf(random, self.rows, self.values)
+        for index in range(self.categorical):
+            ids = columns[f"f{index}_id"] = zipf(random, self.rows, self.values)
             logits += random.normal(size=self.values)[ids] * 0.7
         return pa.table(
             {"label": (random.logistic(size=self.rows) < logits).astype(int), **columns}
@@ -77,17 +77,18 @@ class MLPerf:
     @property
     def sizes(self) -> dict[str, int]:
         sizes = (max(round(size * self.scale), min(size, 100)) for size in _MLPERF_SIZES)
-        return {f"f{at}_id": size for at, size in enumerate(sizes)}
+        return {f"f{index}_id": size for index, size in enumerate(sizes)}
 
     def table(self) -> pa.Table:
         random = np.random.default_rng(self.seed)
-        columns = {f"x{at}": random.normal(size=self.rows) for at in range(13)}
+        columns = {f"x{index}": random.normal(size=self.rows) for index in range(13)}
         logits = sum(0.3 * values for values in columns.values()) - 1
         for (name, size), bag in zip(self.sizes.items(), _MLPERF_BAGS, strict=True):
             first = zipf(random, self.rows, size)
             ids = (first[:, None] + 40_503 * np.arange(bag) ** 3) % size
             bags = pa.ListArray.from_arrays(np.arange(self.rows + 1) * bag, ids.ravel())
-            columns[name], logits = bags if bag > 1 else first, logits + 0.3 * np.sin(first)
+            columns[name] = bags if bag > 1 else first
+            logits = logits + 0.3 * np.sin(first)
         return pa.table(
             {"label": (random.logistic(size=self.rows) < logits).astype(int), **columns}
         )

@@ -25,7 +25,8 @@ class Catalogue:
 
     @staticmethod
     def of(log: EventLog, train: np.ndarray) -> "Catalogue":
-        check_no_collision(log.item_ids, keys := log.item_keys, "item")
+        keys = log.item_keys
+        check_no_collision(log.item_ids, keys, "item")
         counts = np.zeros(len(keys), np.int64)
         for part in spool.parts(train):
             np.add.at(counts, log.items[part], 1)
@@ -87,17 +88,27 @@ class Histories:
         `places` has each of the log's items in the catalogue, or -1 to leave it out.
         """
         firsts = log.starts[log.users_at(events)]
-        size = int((events - firsts)[np.append(np.diff(firsts) != 0, True)[: len(events)]].sum())
-        items, times = (spool.zeros(log.scratch, kind, size) for kind in (np.int32, np.int64))
-        asked = log.seconds_at(events) if timed else None
-        given = np.zeros(0, np.int64) if asked is None or log.times is None else log.times
+        # The histories of one user overlap, so only the longest of them takes room.
+        is_longest = np.append(np.diff(firsts) != 0, True)[: len(events)]
+        size = int((events - firsts)[is_longest].sum())
+        items = spool.zeros(log.scratch, np.int32, size)
+        times = spool.zeros(log.scratch, np.int64, size)
+        if timed and log.times is not None:
+            log_times, request_times = log.times, log.times[events] // SECOND
+        else:
+            log_times, request_times = np.zeros(0, np.int64), np.zeros_like(events)
         starts, ends = _gather(
-            *map(frozen, (log.items, given, firsts, events, places)), items, times
+            frozen(log.items),
+            frozen(log_times),
+            frozen(firsts),
+            frozen(events),
+            frozen(places),
+            items,
+            times,
         )
-        flags = np.full(len(events), asked is not None)
-        return Histories(
-            items, times, starts, ends, 0 * events if asked is None else asked, flags, flags
-        ).indexed(log.scratch)
+        has_times = np.full(len(events), timed and log.times is not None)
+        histories = Histories(items, times, starts, ends, request_times, has_times, has_times)
+        return histories.indexed(log.scratch)
 
     @staticmethod
     def join(parts: Sequence["Histories"]) -> "Histories":
@@ -121,8 +132,8 @@ class Histories:
         return len(self.starts)
 
     def __getitem__(self, which: slice | np.ndarray) -> "Histories":
-        own = ("starts", "ends", "request_times", "has_times", "has_request_time")
-        return replace(self, **{name: getattr(self, name)[which] for name in own})
+        names = ("starts", "ends", "request_times", "has_times", "has_request_time")
+        return replace(self, **{name: getattr(self, name)[which] for name in names})
 
     @property
     def lengths(self) -> np.ndarray:
@@ -131,8 +142,8 @@ class Histories:
 
 @kernel
 def _gather(
-    given_items: np.ndarray,
-    given_times: np.ndarray,
+    log_items: np.ndarray,
+    log_times: np.ndarray,
     firsts: np.ndarray,
     events: np.ndarray,
     places: np.ndarray,
@@ -140,16 +151,17 @@ def _gather(
     times: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     starts, ends = np.empty(len(events), np.int64), np.empty(len(events), np.int64)
-    start = filled = done = 0
+    start = filled = read_to = 0
     for case, event in enumerate(events):
         if case and event < events[case - 1]:
             raise ValueError("the events do not rise")
         if not case or firsts[case] != firsts[case - 1]:
-            start, done = filled, firsts[case]
-        for at in range(done, event):
-            if places[given_items[at]] >= 0:
-                items[filled] = places[given_items[at]]
-                times[filled] = given_times[at] // SECOND if len(given_times) else 0
+            start, read_to = filled, firsts[case]
+        for earlier in range(read_to, event):
+            if places[log_items[earlier]] >= 0:
+                items[filled] = places[log_items[earlier]]
+                times[filled] = log_times[earlier] // SECOND if len(log_times) else 0
                 filled += 1
-        starts[case], ends[case], done = start, filled, event
+        starts[case], ends[case] = start, filled
+        read_to = event
     return starts, ends

@@ -21,9 +21,8 @@ class Packing:
     @staticmethod
     def plan(firsts: np.ndarray, lengths: np.ndarray, length: int) -> "Packing":
         """Fill each row with the longest window that still fits. Empty windows get no place."""
-        return Packing(
-            firsts, lengths, length, *_plan(lengths, np.argsort(lengths, kind="stable"), length)
-        )
+        order, bounds = _plan(lengths, np.argsort(lengths, kind="stable"), length)
+        return Packing(firsts, lengths, length, order, bounds)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -46,9 +45,8 @@ def cut_windows(
     lead = np.where(lengths > length, random.integers(0, length, len(lengths)), 0)
     counts = -(-(lengths + lead) // length)
     span = np.repeat(np.arange(len(lengths)), counts)
-    begin = (np.arange(len(span)) - np.repeat(np.cumsum(counts) - counts, counts)) * length - lead[
-        span
-    ]
+    place_in_span = np.arange(len(span)) - np.repeat(np.cumsum(counts) - counts, counts)
+    begin = place_in_span * length - lead[span]
     first, end = np.maximum(begin, 0), np.minimum(begin + length, lengths[span])
     shuffled = random.permutation(len(span))
     return (starts[span] + first)[shuffled], (end - first)[shuffled]
@@ -63,16 +61,18 @@ def shorten(
     random stretch of `length ** (alpha / 2)` events is left of it.
     """
     whole = random.random(len(lengths)) * lengths.astype(float) ** 2 < length**alpha
-    kept = np.where(whole, lengths, np.minimum(lengths, int(length ** (alpha / 2))))
-    return firsts + random.integers(0, lengths - kept + 1), kept
+    new_lengths = np.where(whole, lengths, np.minimum(lengths, int(length ** (alpha / 2))))
+    return firsts + random.integers(0, lengths - new_lengths + 1), new_lengths
 
 
 def make_layout(
     positions: np.ndarray, times: np.ndarray, request_times: np.ndarray, timed: np.ndarray
 ) -> Layout:
-    high_and_low = (np.stack(np.divmod(t, LOW_SECONDS), -1) for t in (times, request_times))
-    times, request_times = (pair.astype(np.int32) for pair in high_and_low)
-    return Layout(positions, times, request_times, timed)
+    return Layout(positions, _high_and_low(times), _high_and_low(request_times), timed)
+
+
+def _high_and_low(seconds: np.ndarray) -> np.ndarray:
+    return np.stack(np.divmod(seconds, LOW_SECONDS), -1).astype(np.int32)
 
 
 @kernel
@@ -110,14 +110,15 @@ def _fill(
     rows: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     shape = (len(rows), length)
-    events, windows, positions = np.full(shape, -1), np.full(shape, -1), np.zeros(shape, np.int32)
-    for at, row in enumerate(rows):
+    events, windows = np.full(shape, -1), np.full(shape, -1)
+    positions = np.zeros(shape, np.int32)
+    for index, row in enumerate(rows):
         if row + 1 < len(bounds):
             column = 0
             for window in order[bounds[row] : bounds[row + 1]]:
                 for position in range(lengths[window]):
-                    events[at, column] = firsts[window] + position
-                    windows[at, column] = window
-                    positions[at, column] = position
+                    events[index, column] = firsts[window] + position
+                    windows[index, column] = window
+                    positions[index, column] = position
                     column += 1
     return events, windows, positions

@@ -43,7 +43,9 @@ class LongHistories(NamedTuple):
         return LongHistories(firsts.astype(np.int64), bounds, spooled(scratch, np.int64, entries))
 
 
-NO_LONG_HISTORIES = LongHistories(*(np.zeros(size, np.int64) for size in (0, 1, 0)))
+NO_LONG_HISTORIES = LongHistories(
+    np.zeros(0, np.int64), np.zeros(1, np.int64), np.zeros(0, np.int64)
+)
 
 
 def candidate_repeats(
@@ -64,14 +66,27 @@ def candidate_repeats(
     search for each candidate, whatever its length.
     """
     codes = np.zeros((3 if recency else 1, *starts.shape, candidates.shape[1]), np.uint8)
-    _count(items, times, starts, ends, request_times, timed, candidates, *long, codes)
+    _count(
+        items,
+        times,
+        starts,
+        ends,
+        request_times,
+        timed,
+        candidates,
+        long.starts,
+        long.bounds,
+        long.entries,
+        codes,
+    )
     return Repeats(*codes) if recency else Repeats(codes[0], None, None)
 
 
 @kernel
 def count_repeats(items: np.ndarray, starts: np.ndarray, size: int) -> int:
     """The events whose user has had their item before."""
-    last, count = np.full(size, -1), 0
+    last = np.full(size, -1)
+    count = 0
     for user in range(len(starts) - 1):
         for item in items[starts[user] : starts[user + 1]]:
             count += last[item] == user
@@ -83,13 +98,12 @@ def own_repeats(
     items: np.ndarray, times: np.ndarray, starts: np.ndarray, size: int, scratch: Scratch = None
 ) -> np.ndarray:
     """`[3, events]`: the codes of each event's own item, asked for at that event's time."""
-    return _own(
-        items, times, starts, size, zeros(scratch, np.uint8, 3 * len(items)).reshape(-1, 3).T
-    )
+    codes = zeros(scratch, np.uint8, 3 * len(items)).reshape(-1, 3).T
+    return _fill_event_codes(items, times, starts, size, codes)
 
 
 @kernel
-def _own(
+def _fill_event_codes(
     items: np.ndarray, times: np.ndarray, starts: np.ndarray, size: int, codes: np.ndarray
 ) -> np.ndarray:
     counts, last = np.zeros(size, np.int64), np.full(size, -1)
@@ -129,34 +143,34 @@ def _count(
 ) -> None:
     size = candidates.shape[1]
     counts, last, had = np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size, np.int64)
-    found = 0  # how much of `had` lists candidates that the user had
+    listed = 0  # the first so many of `had` are the slots of candidates that the user had
     for row in range(len(starts)):
-        own = candidates[row % len(candidates)]
-        start = done = -1
+        row_candidates = candidates[row % len(candidates)]
+        start = read_to = -1
         for query in range(starts.shape[1]):
             end = ends[row, query]
-            if starts[row, query] != start or end < done:
-                for slot in had[:found]:
+            if starts[row, query] != start or end < read_to:
+                for slot in had[:listed]:
                     counts[slot] = 0
-                start = done = starts[row, query]
-                found = 0
-            if end - done > max(LONG, 2 * size):
+                start = read_to = starts[row, query]
+                listed = 0
+            if end - read_to > max(LONG, 2 * size):
                 long = _first_at_least(long_starts, start)
                 if long < len(long_starts) and long_starts[long] == start:
                     index = entries[long_bounds[long] : long_bounds[long + 1]]
-                    done = min(end, start + len(index))
-                    found = _search(index, own, start, done, counts, last, had)
-            for event in range(done, end):
-                slot = _first_at_least(own, items[event])
-                while slot < size and own[slot] == items[event]:
+                    read_to = min(end, start + len(index))
+                    listed = _search(index, row_candidates, start, read_to, counts, last, had)
+            for event in range(read_to, end):
+                slot = _first_at_least(row_candidates, items[event])
+                while slot < size and row_candidates[slot] == items[event]:
                     if counts[slot] == 0:
-                        had[found] = slot
-                        found += 1
+                        had[listed] = slot
+                        listed += 1
                     counts[slot] += 1
                     last[slot] = event
                     slot += 1
-            done = end
-            for slot in had[:found]:
+            read_to = end
+            for slot in had[:listed]:
                 codes[0, row, query, slot] = _code(counts[slot])
                 if len(codes) > 1:
                     codes[1, row, query, slot] = _code(end - 1 - last[slot])
@@ -175,15 +189,18 @@ def _search(
     last: np.ndarray,
     had: np.ndarray,
 ) -> int:
-    """Fill the last three as reading the events from `start` to `end` would. Returns how many
-    candidates are among those events."""
+    """Fill `counts`, `last` and `had` as reading the events from `start` to `end` would.
+
+    It returns how many candidates are among those events.
+    """
     listed = 0
     for slot, item in enumerate(candidates):
         lowest = np.int64(item) << _OFFSET_BITS
         first, stop = _first_at_least(index, lowest), _first_at_least(index, lowest + end - start)
         counts[slot] = stop - first
         if stop > first:
-            last[slot], had[listed] = start + index[stop - 1] - lowest, slot
+            last[slot] = start + index[stop - 1] - lowest
+            had[listed] = slot
             listed += 1
     return listed
 
@@ -193,5 +210,8 @@ def _first_at_least(ordered: np.ndarray, value: int) -> int:
     low, high = 0, len(ordered)
     while low < high:
         middle = (low + high) // 2
-        low, high = (middle + 1, high) if ordered[middle] < value else (low, middle)
+        if ordered[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
     return low

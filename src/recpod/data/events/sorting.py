@@ -47,9 +47,9 @@ class EventSorter:
         sorted_times = np.empty(len(times), np.int64)
         users = frozen(users - first_user if first_user else users)
         _sort(starts, users, frozen(payload), frozen(times), sorted_payload, sorted_times)
-        moved = (
-            {TIMES: sorted_times, ITEMS: sorted_payload} if only_items else {TIMES: sorted_times}
-        )
+        moved: dict[str, np.ndarray] = {TIMES: sorted_times}
+        if only_items:
+            moved[ITEMS] = sorted_payload
         return {
             name: moved[name] if name in moved else column[sorted_payload]
             for name, column in columns.items()

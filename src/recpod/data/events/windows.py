@@ -12,8 +12,8 @@ HIDDEN_TIMES = 0.05
 that the model also answers callers who send neither."""
 
 
-class Chance(NamedTuple):
-    """A step's random numbers for a `share` of its rows, which are those of the whole batch."""
+class StepRandom(NamedTuple):
+    """A step's random numbers for a `share` of its rows. They equal the whole batch's there."""
 
     random: np.random.Generator
     rows: int
@@ -27,12 +27,13 @@ class Chance(NamedTuple):
         return drawn
 
     def shown_times(self, positions: np.ndarray) -> np.ndarray:
+        """Which slots keep their request time. See `HIDDEN_TIMES`."""
         length = positions.shape[1]
         by_window = np.take_along_axis(self.uniform(length), np.arange(length) - positions, 1)
         return (by_window >= HIDDEN_TIMES) & (self.uniform(length) >= HIDDEN_TIMES)
 
     def seeds(self) -> np.ndarray:
-        """For dropout."""
+        """A seed for the dropout of each row."""
         drawn = self.random.integers(0, 2**32, self.rows, np.uint32)
         return drawn[self.share.start : self.share.stop]
 
@@ -52,31 +53,34 @@ class Windows:
         seed: int,
         alpha: float | None,
     ) -> None:
-        """`alpha` is for `shorten`."""
-        self._spans, self._length, self._seed, self._alpha = (firsts, lengths), length, seed, alpha
+        """With `alpha`, windows have stochastic length: see `shorten`."""
+        self._firsts, self._lengths = firsts, lengths
+        self._length, self._seed, self._alpha = length, seed, alpha
         self._epoch = functools.lru_cache(2)(self._plan_epoch)
         self._first_rows = [0, len(self._epoch(0)[0])]  # of each epoch planned so far
         self.rows = min(max(round(batch_size / length), 1), self._first_rows[1])
         self.steps_per_epoch = -(-self._first_rows[1] // self.rows)
 
-    def take(self, step: int, share: range | None) -> tuple[np.ndarray, np.ndarray, Chance]:
+    def take(self, step: int, share: range | None) -> tuple[np.ndarray, np.ndarray, StepRandom]:
         """Each slot's event, which is -1 for padding, and its position in its window."""
-        share, firsts = share or range(self.rows), self._first_rows
+        share = share or range(self.rows)
+        firsts = self._first_rows
         wanted = step * self.rows + np.arange(share.start, share.stop)
         while firsts[-1] <= wanted[-1]:
             firsts.append(firsts[-1] + len(self._epoch(len(firsts) - 1)[0]))
-        epochs, parts = np.searchsorted(firsts, wanted, "right") - 1, []
+        epochs = np.searchsorted(firsts, wanted, "right") - 1
+        parts = []
         for epoch in np.unique(epochs).tolist():
             packing, order = self._epoch(epoch)
             parts.append(packing.fill(order[wanted[epochs == epoch] - firsts[epoch]]))
         events, _, positions = map(np.concatenate, zip(*parts, strict=True))
         random = np.random.default_rng([self._seed, 1, step])
-        return events, positions, Chance(random, self.rows, share)
+        return events, positions, StepRandom(random, self.rows, share)
 
     def _plan_epoch(self, epoch: int) -> tuple[Packing, np.ndarray]:
         random = np.random.default_rng([self._seed, 0, epoch])
-        windows = cut_windows(*self._spans, self._length, random)
+        firsts, lengths = cut_windows(self._firsts, self._lengths, self._length, random)
         if self._alpha:
-            windows = shorten(*windows, self._length, self._alpha, random)
-        packing = Packing.plan(*windows, self._length)
+            firsts, lengths = shorten(firsts, lengths, self._length, self._alpha, random)
+        packing = Packing.plan(firsts, lengths, self._length)
         return packing, random.permutation(len(packing))

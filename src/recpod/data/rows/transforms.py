@@ -76,19 +76,21 @@ class Transforms:
 
     def apply(self, raw: Features) -> Features:
         """Finite numbers, and each table's keys."""
-        numbers, cells = np.empty_like(raw.numbers), {}
-        for at, numeric in enumerate(self.numeric):
-            values = raw.numbers[:, at]
+        numbers = np.empty_like(raw.numbers)
+        cells = {}
+        for index, numeric in enumerate(self.numeric):
+            values = raw.numbers[:, index]
             present = ~np.isnan(values)
             standard = (_signed_log(values) - numeric.mean) / numeric.scale
-            numbers[:, at] = np.where(present, standard.clip(-LIMIT, LIMIT), 0)
+            numbers[:, index] = np.where(present, standard.clip(-LIMIT, LIMIT), 0)
             if numeric.edges is not None:
                 buckets = np.searchsorted(np.array(numeric.edges, np.float32), values[present])
                 cells[numeric.name] = Cells(buckets, present.astype(np.int32))
         for column in self.categorical:
-            own = raw.cells[column.name]
-            hashed = column.hash_buckets
-            cells[column.name] = Cells(buckets_of(own.keys, hashed), own.counts) if hashed else own
+            ids = raw.cells[column.name]
+            if column.hash_buckets:
+                ids = Cells(buckets_of(ids.keys, column.hash_buckets), ids.counts)
+            cells[column.name] = ids
         return Features(numbers, cells)
 
 

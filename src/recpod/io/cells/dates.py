@@ -8,8 +8,8 @@ from recpod.io.settings import DataConfig
 from recpod.schema import SECOND
 
 _MONTHS = {
-    name: at
-    for at, name in enumerate(
+    name: number
+    for number, name in enumerate(
         ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"], 1
     )
 }
@@ -39,10 +39,10 @@ def read_date(value: str, order: str, config: DataConfig) -> tuple[int, bool] | 
 
 
 def _read_written(value: str, order: str, told: bool) -> tuple[datetime, int]:
-    found = WRITTEN.fullmatch(value)
-    if found is None:
+    match = WRITTEN.fullmatch(value)
+    if match is None:
         raise ValueError(value)
-    a, b, c, hour, minute, second, fraction, half, zone = found.groups("")
+    a, b, c, hour, minute, second, fraction, half, zone = match.groups("")
     if a.isdigit() and (len(a) == 4 or order == "ymd"):
         year, month, day = a, b, c
     else:

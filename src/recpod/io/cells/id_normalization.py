@@ -26,13 +26,15 @@ _PATTERNS = {"boolean": r"^(?i)(true|false)$", "whole": r"^(0|-?[1-9][0-9]*)(\.0
 
 
 def learn_spellings(frame: Frame, roles: Roles, decimal: str | None) -> Spellings:
-    """`decimal` is the setting."""
+    """`decimal` is the setting `data.decimal`."""
     spellings = {}
     for column in map(frame.column, roles.numeric):
-        if column.is_text and (mark := decimal_mark(number_text(column))):
+        if not column.is_text:
+            continue
+        if mark := decimal_mark(number_text(column)):
             spellings[column.name] = mark
-        elif column.is_text and not decimal:
-            doubt_points(column)
+        elif not decimal:
+            warn_of_ambiguous_points(column)
     for name in roles.categorical:
         ids = to_ids(frame.column(name)).drop_null().unique()
         for spelling, pattern in _PATTERNS.items():
@@ -41,7 +43,7 @@ def learn_spellings(frame: Frame, roles: Roles, decimal: str | None) -> Spelling
     return spellings
 
 
-def doubt_points(column: Column) -> None:
+def warn_of_ambiguous_points(column: Column) -> None:
     """Warn if every point in this text could as well mark thousands."""
     rows = np.flatnonzero(mask(pc.match_substring(column.values, ".")))
     if len(rows) and matches(number_text(column).drop_null(), _GROUPED).all():

@@ -43,10 +43,8 @@ def looks_like_times(column: Column) -> bool:
         return False
     sample = to_text(column.take(pa.array(range(min(len(column.values), 200))))).drop_null()
     epoch = re.compile(r"[2-9]\d{8}(\.\d+)?|[12]\d{9}(\d{3}){0,3}(\.\d+)?|[2-9]\d{11}|" + _COMPACT)
-    found = sum(
-        bool(epoch.fullmatch(v) or WRITTEN.fullmatch(v.lower())) for v in sample.to_pylist()
-    )
-    return found > 0.9 * len(sample) or _holds_spreadsheet_days(column.name, sample)
+    hits = sum(bool(epoch.fullmatch(v) or WRITTEN.fullmatch(v.lower())) for v in sample.to_pylist())
+    return hits > 0.9 * len(sample) or _holds_spreadsheet_days(column.name, sample)
 
 
 def to_times(column: Column, config: DataConfig) -> np.ndarray:
@@ -69,7 +67,7 @@ def to_times(column: Column, config: DataConfig) -> np.ndarray:
     distinct = replace(
         column,
         values=encoded.dictionary,
-        locate=lambda at: column.locate(int(np.argmax(codes == at))),
+        locate=lambda code: column.locate(int(np.argmax(codes == code))),
     )
     times = _parse(distinct, form := column.chosen("form") or _form(distinct, config), config)
     column.choose("form", form)
@@ -108,7 +106,7 @@ def _plain(column: Column, config: DataConfig) -> np.ndarray | None:
     if form not in (None, "epoch") or (counts := whole_numbers(values)) is None:
         return None
     least, most = int(counts.min()), int(counts.max())
-    units = {list(_UNITS)[at] for at in np.searchsorted(_UNIT_ENDS, [least, most], "right")}
+    units = {list(_UNITS)[index] for index in np.searchsorted(_UNIT_ENDS, [least, most], "right")}
     unit = config.time_unit or column.chosen("unit") or min(units)
     doubtful = least < 10**8 or re.match(_COMPACT, str(least)) or most * _UNITS[unit] >= 9e18
     if doubtful or (units != {unit} and not config.time_unit):
@@ -191,23 +189,23 @@ def _scaled(column: Column, counts: np.ndarray, scale: int) -> np.ndarray:
 def _parse_written(column: Column, config: DataConfig) -> np.ndarray:
     """Dates as people write them. The whole column decides between day first and month first."""
     values = column.values.to_pylist()
-    given = config.date_order or column.chosen("order")
-    orders = [given] if given else ["dmy", "mdy"]
-    if not given and matches(column.values, r"^\d\d-\d\d-\d\d\b").all():
+    known_order = config.date_order or column.chosen("order")
+    orders = [known_order] if known_order else ["dmy", "mdy"]
+    if not known_order and matches(column.values, r"^\d\d-\d\d-\d\d\b").all():
         orders.append("ymd")
     readings = [[read_date(value, order, config) for value in values] for order in orders]
     best = min(readings, key=lambda reading: reading.count(None))
-    if not given and matches(column.values, r"^\d\d/\d\d/\d\d\b").all():
+    if not known_order and matches(column.values, r"^\d\d/\d\d/\d\d\b").all():
         # Nearly any day-first column reads year first too, but then over decades.
         year_first = [read_date(value, "ymd", config) for value in values]
         if None not in (*best, *year_first) and _span(year_first) < _span(best):
             orders, readings = [*orders, "ymd"], [*readings, year_first]
-    if given and not config.date_order:  # the rows that chose it may have been the stray ones
-        for at in (at for at, moment in enumerate(best) if moment is None):
-            if any(read_date(values[at], order, config) for order in ("dmy", "mdy")):
+    if known_order and not config.date_order:  # the rows that chose it may have been the stray ones
+        for row in (row for row, moment in enumerate(best) if moment is None):
+            if any(read_date(values[row], order, config) for order in ("dmy", "mdy")):
                 column.refuse(
-                    at,
-                    f"is not a time in the order of the dates before it, {given}. "
+                    row,
+                    f"is not a time in the order of the dates before it, {known_order}. "
                     "Name the right one with --set data.date_order=.",
                 )
     column.require(np.array([moment is not None for moment in best]), _UNREADABLE)
@@ -215,7 +213,7 @@ def _parse_written(column: Column, config: DataConfig) -> np.ndarray:
         if None not in other and other != best:
             raise UndecidedError(
                 column,
-                next(at for at, moment in enumerate(best) if moment != other[at]),
+                next(row for row, moment in enumerate(best) if moment != other[row]),
                 "order",
                 "could have the day or the month first. "
                 f"Add --set data.date_order= with one of {', '.join(orders)}.",

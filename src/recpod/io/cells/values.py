@@ -89,7 +89,9 @@ def to_bags(column: Column, separator: str) -> tuple[pa.Array, np.ndarray]:
     """The ids of all cells end to end, and how many each cell has."""
     lists = column.values if column.is_list else pc.split_pattern(to_ids(column), separator)
     owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
-    ids = to_ids(Column(column.name, lists.flatten(), lambda at: column.locate(int(owners[at]))))
+    ids = to_ids(
+        Column(column.name, lists.flatten(), lambda index: column.locate(int(owners[index])))
+    )
     return ids.drop_null(), np.bincount(owners[mask(ids.is_valid())], minlength=len(lists))
 
 
@@ -115,13 +117,13 @@ def whole_numbers(values: pa.Array) -> np.ndarray | None:
 
 @kernel
 def _read_digits(text: np.ndarray, bounds: np.ndarray, numbers: np.ndarray) -> bool:
-    for at in range(len(numbers)):
+    for row in range(len(numbers)):
         number, largest = np.uint64(0), np.uint8(0)
-        for place in range(np.uint64(bounds[at]), np.uint64(bounds[at + 1])):
+        for place in range(np.uint64(bounds[row]), np.uint64(bounds[row + 1])):
             digit = np.uint8(text[place] - 48)
             number, largest = number * np.uint64(10) + digit, max(largest, digit)
-        numbers[at] = number
-        if largest > 9 or not 0 < bounds[at + 1] - bounds[at] <= 19 or numbers[at] < 0:
+        numbers[row] = number
+        if largest > 9 or not 0 < bounds[row + 1] - bounds[row] <= 19 or numbers[row] < 0:
             return False
     return True
 
@@ -130,7 +132,7 @@ def looks_numeric(text: pa.Array) -> np.ndarray:
     return matches(text, _POINT) | matches(text, _COMMA)
 
 
-def to_numbers(column: Column, decimal: str | None = None, kind: str = "f4") -> np.ndarray:
+def to_numbers(column: Column, decimal: str | None = None, dtype: str = "f4") -> np.ndarray:
     """By default float32, the precision on the wire, with NaN for a missing number.
 
     Without a `decimal` of `point` or `comma`, the column's own values decide.
@@ -138,10 +140,11 @@ def to_numbers(column: Column, decimal: str | None = None, kind: str = "f4") -> 
     values = column.values
     if column.is_list or pa.types.is_temporal(values.type):
         column.refuse(0, f"is not a number. Leave it out with --ignore-col {column.name!r}.")
-    if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-        values = values if values.type == pa.bool_() else _plain_decimals(column, decimal)
+    is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    if not is_number and values.type != pa.bool_():
+        values = _plain_decimals(column, decimal)
     with np.errstate(over="ignore"):
-        numbers = values.cast(pa.float64(), safe=False).to_numpy(False).astype(kind)
+        numbers = values.cast(pa.float64(), safe=False).to_numpy(False).astype(dtype)
     column.require(~np.isinf(numbers), "is not a finite float32. Mend it, or leave the cell empty.")
     return numbers
 
@@ -149,11 +152,14 @@ def to_numbers(column: Column, decimal: str | None = None, kind: str = "f4") -> 
 def decimal_mark(text: pa.Array) -> str | None:
     """`point` or `comma`, if more of these numbers can be read that way than the other."""
     lead = int(matches(text, _POINT).sum()) - int(matches(text, _COMMA).sum())
-    return None if lead == 0 else "point" if lead > 0 else "comma"
+    if lead == 0:
+        return None
+    return "point" if lead > 0 else "comma"
 
 
 def _plain_decimals(column: Column, decimal: str | None) -> pa.Array:
-    if pc.all(pc.ascii_is_decimal(text := to_text(column))).as_py():
+    text = to_text(column)
+    if pc.all(pc.ascii_is_decimal(text)).as_py():
         return text
     text = number_text(column)
     decimal = decimal or column.chosen("decimal") or decimal_mark(text)

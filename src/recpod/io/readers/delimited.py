@@ -25,8 +25,8 @@ def split(raw: bytes, separator: int, schema: pa.Schema) -> pa.Table | None:
     bounds, cells = np.empty((width, lines + 1), np.int64), np.empty(len(text) + _COPY, np.uint8)
     _gather(text, ends, bounds, cells)
     columns = [
-        pa.LargeStringArray.from_buffers(lines, *map(pa.py_buffer, own))
-        for own in zip(bounds, np.split(cells, bounds[:-1, -1].cumsum()), strict=True)
+        pa.LargeStringArray.from_buffers(lines, *map(pa.py_buffer, buffers))
+        for buffers in zip(bounds, np.split(cells, bounds[:-1, -1].cumsum()), strict=True)
     ]
     return pa.table(columns, schema=schema)
 
@@ -43,10 +43,10 @@ def _find_ends(text: np.ndarray, separator: int, ends: np.ndarray) -> tuple[int,
             count, bit = count + 1, lowest_bit(marks)
             ends[_U(count)], lines = first + bit, lines + (feeds >> bit & 1)
             marks &= marks - 1
-    for at in range(whole, len(text)):
-        if text[at] == _NEWLINE or text[at] == separator:
+    for offset in range(whole, len(text)):
+        if text[offset] == _NEWLINE or text[offset] == separator:
             count += 1
-            ends[count], lines = at, lines + (text[at] == _NEWLINE)
+            ends[count], lines = offset, lines + (text[offset] == _NEWLINE)
     return count, lines
 
 
@@ -55,9 +55,9 @@ def _gather(text: np.ndarray, ends: np.ndarray, bounds: np.ndarray, cells: np.nd
     """The columns' text end to end. Each one's `bounds` start from 0."""
     source, target, width = address_of(text), address_of(cells), len(bounds)
     for column in range(width):
-        own, filled = bounds[column], 0
-        own[0] = 0
-        for line in range(len(own) - 1):
+        column_bounds, filled = bounds[column], 0
+        column_bounds[0] = 0
+        for line in range(len(column_bounds) - 1):
             first = ends[_U(line * width + column)] + 1
             size = ends[_U(line * width + column + 1)] - first
             if size <= _COPY and first + _COPY <= len(text):  # a fixed size needs no call
@@ -65,5 +65,5 @@ def _gather(text: np.ndarray, ends: np.ndarray, bounds: np.ndarray, cells: np.nd
             else:
                 copy_bytes(target + filled, source + first, size)
             filled += size
-            own[_U(line + 1)] = filled
+            column_bounds[_U(line + 1)] = filled
         target += filled

@@ -78,8 +78,8 @@ def sniff(text: str, source: str, config: DataConfig, expected: Iterable[str] = 
     """The dialect of `text`. `expected` are column names that would mark a header."""
     hint = re.match(r'"?sep=(.)"?\n', text)
     skip, quoted = 1 if hint else 0, config.quoted is not False
-    given = config.separator or (hint[1] if hint else None)
-    separators = [_SPELLED.get(given, given)] if given else [*_SEPARATORS, SPACES]
+    stated = config.separator or (hint[1] if hint else None)
+    separators = [_SPELLED.get(stated, stated)] if stated else [*_SEPARATORS, SPACES]
     samples = {
         separator: list(
             islice(records(text, Dialect(separator, quoted, skip), False), _SAMPLE_RECORDS)
@@ -90,10 +90,10 @@ def sniff(text: str, source: str, config: DataConfig, expected: Iterable[str] = 
     fits = {s: _fit(sample, config.layout == "lists") for s, sample in samples.items()}
     separator = max(fits, key=lambda s: fits[s][0] * (0.4 if s == SPACES else 1))
     (share, width), sample = fits[separator], samples[separator]
-    if not given and config.layout != "table" and separator == "\t" and _holds_lists(sample):
+    if not stated and config.layout != "table" and separator == "\t" and _holds_lists(sample):
         return Dialect(SPACES, quoted, skip)
     if not share:
-        separator, width = separators[0] if given else ",", 1
+        separator, width = separators[0] if stated else ",", 1
         sample = samples[separator]
     ragged = separator == SPACES and share < 0.9 and config.layout is None
     titled = any(_known_names(fields, expected) >= 2 for _, fields in sample[:5])
@@ -114,9 +114,9 @@ def _fit(sample: list[Record], ragged: bool) -> tuple[float, int]:
 
 def _holds_lists(sample: list[Record]) -> bool:
     """Whether the lines are a user, a tab, and numbered items between spaces."""
-    rest = ["\t".join(fields[1:]).strip() for _, fields in sample]
-    numbered = all(re.fullmatch("[0-9 ]*", items) for items in rest)
-    return numbered and any(" " in items for items in rest)
+    tails = ["\t".join(fields[1:]).strip() for _, fields in sample]
+    numbered = all(re.fullmatch("[0-9 ]*", items) for items in tails)
+    return numbered and any(" " in items for items in tails)
 
 
 def _known_names(fields: list[str], expected: Iterable[str] = ()) -> int:
@@ -129,24 +129,26 @@ def _find_header(
     if not sample:
         return dialect
     titles = _count_titles([fields for _, fields in sample[:20]], dialect.width)
-    (line, first), rest = sample[titles], [fields for _, fields in sample[titles + 1 :]]
+    (line, first), body = sample[titles], [fields for _, fields in sample[titles + 1 :]]
     header = config.header
     if header is None:
-        header = _looks_like_header(first, rest, expected)
+        header = _looks_like_header(first, body, expected)
     if header is None:
         raise RecpodError(
             f"{source}, line {line}: cannot tell whether {quote(dialect.separator.join(first))} "
             "is a header. Add --set data.header=true or --set data.header=false."
         )
     if not header:  # then only a comment or a phrase is surely not data
-        titles = next((at for at in range(titles) if not _is_remark(sample[at][1])), titles)
+        titles = next(
+            (index for index in range(titles) if not _is_remark(sample[index][1])), titles
+        )
     for number, fields in sample[:titles]:
         if title := " ".join(fields).strip():
             log.info(f"{source}, line {number}: passed over as a title: {quote(title)}")
     if not header:
         return replace(dialect, skip=sample[titles][0] - 1)
     names = [first[0].removeprefix("#"), *first[1:]]
-    if len(names) == dialect.width - 1 and not any(fields[-1].strip() for fields in rest):
+    if len(names) == dialect.width - 1 and not any(fields[-1].strip() for fields in body):
         names.append("")  # the rows end in a separator
     skip = line + sum(field.count("\n") for field in first)
     return replace(dialect, skip=skip, width=len(names), header=tuple(names))
@@ -154,12 +156,12 @@ def _find_header(
 
 def _count_titles(first: list[list[str]], width: int) -> int:
     """The records above the table: short ones, and words above a header of known names."""
-    for at, fields in enumerate(first):
+    for index, fields in enumerate(first):
         if len(fields) >= width - 1 and _known_names(fields) >= 2:
-            return at
+            return index
         if not _is_title(fields, width) and all(fields):
             break
-    return next((at for at, fields in enumerate(first) if not _is_title(fields, width)), 0)
+    return next((index for index, fields in enumerate(first) if not _is_title(fields, width)), 0)
 
 
 def _is_title(fields: list[str], width: int) -> bool:
@@ -176,15 +178,15 @@ def _is_remark(fields: list[str]) -> bool:
 
 
 def _looks_like_header(
-    first: list[str], rest: list[list[str]], expected: Iterable[str]
+    first: list[str], body: list[list[str]], expected: Iterable[str]
 ) -> bool | None:
     """Whether the first record is unlike the others, or None if nothing tells."""
     first, known = [field.strip() for field in first], _known_names(first, expected)
     if known >= 2:  # one alone may be a value, such as the item `book`
         return True
     columns = [
-        [fields[at].strip() for fields in rest if at < len(fields) and fields[at].strip()]
-        for at in range(len(first))
+        [fields[index].strip() for fields in body if index < len(fields) and fields[index].strip()]
+        for index in range(len(first))
     ]
     numbers = [bool(_NUMBER_OR_DATE.fullmatch(field)) for field in first]
     for field, is_number, column in zip(first, numbers, columns, strict=True):

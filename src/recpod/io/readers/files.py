@@ -14,11 +14,11 @@ from recpod.io.readers import published
 _NOT_DATA = re.compile(
     r"^[._]|^~\$|^(readme|licen[cs]e|description)(\.|$)|\.(md|crc)$", re.IGNORECASE
 )
-
+_WILDCARD = re.compile(r"[*?\[]")
 
 File = Path | Url
 PREPARED, PREPARING = "prepared.json", ".preparing"
-_OWN_OUTPUT = ("run.json", PREPARED, PREPARING)
+_OUTPUT_MARKERS = ("run.json", PREPARED, PREPARING)
 """A folder that holds one of these is no raw data."""
 
 
@@ -34,10 +34,11 @@ def is_prepared(folder: str | os.PathLike[str]) -> bool:
 def find_files(name: str | os.PathLike[str], part: published.Part = "log") -> Sequence[File]:
     """The files of a path, folder or glob, in natural order: `day_2` before `day_10`.
 
-    Of a published set's folder, only that `part`.
+    From the folder of a published data set, it takes only the file that holds `part`.
     """
     files = _all_files(name)
-    known = published.member(paths := list(map(str, files)), part, str(name))
+    paths = [str(file) for file in files]
+    known = published.member(paths, part, str(name))
     return [files[paths.index(known)]] if known else files
 
 
@@ -47,20 +48,20 @@ def _all_files(name: str | os.PathLike[str]) -> Sequence[File]:
     path = Path(name).expanduser()
     if path.is_dir():
         _refuse_prepared(path, [child.name for child in path.iterdir()])
-        runs = {found.parent for marker in _OWN_OUTPUT for found in path.rglob(marker)}
-        found = [
+        runs = {file.parent for marker in _OUTPUT_MARKERS for file in path.rglob(marker)}
+        files = [
             file
             for file in path.rglob("*")
             if file.is_file()
             and runs.isdisjoint(file.parents)
             and is_data(file.relative_to(path).parts)
         ]
-        if not found:
+        if not files:
             raise RecpodError(f"The folder {path} holds no data files.")
-        return sorted(found, key=_natural)
+        return sorted(files, key=_natural)
     if path.exists():
         return [path]
-    if not re.search(r"[*?\[]", str(path)):
+    if not _WILDCARD.search(str(path)):
         raise RecpodError(f"{path} does not exist. Give a file, a folder or a quoted glob.")
     matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
     matched = [
@@ -85,30 +86,30 @@ def _refuse_prepared(folder: File, names: list[str]) -> None:
 
 
 def _find_objects(url: Url) -> list[Url]:
-    """By the same rules. Only what comes before the first wildcard narrows the listing."""
+    """The files on object storage. Only the path before the first wildcard narrows the listing."""
     if url.is_file():
         return [url]
     parts = url.path.split("/")
-    fixed = next((at for at, part in enumerate(parts) if at and re.search(r"[*?\[]", part)), None)
+    fixed = next((depth for depth in range(1, len(parts)) if _WILDCARD.search(parts[depth])), None)
     root = Url(url.scheme, "/".join(parts[:fixed]))
     names = [PurePosixPath(name) for name in root.files()]
     _refuse_prepared(root, list(map(str, names)))
-    runs = {name.parent for name in names if name.name in _OWN_OUTPUT}
-    found = [
+    runs = {name.parent for name in names if name.name in _OUTPUT_MARKERS}
+    files = [
         root / str(name)
         for name in names
         if runs.isdisjoint(name.parents)
         and is_data(name.parts)
         and _begins_with(name.parts, parts[fixed:] if fixed else [])
     ]
-    if not found:
+    if not files:
         raise RecpodError(f"No data file is at {url}. Give an object, a prefix or a quoted glob.")
-    return sorted(found, key=_natural)
+    return sorted(files, key=_natural)
 
 
 def _begins_with(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     if pattern[:1] == ["**"]:
-        return any(_begins_with(parts[at:], pattern[1:]) for at in range(len(parts)))
+        return any(_begins_with(parts[depth:], pattern[1:]) for depth in range(len(parts)))
     if not pattern or not parts:
         return not pattern
     return fnmatchcase(parts[0], pattern[0]) and _begins_with(parts[1:], pattern[1:])
@@ -116,12 +117,12 @@ def _begins_with(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 def _natural(path: File) -> list[str | int]:
     parts = re.split(r"([0-9]+)", str(path))
-    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def stamp(file: File) -> tuple[int, int]:
     """Its size, and when it was written."""
     if isinstance(file, Url):
         return file.stamp()
-    facts = file.stat()
-    return facts.st_size, facts.st_mtime_ns
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns

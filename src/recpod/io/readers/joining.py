@@ -22,17 +22,18 @@ def join(frames: list[Frame]) -> Frame:
     rejects = tuple(reject for frame in frames for reject in frame.rejects)
     frames = [frame for frame in frames if len(frame.table)]
     first = frames[0]
-    known, aligned = list(first.names), [first]
+    known = list(first.names)
+    aligned = [first]
     for frame in frames[1:]:
-        own = match_names(frame, known, first)
-        known = list(dict.fromkeys([*known, *own]))
-        aligned.append(replace(frame, table=frame.table.rename_columns(own)))
+        matched = match_names(frame, known, first)
+        known = list(dict.fromkeys([*known, *matched]))
+        aligned.append(replace(frame, table=frame.table.rename_columns(matched)))
     columns = {name: _join_column(name, aligned) for name in known}
     ends = list(accumulate(len(frame.table) for frame in frames))
 
     def locate(row: int) -> str:
-        at = bisect.bisect_right(ends, row)
-        return frames[at].locate(row - (ends[at - 1] if at else 0))
+        index = bisect.bisect_right(ends, row)
+        return frames[index].locate(row - (ends[index - 1] if index else 0))
 
     lacking = {n: frame.source for frame in aligned[::-1] for n in known if not frame.has(n)}
     source = f"{first.source} and {len(frames) - 1} more"
@@ -40,15 +41,15 @@ def join(frames: list[Frame]) -> Frame:
 
 
 def match_names(frame: Frame, known: list[str], first: Frame) -> list[str]:
-    """Its columns' names in the files before it, where they had them."""
+    """For each of its columns, the name that it had in the earlier files, or else its own."""
     if first.named and frame.named:
-        found = {name: name for name in known if frame.has(name)}
+        renames = {name: name for name in known if frame.has(name)}
         for meaning in (names.plain, names.role_of):
-            left = [name for name in frame.names if name not in found]
+            left = [name for name in frame.names if name not in renames]
             if not left:
                 break
             earlier = {meaning(name): name for name in known}
-            alike, rivals = (Counter(map(meaning, own)) for own in (known, frame.names))
+            alike, rivals = Counter(map(meaning, known)), Counter(map(meaning, frame.names))
             for name in left:
                 # A click and a conversion are both labels, and are not the same.
                 by_role = meaning is names.role_of
@@ -57,11 +58,11 @@ def match_names(frame: Frame, known: list[str], first: Frame) -> list[str]:
                     and alike[meaning(name)] == rivals[meaning(name)] == 1
                     and not (by_role and meaning(name) == "label")
                 ):
-                    found[name] = earlier[meaning(name)]
+                    renames[name] = earlier[meaning(name)]
                     if by_role:
-                        log.warning(f"{frame.source}: {name!r} is taken for {found[name]!r}.")
-        if 2 * len(found) > min(len(frame.names), len(first.names)):
-            return [found.get(name, name) for name in frame.names]
+                        log.warning(f"{frame.source}: {name!r} is taken for {renames[name]!r}.")
+        if 2 * len(renames) > min(len(frame.names), len(first.names)):
+            return [renames.get(name, name) for name in frame.names]
     elif not frame.named and len(frame.names) == len(first.names):  # as `split` leaves a file
         return first.names
     raise RecpodError(
@@ -72,33 +73,36 @@ def match_names(frame: Frame, known: list[str], first: Frame) -> list[str]:
 
 def _join_column(name: str, frames: list[Frame]) -> pa.ChunkedArray:
     """Text is the one type that files of differing types can share without rounding an id."""
-    found = {at: frame.column(name) for at, frame in enumerate(frames) if frame.has(name)}
-    if len({part.values.type for part in found.values()}) == 1:
-        parts = {at: part.values for at, part in found.items()}
-    elif any(part.is_list for part in found.values()):
-        parts = {at: _as_lists(part) for at, part in found.items()}
+    columns = {file: frame.column(name) for file, frame in enumerate(frames) if frame.has(name)}
+    if len({column.values.type for column in columns.values()}) == 1:
+        chunks = {file: column.values for file, column in columns.items()}
+    elif any(column.is_list for column in columns.values()):
+        chunks = {file: _as_lists(column) for file, column in columns.items()}
     else:
-        parts = _as_text(name, found)
-    kind = next(iter(parts.values())).type
+        chunks = _as_text(name, columns)
+    kind = next(iter(chunks.values())).type
     return pa.chunked_array(
-        parts[at] if at in parts else pa.nulls(len(frame.table), kind)
-        for at, frame in enumerate(frames)
+        chunks[file] if file in chunks else pa.nulls(len(frame.table), kind)
+        for file, frame in enumerate(frames)
     )
 
 
-def _as_text(name: str, found: dict[int, Column]) -> dict[int, pa.Array]:
+def _as_text(name: str, columns: dict[int, Column]) -> dict[int, pa.Array]:
     """Floats take the decimal mark of the files that are text."""
     convert = to_ids if names.names_an_id(name) else to_text
-    parts = {at: convert(part) for at, part in found.items()}
-    floats = [at for at, part in found.items() if pa.types.is_floating(part.values.type)]
-    texts = (part for part in found.values() if part.is_text)
-    if floats and any(decimal_mark(number_text(part)) == "comma" for part in texts):
-        parts |= {at: pc.replace_substring(parts[at], ".", ",") for at in floats}
-    return parts
+    chunks = {file: convert(column) for file, column in columns.items()}
+    floats = [file for file, column in columns.items() if pa.types.is_floating(column.values.type)]
+    texts = (column for column in columns.values() if column.is_text)
+    if floats and any(decimal_mark(number_text(column)) == "comma" for column in texts):
+        chunks |= {file: pc.replace_substring(chunks[file], ".", ",") for file in floats}
+    return chunks
 
 
-def _as_lists(part: Column) -> pa.Array:
+def _as_lists(column: Column) -> pa.Array:
     lists = pa.large_list(pa.large_string())
-    if not part.is_list and not (empty := blank(part)).all():
-        part.refuse(int(empty.argmin()), "is not a list, as that column is in other files.")
-    return part.values.cast(lists) if part.is_list else pa.nulls(len(part.values), lists)
+    if column.is_list:
+        return column.values.cast(lists)
+    empty = blank(column)
+    if not empty.all():
+        column.refuse(int(empty.argmin()), "is not a list, as that column is in other files.")
+    return pa.nulls(len(column.values), lists)

@@ -37,7 +37,8 @@ def read_json(text: str, source: str, skip_bad: bool, first_line: int | None = N
 
     With a `first_line`, the text is some lines of a file that `is_by_line`.
     """
-    lines, rows, rejects = [], [], list[Reject]()
+    lines, rows = [], []
+    rejects: list[Reject] = []
     for line, written, row in _records(text, source, first_line):
         if isinstance(row, dict):
             lines.append(line)
@@ -49,35 +50,49 @@ def read_json(text: str, source: str, skip_bad: bool, first_line: int | None = N
         columns = list(_columns("", rows, source))
     except (UnicodeError, RecursionError) as error:
         raise RecpodError(f"{source} holds a value that cannot be read: {error}.") from None
-    table = pa.table([own for _, own in columns], unique_names([name for name, _ in columns]))
+    names = unique_names([name for name, _ in columns])
+    table = pa.table([values for _, values in columns], names)
     return Frame(table, source, lambda row: f"{source}, line {lines[row]}", rejects=tuple(rejects))
 
 
 def _records(text: str, source: str, first_line: int | None) -> Iterator[tuple[int, str, Any]]:
-    """Each one's line, its text if it is no object, and its value. One may span lines."""
-    first, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    if (listed := not first_line and text[first] == "[") and text[end - 1] != "]":
-        raise RecpodError(f"{source} is cut short: its JSON array is not closed. Copy it again.")
-    at, line, counted, end = first + listed, first_line or 1, 0, end - listed
-    while (at := _BETWEEN.match(text, at).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
+    """Each record's line, its text if it is no object, and its value. A record may span lines."""
+    offset, end = len(text) - len(text.lstrip()), len(text.rstrip())
+    is_array = not first_line and text[offset] == "["
+    if is_array:
+        if text[end - 1] != "]":
+            raise RecpodError(
+                f"{source} is cut short: its JSON array is not closed. Copy it again."
+            )
+        offset, end = offset + 1, end - 1
+    line = first_line or 1
+    counted_to = 0
+    while True:
+        offset = _BETWEEN.match(text, offset).end()  # type: ignore[union-attr]
+        if offset >= end:
+            return
+        line += text.count("\n", counted_to, offset)
+        counted_to = offset
         # An error counts the lines before it, so a record of one line is decoded apart.
-        own, start = (_line_at(text, at), 0) if first_line else (text, at)
+        scanned, start = (_line_from(text, offset), 0) if first_line else (text, offset)
         try:
-            row, after = _DECODER.scan_once(own, start)  # type: ignore[attr-defined]
+            row, after = _DECODER.scan_once(scanned, start)  # type: ignore[attr-defined]
         except (StopIteration, *_BROKEN):
-            row, after = _python_dict(rest := _line_at(own, start)), start + len(rest)
-            if listed and not isinstance(row, dict):  # nothing tells where the next one starts
+            written = _line_from(scanned, start)
+            row = _python_dict(written)
+            after = start + len(written)
+            if is_array and not isinstance(row, dict):  # nothing tells where the next one starts
                 raise RecpodError(
-                    f"{source}, line {line}: {quote(rest)} is not a whole JSON object. Mend it: "
+                    f"{source}, line {line}: {quote(written)} is not a whole JSON object. Mend it: "
                     "in an array, it cannot be skipped."
                 ) from None
-        yield line, "" if isinstance(row, dict) else own[start:after], row
-        at += after - start
+        yield line, "" if isinstance(row, dict) else scanned[start:after], row
+        offset += after - start
 
 
-def _line_at(text: str, at: int) -> str:
-    return text[at : text.find("\n", at) % (len(text) + 1)]
+def _line_from(text: str, offset: int) -> str:
+    end = text.find("\n", offset)
+    return text[offset:] if end < 0 else text[offset:end]
 
 
 def _python_dict(text: str) -> Any:
@@ -90,33 +105,39 @@ def _python_dict(text: str) -> Any:
 
 def _columns(name: str, values: list[Any], source: str) -> Iterator[tuple[str, pa.Array]]:
     kinds = set(map(type, values)) - {type(None)}
-    records = [own for own in values if isinstance(own, dict)] if dict in kinds else []
-    keys = {key: None for own in records for key in own}
-    if mapped := bool(name) and len(keys) > _MOST_KEYS:
-        counts = Counter(key for own in records for key in own)
+    records = [value for value in values if isinstance(value, dict)] if dict in kinds else []
+    keys = {key: None for record in records for key in record}
+    is_map = bool(name) and len(keys) > _MOST_KEYS
+    if is_map:
+        counts = Counter(key for record in records for key in record)
         keys = {key: None for key in keys if 2 * counts[key] > len(records)}
     if keys and (not name or len(keys) <= _MOST_KEYS):
         check_width(len(keys), source)
         for key in keys:
-            inner = [own.get(key) if isinstance(own, dict) else None for own in values]
+            inner = [value.get(key) if isinstance(value, dict) else None for value in values]
             yield from _columns(f"{name}.{key}" if name else str(key) or " ", inner, source)
-        if mapped or kinds != {dict}:  # what is left, under a name that suggests no role
-            rest = [_less(own, keys) if isinstance(own, dict) else own for own in values]
-            yield from _columns(f"{name} (other)", rest, source)
+        if is_map or kinds != {dict}:  # what is left, under a name that suggests no role
+            others = [
+                _other_keys(value, keys) if isinstance(value, dict) else value for value in values
+            ]
+            yield from _columns(f"{name} (other)", others, source)
     elif list in kinds:
-        yield name, pa.array([list(_leaves(own)) for own in values], pa.list_(pa.large_string()))
+        yield (
+            name,
+            pa.array([list(_leaves(value)) for value in values], pa.list_(pa.large_string())),
+        )
     elif name:
         yield name, pa.array(values if kinds <= {str} else map(_text, values), pa.large_string())
 
 
-def _less(record: dict[str, Any], keys: dict[str, None]) -> str | None:
-    return _text({key: own for key, own in record.items() if key not in keys} or None)
+def _other_keys(record: dict[str, Any], keys: dict[str, None]) -> str | None:
+    return _text({key: value for key, value in record.items() if key not in keys} or None)
 
 
 def _leaves(value: Any) -> Iterator[str | None]:
     if isinstance(value, list):
-        for own in value:
-            yield from _leaves(own)
+        for element in value:
+            yield from _leaves(element)
     elif value is not None:
         yield _text(value)
 

@@ -118,16 +118,16 @@ def _bytes(raw: bytes) -> np.ndarray:
 def _scan(text: np.ndarray, separator: np.ndarray) -> tuple[int, bool]:
     """Where the last whole record ends, and `is_regular`."""
     state, end, opened, regular, last = _START, 0, 0, len(separator) == 1, separator[-1]
-    for at, byte in enumerate(text):
+    for offset, byte in enumerate(text):
         if state == _QUOTED:
             if byte == _QUOTE:
-                state, regular = _CLOSED, regular and at - opened < _LONGEST_QUOTED
+                state, regular = _CLOSED, regular and offset - opened < _LONGEST_QUOTED
         elif byte == _NEWLINE:
-            state, end = _START, at + 1
+            state, end = _START, offset + 1
         elif byte == last or (byte == 9 and last == _SPACE):
             state = _START
         elif byte == _QUOTE and state != _PLAIN:
-            state, opened = _QUOTED, at if state == _START else opened
+            state, opened = _QUOTED, offset if state == _START else opened
         elif state == _START and byte == _SPACE:
             regular = False
         else:

@@ -50,18 +50,22 @@ def _chosen(sheets: dict[str, Any], source: str, name: str | None) -> str:
 
 
 def _text(sheet: Any, source: str) -> str:
-    rows, first, last = [], 1 << 20, 0
+    rows = []
+    first, last = 1 << 20, 0  # the columns that hold anything
     for line, cells in enumerate(sheet.iter_rows(), 1):
         texts = {
-            at: _cell(own, f"{source}, line {line}")
-            for at, own in enumerate(cells)
-            if own.value is not None
+            column: _cell(cell, f"{source}, line {line}")
+            for column, cell in enumerate(cells)
+            if cell.value is not None
         }
         first, last = min([first, *texts]), max([last, *texts])
         check_width(last - first + 1, source)
         rows.append(texts)
-    writer = csv.writer(out := io.StringIO(), lineterminator="\n")
-    writer.writerows([row.get(at) for at in range(first, last + 1)] if row else [] for row in rows)
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerows(
+        [row.get(column) for column in range(first, last + 1)] if row else [] for row in rows
+    )
     return out.getvalue()
 
 

@@ -90,7 +90,7 @@ def _read(piece: Text, source: str, dialect: Dialect, skip: bool) -> Frame:
 
     if not dialect.width:
         return _read_lists(piece, source, dialect)
-    names = unique_names(list(dialect.header or (f"c{at}" for at in range(dialect.width))))
+    names = unique_names(list(dialect.header or (f"c{index}" for index in range(dialect.width))))
     schema = pa.schema([(name, pa.large_string()) for name in names])
     table, rejects = parse_fast(piece, dialect, schema), list[Reject]()
     if table is None:
@@ -114,7 +114,7 @@ def parse_fast(piece: Text, dialect: Dialect, schema: pa.Schema) -> pa.Table | N
         return None  # Arrow accepts broken quoting
     if dialect.separator == SPACES:
         odd = (b"\t", b"  ", b" \n", b"\n ")
-        if any(own in raw for own in odd) or raw.startswith(b" ") or raw.endswith(b" "):
+        if any(pattern in raw for pattern in odd) or raw.startswith(b" ") or raw.endswith(b" "):
             return None
     if len(separator) > 1:
         if b"\x1f" in raw:

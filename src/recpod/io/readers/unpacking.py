@@ -42,23 +42,30 @@ class Unpacked:
         self, stream: IO[bytes], file: IO[bytes], path: File, size: int, expansion: float
     ) -> None:
         self._stream, self._file, self._path = stream, file, path
-        self.size, self._expansion, self._count, self._ahead = size, expansion, 0, b""
+        self.size, self._expansion = size, expansion
+        self._count = 0
+        self._ahead = b""
         self.head = self._ahead = self.read(_HEAD)
 
     def read(self, size: int = -1) -> bytes:
         """Fewer bytes than `size` only at the end."""
         wanted = sys.maxsize if size < 0 else size
-        parts, self._ahead = [self._ahead[:wanted]], self._ahead[wanted:]
+        parts = [self._ahead[:wanted]]
+        self._ahead = self._ahead[wanted:]
         wanted -= len(parts[0])
         with _unless_damaged(self._path):
-            while wanted and (part := self._stream.read(min(wanted, _PIECE))):
+            while wanted:
+                part = self._stream.read(min(wanted, _PIECE))
+                if not part:
+                    break
                 parts.append(part)
-                wanted, self._count = wanted - len(part), self._count + len(part)
+                wanted -= len(part)
+                self._count += len(part)
                 check_expansion(self._path, self.size, self._count, self._expansion)
         return b"".join(filter(None, parts))
 
     def seekable_file(self) -> IO[bytes]:
-        """All of it, if nothing was read yet."""
+        """The whole content as a file. Call it before anything is read."""
         return self._file if self._stream is self._file else io.BytesIO(self.read())
 
     @property
@@ -71,33 +78,41 @@ class Unpacked:
 
 @contextlib.contextmanager
 def opened(path: File, expansion: float, part: published.Part = "log") -> Iterator[Unpacked]:
-    """Of an archive but a workbook: its one data file, or that `part` of a published set."""
-    with contextlib.ExitStack() as held:
+    """The file's content. That of an archive is its one data file, or `part` of a published set."""
+    with contextlib.ExitStack() as stack:
 
         def decompressed() -> Unpacked:
-            file = held.enter_context(_open(path))
-            size, _ = file.seek(0, io.SEEK_END), file.seek(0)
-            start, _ = file.read(16), file.seek(0)
-            opener = next((own for mark, own in _OPENERS.items() if re.match(mark, start)), None)
-            return Unpacked(opener(file) if opener else file, file, path, size, expansion)
+            file = stack.enter_context(_open(path))
+            start = file.read(16)
+            size = file.seek(0, io.SEEK_END)
+            file.seek(0)
+            for mark, opener in _OPENERS.items():
+                if re.match(mark, start):
+                    return Unpacked(opener(file), file, path, size, expansion)
+            return Unpacked(file, file, path, size, expansion)
 
         with _unless_damaged(path):
-            found = decompressed()
-            if found.head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in found.head[:257]:
-                names = [own.name for own in _tar(found, held) if own.isfile()]
-                name, tar = _chosen(path, names, part), _tar(found := decompressed(), held)
-                found = found.around(tar.extractfile(next(m for m in tar if m.name == name)))
-            elif is_zip(found.head):
-                archive = zipfile.ZipFile(file := found.seekable_file())
-                members = [member for member in archive.infolist() if not member.is_dir()]
-                if "[Content_Types].xml" in (names := [own.filename for own in members]):
-                    stated = sum(own.file_size for own in members)
-                    check_expansion(path, found.size, stated, expansion)
+            content = decompressed()
+            if content.head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in content.head[:257]:
+                names = [member.name for member in _tar(content, stack) if member.isfile()]
+                name = _chosen(path, names, part)
+                content = decompressed()  # listing the members has read the stream to its end
+                tar = _tar(content, stack)
+                member = next(member for member in tar if member.name == name)
+                content = content.around(tar.extractfile(member))
+            elif is_zip(content.head):
+                file = content.seekable_file()
+                archive = zipfile.ZipFile(file)
+                entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+                names = [entry.filename for entry in entries]
+                if "[Content_Types].xml" in names:  # a workbook, which is given as it is
+                    stated = sum(entry.file_size for entry in entries)
+                    check_expansion(path, content.size, stated, expansion)
                     file.seek(0)
-                    found = found.around(file)
+                    content = content.around(file)
                 else:
-                    found = found.around(archive.open(_chosen(path, names, part)))
-        yield found
+                    content = content.around(archive.open(_chosen(path, names, part)))
+        yield content
 
 
 def _open(path: File) -> IO[bytes]:
@@ -109,8 +124,8 @@ def _open(path: File) -> IO[bytes]:
         raise RecpodError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _tar(stream: Any, held: contextlib.ExitStack) -> tarfile.TarFile:
-    return held.enter_context(tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16))
+def _tar(stream: Any, stack: contextlib.ExitStack) -> tarfile.TarFile:
+    return stack.enter_context(tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16))
 
 
 @contextlib.contextmanager
