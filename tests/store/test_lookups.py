@@ -6,8 +6,12 @@ from hypothesis import strategies as st
 from recpod import RecpodError
 from recpod.keys import buckets
 from recpod.keys.scheme import key_of
-from recpod.store import Store, Tiers
-from recpod.store.spec import DTYPES
+from recpod.store import Store, Table, Tiers
+from recpod.store.chain import Chain
+from recpod.store.kernels.group import Group
+from recpod.store.ledgers.files import open_files, write_files
+from recpod.store.ledgers.memory import FixedLedger
+from recpod.store.spec import DTYPES, TableSpec
 from tables import holds, made_up, pooled_reference
 
 
@@ -21,6 +25,23 @@ def test_only_an_absent_key_gets_the_default_and_is_counted(table):
     assert vectors.tolist() == [[[0, 1], [-1, 9]], [[3, 4], [-1, 9]]]
     assert found.tolist() == [[True, False], [True, False]]
     assert (table.counters()["requested"], table.counters()["defaulted"]) == (4, 2)
+
+
+@pytest.mark.parametrize("cache", [None, "2 rows"])
+def test_a_group_answers_and_counts_as_its_tables_would(tmp_path, cache):
+    keys, vectors = np.array([1, 2**40]), np.array([[127, 4], [0, -127]])
+    tables = []
+    for default, dtype in enumerate(DTYPES):
+        spec = TableSpec.of(f"m/{dtype}", 2, default, dtype)
+        write_files(tmp_path / dtype, [(keys, spec.encode(keys, vectors))], dtype)
+        ledger = FixedLedger(spec, open_files(tmp_path / dtype, 2, spec.row_bytes), 1)
+        tables.append(Table(Chain(ledger, Tiers(cache=cache))))
+    asked = np.array([1, 9, 9, 2**40, 2**40, 9, 1])
+    out, hits = Group(tables, 2).lookup(asked, np.array([0, 2, 4, 7]))
+    assert out.tolist() == [[127, 4], [0, 0], [1, 1], [0, -127], [0, -127], [2, 2], [127, 4]]
+    assert hits.tolist() == (asked != 9).tolist()
+    assert [table.counters()["requested"] for table in tables] == [2, 2, 3]
+    assert [table.counters()["defaulted"] for table in tables] == [1, 1, 1]
 
 
 def test_keys_come_in_any_shape_and_integer_type_or_as_ids(table):

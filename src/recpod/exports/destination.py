@@ -1,7 +1,6 @@
 """Whether a model's folder may take a new version: whose it is, and what its callers expect."""
 
 from pathlib import Path
-from typing import Any
 
 from recpod.bundle import repository
 from recpod.errors import RecpodError, import_extra, quote
@@ -9,6 +8,7 @@ from recpod.fs.folder import DENSE, MANIFEST, Folder
 from recpod.fs.versions import NUMBER
 from recpod.inference.tensors import TensorSpec
 from recpod.serving import model_config
+from recpod.serving.proto.messages import ModelConfig
 from recpod.tasks.signature import Signature, incompatibility, parse_signature
 
 _FORCE = "Choose another --name, or give --force if all its callers are ready for the change."
@@ -76,7 +76,7 @@ def check_backend(model: Folder, form: str, backend: str) -> None:
             )
 
 
-def keep_config(model: Folder, config: Any) -> None:
+def keep_config(model: Folder, config: ModelConfig) -> None:
     """A config that exists is the operator's, and is never changed."""
     existing = _config(model)
     if existing is None:
@@ -102,7 +102,7 @@ def _numbers(model: Folder) -> list[str]:
     return sorted(filter(NUMBER.fullmatch, model.names()), key=int, reverse=True)
 
 
-def _config(model: Folder) -> Any:
+def _config(model: Folder) -> ModelConfig | None:
     if not model.has(repository.CONFIG):
         return None
     return model_config.parse_text(model.read(repository.CONFIG), f"{model}/{repository.CONFIG}")

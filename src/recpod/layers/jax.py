@@ -1,6 +1,6 @@
 """HPS's layers for JAX. Inside `jax.jit` they call back to the host.
 
-JAX cuts an int64 to 32 bits without a word, so keys enter a compiled function as `Keys`:
+JAX silently cuts an int64 to 32 bits, so keys enter a compiled function as `Keys`:
 
     layer = LookupLayer("shop", 0, 16, ps_config_file="ps.json")
     jax.jit(lambda keys: layer(keys).sum())(Keys.of(np.array([2**40 + 1])))

@@ -129,19 +129,19 @@ class Store:
         if self.directory is None and (disk or is_redis(self.tiers.ram)):
             raise RecpodError("To import to a disk or into Redis, give the store a path.")
         rows = open_source(source, name, from_table, width, key_bytes)
-        given: dict[str, Any] = {
+        options: dict[str, Any] = {
             "dtype": dtype,
             "default": default,
             "key_bytes": key_bytes or rows.key_bytes,
         }
-        given = {field: value for field, value in given.items() if value is not None}
-        spec = TableSpec.of(name, rows.width if width is None else width, **given)
+        options = {field: value for field, value in options.items() if value is not None}
+        spec = TableSpec.of(name, rows.width if width is None else width, **options)
         if self._create(spec, rows, disk, tiers):
             return self.table(name, tiers=tiers)
         if not replace:
             raise RecpodError(f"{name} exists. Replace it (--replace), or choose another name.")
         with self._writer(name) as chain:
-            _check_same(chain, spec, [*given, "width"], disk)
+            _check_same(chain, spec, [*options, "width"], disk)
             updates.replace_rows(chain, rows)
         return self.table(name, tiers=tiers)
 

@@ -93,6 +93,30 @@ class Table:
             out = out.reshape(*shape, self.width)
         return (out, hits.reshape(shape)) if return_found else out
 
+    @overload
+    def pooled(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike | None = ...,
+        *,
+        weights: ArrayLike | None = ...,
+        combiner: Combiner = ...,
+        max_norm: float | None = ...,
+        return_found: Literal[False] = ...,
+    ) -> np.ndarray: ...
+
+    @overload
+    def pooled(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike | None = ...,
+        *,
+        weights: ArrayLike | None = ...,
+        combiner: Combiner = ...,
+        max_norm: float | None = ...,
+        return_found: Literal[True],
+    ) -> VectorsAndHits: ...
+
     def pooled(
         self,
         keys: ArrayLike,
@@ -102,7 +126,7 @@ class Table:
         combiner: Combiner = "mean",
         max_norm: float | None = None,
         return_found: bool = False,
-    ) -> Any:
+    ) -> np.ndarray | VectorsAndHits:
         """One vector for each bag. Bag `i` is `keys[offsets[i]:offsets[i + 1]]`.
 
         Without `offsets`, the last axis of `keys` is the bag. `mean` divides the weighted sum by
