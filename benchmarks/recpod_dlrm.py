@@ -14,7 +14,7 @@ from recpod.distributed.devices import Devices
 from recpod.hardware.settings import HardwareConfig
 from recpod.models.tabular.dlrm import DLRM, DLRMConfig
 from recpod.schema import RESERVED_ROWS
-from recpod.tasks.objectives import Label
+from recpod.tasks.next_item.objective import Label
 from recpod.tasks.rows.batches import RowBatches
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Stepper

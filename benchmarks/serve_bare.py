@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from recpod.serving.runtime import tuning
+from recpod.serving.runtime import process_setup as tuning
 
 tuning.tune_process()
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from recpod.serving.runtime import tuning
+from recpod.serving.runtime import process_setup as tuning
 
 tuning.tune_process()
 

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from recpod.inference.tensors import Tensors, from_values
-from recpod.serving.runtime import tuning
+from recpod.serving.runtime import process_setup as tuning
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from recpod.data.rows.labelled import Cells, Features
 from recpod.data.rows.transforms import Categorical, Numeric, Transforms
 from recpod.inference.programs import blocks, sizes_up_to
 from recpod.tasks.next_item.scoring.selection import best_of
-from recpod.tasks.rows.packed import Packed, as_arrays, assemble, transform
+from recpod.tasks.rows.scoring.packed import Packed, as_arrays, assemble, transform
 
 seeds = st.integers(0, 2**32)
 

@@ -116,7 +116,7 @@ def serve(
     if backend_config is not None and not backend_config.startswith("hps,ps="):
         raise RecpodError(f"--backend-config takes hps,ps=FILE, not {quote(backend_config)}.")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs each client that fails a handshake
-    from recpod.serving.runtime import tuning
+    from recpod.serving.runtime import process_setup as tuning
 
     tuning.tune_process()
     with (

@@ -16,8 +16,8 @@ from recpod.tasks.next_item.predictor import NO_SCORE
 from recpod.tasks.next_item.recommender import Recommender
 from recpod.tasks.next_item.scoring.scorer import score_items
 from recpod.tasks.registry import load
-from recpod.tasks.rows.predictor import MAX_ROWS
 from recpod.tasks.rows.ranker import Ranker
+from recpod.tasks.rows.scoring.requests import MAX_ROWS
 
 
 def write_dense(bundle: Path, draft: Path, config: Any) -> Any:

@@ -13,8 +13,8 @@ from recpod.data.events.histories import Histories
 from recpod.evaluation.metrics.clicks import click_metrics
 from recpod.evaluation.metrics.ranks import CUTOFF, MISS, rank_metrics
 from recpod.tasks.next_item.recommender import Recommender
-from recpod.tasks.rows.packed import Packed
 from recpod.tasks.rows.ranker import Ranker
+from recpod.tasks.rows.scoring.packed import Packed
 
 _TIMED_CALLS = 200
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from recpod.errors import RecpodError
 from recpod.inference.tensors import Header, Query, Result, Tensors
 from recpod.serving.backends.base import Backend
-from recpod.serving.runtime import tuning
+from recpod.serving.runtime import process_setup as tuning
 
 _Request = tuple[tuple[Header, ...], list[bytes]]
 _Output = tuple[str, tuple[int, ...], bytes | list[str]]

@@ -13,7 +13,7 @@ from recpod.serving.control.deployment import Deployment
 from recpod.serving.control.source import ModelSource
 from recpod.serving.processes.child import Child
 from recpod.serving.protocols.listeners import Listeners, with_free_ports
-from recpod.serving.runtime import tuning
+from recpod.serving.runtime import process_setup as tuning
 from recpod.serving.runtime.worker import Worker
 from recpod.serving.settings import LOAD_SECONDS, Settings
 

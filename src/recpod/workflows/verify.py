@@ -25,9 +25,9 @@ from recpod.tasks.next_item.predictor import ITEMS, SCORES
 from recpod.tasks.next_item.recommender import Recommender
 from recpod.tasks.next_item.scoring.selection import ItemFilter
 from recpod.tasks.registry import load
-from recpod.tasks.rows.predictor import PROBABILITY
 from recpod.tasks.rows.ranker import Ranker
-from recpod.tasks.rows.scorer import probabilities
+from recpod.tasks.rows.scoring.requests import PROBABILITY
+from recpod.tasks.rows.scoring.scorer import probabilities
 
 _ROWS_IN_TURN = (1, 3, 20, 100)
 """Requests of several sizes meet several compiled shapes."""

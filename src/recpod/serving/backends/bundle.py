@@ -10,8 +10,8 @@ from recpod.tasks.actions.predictor import ActionBackend
 from recpod.tasks.actions.ranker import ActionRanker
 from recpod.tasks.next_item.predictor import SequenceBackend
 from recpod.tasks.next_item.recommender import Recommender
-from recpod.tasks.rows.predictor import RankingBackend
 from recpod.tasks.rows.ranker import Ranker
+from recpod.tasks.rows.scoring.requests import RankingBackend
 
 
 def open_bundle(path: Path, tiers: Tiers | None = None) -> Backend:

@@ -22,7 +22,7 @@ from recpod.serving.control.controller import Control
 from recpod.serving.control.deployment import Deployment
 from recpod.serving.processes.channel import Channel
 from recpod.serving.protocols.listeners import Listeners
-from recpod.serving.runtime import tuning
+from recpod.serving.runtime import process_setup as tuning
 from recpod.serving.runtime.worker import Worker
 from recpod.serving.settings import DRAIN_SECONDS, LOAD_SECONDS, Settings
 

@@ -13,7 +13,8 @@ from recpod.inference.refusal import RefusedError
 from recpod.keys.scheme import key_of
 from recpod.serving import model_config
 from recpod.serving.proto.messages import ModelConfig
-from recpod.serving.runtime import loading, tuning
+from recpod.serving.runtime import loading
+from recpod.serving.runtime import process_setup as tuning
 from recpod.serving.runtime.brake import Brake
 from recpod.serving.runtime.ensemble import ServedEnsemble
 from recpod.serving.runtime.loading import LoadPlan

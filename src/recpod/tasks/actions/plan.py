@@ -25,8 +25,8 @@ from recpod.tasks.actions.evaluator import ActionCases
 from recpod.tasks.actions.ranker import ActionRanker
 from recpod.tasks.actions.scorer import ActionScorer
 from recpod.tasks.next_item.evaluator import lay_out, sample
+from recpod.tasks.next_item.objective import Actions
 from recpod.tasks.next_item.recommender import ITEMS
-from recpod.tasks.objectives import Actions
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Trained
 from recpod.training.warm_start.pretrained import load_pretrained

@@ -11,7 +11,7 @@ from recpod.serving.backends.base import Backend
 from recpod.tasks.actions.batches import ActionLog
 from recpod.tasks.actions.ranker import ActionRanker, item_rows, unknown_ids
 from recpod.tasks.actions.scorer import CandidateQuery
-from recpod.tasks.histories.tensors import (
+from recpod.tasks.histories.requests import (
     INPUTS,
     Given,
     check_shapes,
@@ -19,7 +19,7 @@ from recpod.tasks.histories.tensors import (
     find_lists,
     time_order,
 )
-from recpod.tasks.rows.scorer import probabilities
+from recpod.tasks.rows.scoring.scorer import probabilities
 
 _CANDIDATES_PER_COST = 256
 

@@ -17,7 +17,7 @@ from recpod.tasks.actions.batches import ActionLog
 from recpod.tasks.actions.scorer import ActionScorer, CandidateQuery
 from recpod.tasks.histories.arguments import Asking, Id, Time, ids_of
 from recpod.tasks.next_item.recommender import ITEMS
-from recpod.tasks.rows.scorer import probabilities
+from recpod.tasks.rows.scoring.scorer import probabilities
 
 
 class ActionRanker:

@@ -25,7 +25,7 @@ from recpod.models.sequence.bert4rec import BERT4RecConfig
 from recpod.models.weights import named_weights
 from recpod.schema import RESERVED_ROWS, Seen
 from recpod.tasks import defaults
-from recpod.tasks.attributes import WEIGHT, WithAttributes
+from recpod.tasks.items import WEIGHT, WithAttributes
 from recpod.tasks.next_item.batches import Sampling, SequenceBatches
 from recpod.tasks.next_item.catalogue import trained_catalogue, with_new_items
 from recpod.tasks.next_item.evaluator import (
@@ -37,11 +37,11 @@ from recpod.tasks.next_item.evaluator import (
     reads_time,
     sample,
 )
+from recpod.tasks.next_item.objective import NextItem
 from recpod.tasks.next_item.recommender import ITEMS, Recommender
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.sharded import ShardedScorer
 from recpod.tasks.next_item.training_events import TrainingEvents
-from recpod.tasks.objectives import NextItem
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Trained
 from recpod.training.warm_start import watermark as learned

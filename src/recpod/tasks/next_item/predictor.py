@@ -13,7 +13,7 @@ from recpod.inference.columns import texts
 from recpod.inference.limits import MAX_HISTORIES
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec, to_array
 from recpod.serving.backends.base import Backend
-from recpod.tasks.histories.tensors import (
+from recpod.tasks.histories.requests import (
     IDS_PER_COST,
     INPUTS,
     Given,

@@ -27,10 +27,10 @@ from recpod.store.settings import Tiers
 from recpod.tasks import defaults
 from recpod.tasks.next_item.baselines import LOGISTIC_ROWS, logistic_regression
 from recpod.tasks.next_item.evaluator import base_rate_scores, check_both_labels, lay_out, sample
-from recpod.tasks.objectives import Label
+from recpod.tasks.next_item.objective import Label
 from recpod.tasks.rows.batches import RowBatches, encode, table_rows
 from recpod.tasks.rows.ranker import Ranker
-from recpod.tasks.rows.scorer import RankingScorer
+from recpod.tasks.rows.scoring.scorer import RankingScorer
 from recpod.tasks.rows.vocabularies import fit_vocabularies
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Trained

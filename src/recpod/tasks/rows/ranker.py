@@ -17,8 +17,8 @@ from recpod.io.frame import Frame
 from recpod.io.settings import DataConfig
 from recpod.store.kernels.group import Group
 from recpod.store.settings import Tiers
-from recpod.tasks.rows.packed import Packed
-from recpod.tasks.rows.scorer import RankingScorer, probabilities
+from recpod.tasks.rows.scoring.packed import Packed
+from recpod.tasks.rows.scoring.scorer import RankingScorer, probabilities
 
 log = logging.getLogger(__name__)
 

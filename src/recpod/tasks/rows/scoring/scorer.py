@@ -9,7 +9,7 @@ from recpod.data.rows.labelled import Features
 from recpod.data.rows.transforms import Transforms
 from recpod.inference.programs import Program, blocks, check_finite
 from recpod.models.base import RankingModel
-from recpod.tasks.rows.packed import Packed, as_arrays, assemble, transform
+from recpod.tasks.rows.scoring.packed import Packed, as_arrays, assemble, transform
 
 BATCH_SIZES = (1, 8, 32, 64, 128, 512)
 """Rows go in blocks of these sizes, so no other shape is ever compiled."""

@@ -28,9 +28,9 @@ from recpod.inference.tensors import (
 )
 from recpod.serving.backends.base import Backend, table_counters
 from recpod.store.settings import is_redis
-from recpod.tasks.rows.packed import Packed
 from recpod.tasks.rows.ranker import Ranker
-from recpod.tasks.rows.scorer import BATCH_SIZES, probabilities
+from recpod.tasks.rows.scoring.packed import Packed
+from recpod.tasks.rows.scoring.scorer import BATCH_SIZES, probabilities
 
 PROBABILITY = "recpod_probability"
 """The reply's column in a request log."""

@@ -14,8 +14,8 @@ from flax import nnx
 from recpod.data.items import ItemFile
 from recpod.keys.ids import mix
 from recpod.schema import RESERVED_ROWS, AnyArray
+from recpod.tasks.next_item.objective import NextItem
 from recpod.tasks.next_item.recommender import ITEMS
-from recpod.tasks.objectives import NextItem
 from recpod.training.feed import Rows
 from recpod.training.step import Trained
 

@@ -1,0 +1,1 @@
+"""From raw rows or a request to a ranking model's logits."""
