@@ -14,8 +14,8 @@ from curves import plot
 from harness import find_data, print_table, run_side, train_command
 from recpod.data.dataset import load_dataset
 from recpod.data.split import split_events
+from recpod.evaluation.evaluate import sample
 from recpod.io.settings import DataConfig
-from recpod.tasks.next_item.evaluator import sample
 
 LOGS = {
     "ml-1m": ("ml-1m.txt*", ["last"], {}),

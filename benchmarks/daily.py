@@ -13,10 +13,11 @@ import numpy as np
 import recpod
 from harness import print_table
 from recpod.data.dataset import load_dataset
+from recpod.evaluation.evaluate import sample
 from recpod.evaluation.metrics.ranks import rank_differences, rank_metrics
 from recpod.io.cells.times import isoformat
 from recpod.io.settings import DataConfig
-from recpod.tasks.next_item.evaluator import Cases, sample
+from recpod.tasks.next_item.evaluator import Cases
 
 CASES, METRIC = 10_000, "ndcg@10"
 

@@ -8,7 +8,7 @@ from recpod.config import gather
 from recpod.hardware.allocator import keep_heap
 from recpod.hardware.settings import HardwareConfig
 from recpod.training.step import Stepper
-from recpod.workflows.job import prepare
+from recpod.workflows.job import make_job
 
 LOGS = {
     "ml-latest-small": ("ratings.csv", {"data.split": "time", "train.epochs": 20}),
@@ -30,14 +30,14 @@ def main() -> None:
     keep_heap()
     for log, (pattern, settings) in LOGS.items():
         for name, changes in CHANGES.items():
-            task = prepare(
+            plan = make_job(
                 find_data(folder, pattern), "hstu", gather(None, settings | changes)
-            ).task
-            if name == "no repeat term" and task.seen == "exclude":
+            ).plan
+            if name == "no repeat term" and plan.data.seen == "exclude":
                 continue
-            stepper = Stepper(task.objective, task.train, HardwareConfig())
+            stepper = Stepper(plan.objective, plan.train, HardwareConfig())
             state, timing = time_steps(stepper, stepper.total_steps, 3)
-            results[f"{log}, {name}"] = task.validate(stepper.trained(state)) | timing
+            results[f"{log}, {name}"] = plan.validate(stepper.trained(state)) | timing
     rows = ([n, f"{own['ndcg@10']:.4f}", f"{own['rate']:,.0f}"] for n, own in results.items())
     print_table([["", "validation NDCG@10", "targets a second"], *rows])
     print(json.dumps(results))

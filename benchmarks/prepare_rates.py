@@ -17,7 +17,7 @@ from recpod.config import gather
 from recpod.hardware.settings import HardwareConfig
 from recpod.training.runner import run_steps
 from recpod.training.step import Stepper
-from recpod.workflows.job import prepare
+from recpod.workflows.job import make_job
 
 ROUNDS, STEPS, SKIPPED = 11, 30, 5
 COLD = "streamed, with nothing cached"
@@ -27,7 +27,7 @@ def steppers(job: dict[str, Any]) -> dict[str, Stepper]:
     folder = Path(job["folder"])
 
     def task_of(data: Any) -> Any:
-        return prepare(data, job["model"], gather(None, {})).task
+        return make_job(data, job["model"], gather(None, {})).plan
 
     if not job.get("tables"):
         recpod.prepare(job["data"], folder / "prepared")
@@ -42,8 +42,8 @@ def steppers(job: dict[str, Any]) -> dict[str, Stepper]:
     if job["model"] == "dlrm":
         own = dlrm.write_job(folder / "rows.npz", dlrm.TABLES, (ROUNDS + 1) * STEPS)
         return {name: recpod_dlrm.make_stepper(own, None, at) for name, at in places.items()}
-    task = task_of(job["data"])
-    return {name: Stepper(task.objective, task.train, at) for name, at in places.items()}
+    plan = task_of(job["data"])
+    return {name: Stepper(plan.objective, plan.train, at) for name, at in places.items()}
 
 
 def forget_pages(folder: str) -> None:

@@ -14,8 +14,8 @@ from recpod.distributed.devices import Devices
 from recpod.hardware.settings import HardwareConfig
 from recpod.models.tabular.dlrm import DLRM, DLRMConfig
 from recpod.schema import RESERVED_ROWS
-from recpod.tasks.next_item.objective import Label
 from recpod.tasks.rows.batches import RowBatches
+from recpod.tasks.rows.objective import RowObjective
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Stepper
 
@@ -38,7 +38,7 @@ def make_stepper(
         schedule="constant",
         average=0.0,
     )
-    objective = Label(create, batches, sizes, dict.fromkeys(sizes), job["width"])
+    objective = RowObjective(create, batches, sizes, dict.fromkeys(sizes), job["width"])
     return Stepper(objective, config, hardware or HardwareConfig(), devices=devices)
 
 

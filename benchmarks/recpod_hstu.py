@@ -13,7 +13,7 @@ from recpod.distributed.devices import Devices
 from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import DataConfig
 from recpod.training.step import Stepper
-from recpod.workflows.job import make_task
+from recpod.workflows.job import make_plan
 
 
 def make_stepper(job: dict[str, Any], devices: Devices | None = None) -> tuple[Stepper, Any]:
@@ -22,14 +22,14 @@ def make_stepper(job: dict[str, Any], devices: Devices | None = None) -> tuple[S
     model |= {"max_length": job["length"], "time_bias": True, "tied": True, "shortcut": 0}
     train["recency"] = 0
     dataset = load_dataset(dict(np.load(job["log"])), DataConfig(seen="exclude"))
-    task = make_task(dataset, "hstu", gather(None, {"model": model, "train": train}))
-    return Stepper(task.objective, task.train, HardwareConfig(), devices=devices), task
+    plan = make_plan(dataset, "hstu", gather(None, {"model": model, "train": train}))
+    return Stepper(plan.objective, plan.train, HardwareConfig(), devices=devices), plan
 
 
 def main(job: dict[str, Any]) -> dict[str, Any]:
-    stepper, task = make_stepper(job)
+    stepper, plan = make_stepper(job)
     state, timing = time_steps(stepper, stepper.total_steps, job["warmup"])
-    validation = task.validate(stepper.trained(state))
+    validation = plan.validate(stepper.trained(state))
     peak = matrix_product_rate(stepper.hardware.precision)
     return {**timing, "ndcg@10": validation["ndcg@10"], "peak_flops": peak}
 

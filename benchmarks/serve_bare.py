@@ -5,9 +5,9 @@ import sys
 import time
 from pathlib import Path
 
-from recpod.serving.runtime import process_setup as tuning
+from recpod.serving.runtime import process_setup
 
-tuning.tune_process()
+process_setup.tune_process()
 
 
 def main() -> None:

@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-from recpod.serving.runtime import process_setup as tuning
+from recpod.serving.runtime import process_setup
 
-tuning.tune_process()
+process_setup.tune_process()
 
 
 def main() -> None:
@@ -16,11 +16,10 @@ def main() -> None:
 
     import recpod
     from recpod.bundle import heldout
-    from recpod.exports.measuring import histories_of
 
     run, version = map(Path, sys.argv[1:])
     exact, indexed = recpod.load(run), recpod.load(version)
-    facts, histories = indexed.bundle.manifest["index"], histories_of(exact, heldout.read(run))
+    facts, histories = indexed.bundle.manifest["index"], exact.histories_of(heldout.read(run))
     items = exact.scorer.model.encode_items(exact.scorer.vectors[:])
     vectors, biases = np.asarray(items.as_candidate), np.asarray(items.bias)
 

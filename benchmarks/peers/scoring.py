@@ -4,17 +4,17 @@ import functools
 from pathlib import Path
 
 from recpod.inference.tensors import Tensors, from_values
-from recpod.serving.runtime import process_setup as tuning
+from recpod.serving.runtime import process_setup
 
 
 @functools.cache
 def backend(bundle):
-    tuning.tune_process()
+    process_setup.tune_process()
     from recpod.serving.backends.bundle import open_bundle
 
     opened = open_bundle(Path(bundle))
     opened.warm()
-    tuning.settle()
+    process_setup.settle()
     return opened
 
 

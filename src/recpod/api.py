@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
 from recpod.errors import RecpodError, suggest
 from recpod.fs.mirror import mirror
@@ -19,16 +19,16 @@ from recpod.messages import speaking
 if TYPE_CHECKING:
     import numpy as np
 
+    from recpod.inference.routes import Id
     from recpod.serving.server import Server
     from recpod.store import Tiers
     from recpod.tasks.actions.ranker import ActionRanker
-    from recpod.tasks.histories.arguments import Id, Time
+    from recpod.tasks.histories.arguments import Time
     from recpod.tasks.next_item.recommender import Recommender
     from recpod.tasks.rows.ranker import Ranker
 
 PathLike = str | os.PathLike[str]
 Settings = Mapping[str, Any] | None
-T = TypeVar("T")
 
 
 class Columns(TypedDict, total=False):
@@ -81,6 +81,7 @@ def prepare(
     data: Any,
     out: PathLike,
     *,
+    actions: Sequence[str] | None = None,
     where: Sequence[str] | None = None,
     skip_bad: bool = False,
     memory: str | int = "2GB",
@@ -93,7 +94,7 @@ def prepare(
     """Read data of any size into the folder `out`, which `train` then streams from disk.
 
     It returns what `inspect` does. The same call resumes after a kill. `memory` is a size or a
-    number of bytes.
+    number of bytes. `actions` are as for `train`.
 
         recpod.prepare("logs/*.csv.gz", "prepared/logs", memory="4GB")["rows"]
     """
@@ -103,7 +104,7 @@ def prepare(
 
     if Url.of(out):
         raise RecpodError(f"--out {out} must be on a local or mounted disk.")
-    flags = _reading_settings(where, skip_bad)
+    flags = _reading_settings(where, skip_bad, actions)
     sections = gather(config, settings or {}, flags, _column_settings(columns))
     reading = build(DataConfig, sections["data"], "data")
     limits = budget.Budget(memory, workers, reading.shapes_events)
@@ -115,7 +116,7 @@ def train(
     data: Any,
     out: PathLike,
     *,
-    model: str | None = None,
+    model: str | type | None = None,
     preset: str | None = None,
     items: Any = None,
     actions: Sequence[str] | None = None,
@@ -140,9 +141,10 @@ def train(
     with None for `data`. `profile` first traces some steps. SIGTERM saves, and raises
     `TrainingStoppedError`. On several hosts, an error ends every process and is not raised.
 
-    `items` is a table of titles and attributes. `warm_start` is a run to go on from, and `refit`
-    ends by training on all rows. `where` and `skip_bad` are as for `inspect`. `actions` are
-    conditions like those of `where`, for a model that learns to `rank` by them.
+    `model` is a name, or a class of your own. `items` is a table of titles and attributes.
+    `warm_start` is a run to go on from, and `refit` ends by training on all rows. `where` and
+    `skip_bad` are as for `inspect`. `actions` are conditions like those of `where`, for a model
+    that learns to `rank` by them.
 
         recpod.train("events.csv", "runs/first")["test"]["ndcg@10"]
     """
@@ -152,24 +154,23 @@ def train(
     with speaking(quiet):
         hosts = startup.join()  # first, so that a slow import is not taken for a missing host
     from recpod.workflows import presets
-    from recpod.workflows import train as run
+    from recpod.workflows.train import train as train_run
 
     flags: dict[str, Any] = {
         "data.split": split,
         "data.seen": seen,
-        "data.actions": [actions] if isinstance(actions, str) else actions or None,
         "train.epochs": epochs,
         "train.seed": seed,
         "train.warm_start": warm_start and str(warm_start),
         "train.refit": refit or None,
     }
-    given = {name: value for name, value in flags.items() if value is not None}
-    given |= _reading_settings(where, skip_bad)
+    flags = {name: value for name, value in flags.items() if value is not None}
+    flags |= _reading_settings(where, skip_bad, actions)
     with speaking(quiet or hosts.rank > 0), hosts.together():
-        sections = gather(config, settings or {}, given, _column_settings(columns))
+        sections = gather(config, settings or {}, flags, _column_settings(columns))
         recipe, model, sections = presets.under_preset(preset, model, sections)
         data = presets.made_up_data(recipe, sections) if data is None else data
-        return run.train(data, items, Path(out).expanduser(), model, sections, hosts, profile)
+        return train_run(data, items, Path(out).expanduser(), model, sections, hosts, profile)
 
 
 def plan(
@@ -177,7 +178,7 @@ def plan(
     *,
     accelerator: str,
     slices: int = 1,
-    model: str | None = None,
+    model: str | type | None = None,
     preset: str | None = None,
     config: PathLike | None = None,
     settings: Settings = None,
@@ -227,10 +228,12 @@ def evaluate(run: PathLike, data: Any = None, *, settings: Settings = None) -> d
     Without `data`, these are the scores from training: test is scored once. With it, an event log
     is split as in training and its test part is scored, and new labelled rows are all scored.
     """
-    from recpod.workflows.evaluate import rescore
+    from recpod.workflows.evaluate import score_other_data, stored_scores
 
     with speaking():
-        return rescore(_readable(run), data, settings)
+        if data is None:
+            return stored_scores(_readable(run), settings)
+        return score_other_data(_readable(run), data, settings)
 
 
 def compare(*runs: PathLike) -> dict[str, Any]:
@@ -240,22 +243,22 @@ def compare(*runs: PathLike) -> dict[str, Any]:
 
         recpod.compare("runs/first", "runs/wider")["runs"][1]["intervals"]["ndcg@10"]
     """
-    from recpod.evaluation.findings import read_cases
-    from recpod.workflows import compare as comparison
+    from recpod.workflows.compare import compare as compare_runs
 
     if len(runs) < 2:
         raise RecpodError("Give two or more runs to compare.")
-    return comparison.compare([(str(r), evaluate(r), read_cases(_readable(r))) for r in runs])
+    with speaking():
+        return compare_runs([(str(run), _readable(run)) for run in runs])
 
 
 def load(path: PathLike, *, tiers: Tiers | None = None) -> Recommender | ActionRanker | Ranker:
     """The model of a finished run or a bundle, which can `recommend`, `rank` or `predict`.
 
-    `tiers` stand in front of a ranking model's tables, which are otherwise memory-mapped.
+    `tiers` stand in front of its tables, which are otherwise memory-mapped.
     """
-    from recpod.tasks import registry as loading
+    from recpod.tasks import registry
 
-    return loading.load(_readable(path), tiers)
+    return cast("Recommender | ActionRanker | Ranker", registry.load(_readable(path), tiers))
 
 
 def recommend(
@@ -273,24 +276,24 @@ def recommend(
 
     All users' rows go to the CSV or Parquet file `out`, or without it come back as an Arrow table.
     """
-    from recpod.io.output import RECOMMENDATIONS, check_target, write_rows
-    from recpod.tasks.next_item.recommender import Recommender
+    from recpod.tasks.predictor import BatchRequest
+    from recpod.workflows.batch import batch_output
 
     if (user is not None) + (history is not None) + all_users != 1:
         raise RecpodError("Give one of --user, --history and --all.")
     if not all_users:
         if out is not None:
             raise RecpodError("--out goes with --all. For one user or history, use --json.")
-        loaded = _load_as(run, Recommender)
-        return loaded.recommend(
+        return _load_for(run, "recommend").recommend(
             history, user=user, k=k, timestamps=timestamps, request_time=request_time
         )
     if timestamps is not None or request_time is not None:
         raise RecpodError("Times go with --user or --history, not with --all.")
     if out is None:
-        return _load_as(run, Recommender).recommend_all(k)
-    target = check_target(_path(out), RECOMMENDATIONS)
-    return write_rows(target, _load_as(run, Recommender).all_in_parts(k))
+        return _load_for(run, "recommend").recommend_all(k)
+    target = _path(out)
+    batch_output(_load_for(run, "recommend"), BatchRequest(k=k), target, keep=False)
+    return target
 
 
 def rank(
@@ -303,10 +306,11 @@ def rank(
     timestamps: Sequence[Time] | None = None,
     request_time: Time | None = None,
 ) -> dict[str, Any]:
-    """Each action's probability for each candidate, as `load(run).rank` gives them."""
-    from recpod.tasks.actions.ranker import ActionRanker
+    """Each action's probability for each candidate, as `load(run).rank` gives them.
 
-    return _load_as(run, ActionRanker).rank(
+    It is for a model that was trained with `actions`. For labelled rows, use `predict`.
+    """
+    return _load_for(run, "rank").rank(
         candidates, history, actions, user=user, timestamps=timestamps, request_time=request_time
     )
 
@@ -315,17 +319,16 @@ def predict(
     run: PathLike, data: Any, *, out: PathLike | None = None, settings: Settings = None
 ) -> np.ndarray:
     """Each row's probability, in input order. `out` also writes them as CSV or Parquet."""
-    import pyarrow as pa
+    import numpy as np
 
-    from recpod.io.output import check_target, write_rows
-    from recpod.tasks.rows.ranker import Ranker
+    from recpod.tasks.predictor import BatchRequest
+    from recpod.workflows.batch import batch_output
 
-    target = None if out is None else check_target(_path(out), ["probability"], data)
+    target = None if out is None else _path(out)
     with speaking():
-        probabilities = _load_as(run, Ranker).predict(data, settings=settings)
-    if target is not None:
-        write_rows(target, [pa.table({"probability": probabilities})])
-    return probabilities
+        request = BatchRequest(data, settings)
+        parts = batch_output(_load_for(run, "predict"), request, target, keep=True)
+    return np.concatenate([part["probability"] for part in parts])
 
 
 def export(
@@ -458,12 +461,12 @@ def verify(
     from recpod.workflows import verify as verification
 
     trusted = None if tls_ca is None else _path(tls_ca)
-    client = url and Client(url, token_from(token, "RECPOD_TOKEN"), trusted)
-    limits = verification.Limits(rows, tolerance, min_recall)
+    client = Client(url, token_from(token, "RECPOD_TOKEN"), trusted) if url else None
+    criteria = verification.Criteria(rows, tolerance, min_recall)
     with speaking():
-        own = _readable(run)
-        source = own if cases is None else _readable(cases)
-        return verification.verify(own, source, client or None, name, version, limits)
+        folder = _readable(run)
+        source = folder if cases is None else _readable(cases)
+        return verification.verify(folder, source, client, name, version, criteria)
 
 
 def _path(path: PathLike) -> Path:
@@ -477,16 +480,29 @@ def _readable(path: PathLike) -> Path:
     return mirror(url) if (url := Url.of(path)) else _path(path)
 
 
-def _load_as(run: PathLike, kind: type[T]) -> T:
-    loaded = load(run)
-    if not isinstance(loaded, kind):
-        use = next(name for name in ("recommend", "rank", "predict") if hasattr(loaded, name))
-        raise RecpodError(f"{run} holds a {loaded.bundle.manifest['model']} model. Use `{use}`.")
-    return loaded
+def _load_for(run: PathLike, call: str) -> Any:
+    """The run's model, which must be one that has this call."""
+    from recpod.tasks.registry import TASKS, task_of
+
+    predictor = load(run)
+    task = task_of(predictor.bundle.manifest)
+    if task.call != call:
+        asked = next(other for other in TASKS.values() if other.call == call)
+        raise RecpodError(
+            f"{run} holds a {predictor.bundle.manifest['model']} model. Use `{task.call}`, which "
+            f"{task.purpose}. `{call}` is for a model that {asked.purpose}."
+        )
+    return predictor
 
 
-def _reading_settings(where: Sequence[str] | None, skip_bad: bool) -> dict[str, Any]:
-    flags = {"data.where": [where] if isinstance(where, str) else where, "data.skip_bad": skip_bad}
+def _reading_settings(
+    where: Sequence[str] | None, skip_bad: bool, actions: Sequence[str] | None = None
+) -> dict[str, Any]:
+    flags = {
+        "data.where": [where] if isinstance(where, str) else where,
+        "data.actions": [actions] if isinstance(actions, str) else actions,
+        "data.skip_bad": skip_bad,
+    }
     return {name: value for name, value in flags.items() if value}
 
 

@@ -28,6 +28,8 @@ class Field:
     kind: Literal["id", "bag", "number", "time", "outcome"]
     of: Literal["user", "item", "event"] = "event"
     table: str | None = None
+    count: int = 1
+    """How many values it holds together, as an event's actions do."""
 
 
 Schema = tuple[Field, ...]

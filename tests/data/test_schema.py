@@ -16,12 +16,12 @@ LOG = {"user": ROWS % 7, "item": ROWS * ROWS % 11, "rating": ROWS % 5, "time": 1
 
 
 def test_the_schema_of_an_event_log_names_its_columns():
-    dataset = load_dataset(LOG, DataConfig(actions=("rating>2",)))
+    dataset = load_dataset(LOG, DataConfig(actions=("rating>2", "rating=0")))
     assert dataset.schema == (
         Field("users", "id", of="user"),
         Field("items", "id", table="items"),
         Field("times", "time"),
-        Field("actions", "outcome"),
+        Field("actions", "outcome", count=2),
     )
     assert list(dataset.content.columns) == ["items", "times", "actions"]
 
@@ -30,7 +30,7 @@ def test_the_schema_of_labelled_rows_has_the_names_of_the_file():
     table = {"click": [0, 1], "price": [1.5, 2], "shop": ["a", "b"], "tags": [["x"], ["y", "z"]]}
     assert load_dataset(table, DataConfig()).schema == (
         Field("click", "outcome"),
-        Field("price", "number"),
+        Field("price", "number", table="price"),
         Field("shop", "id", table="shop"),
         Field("tags", "bag", table="tags"),
     )

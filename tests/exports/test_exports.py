@@ -9,7 +9,6 @@ import recpod
 from clients import connect, infer
 from recpod import RecpodError
 from recpod.bundle import heldout
-from recpod.exports.measuring import histories_of as held_out_histories
 from recpod.tasks.next_item.scoring.selection import ItemFilter
 from samples import SMALL_HSTU, cycle_log, histories_of, shop_log, shop_rows
 
@@ -86,7 +85,7 @@ def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen):
     facts, exact, indexed = manifest(version)["index"], recpod.load(run), recpod.load(version)
     assert 0.95 <= facts["recall"] <= 1 and facts["compared"] < len(exact.catalogue.ids) / 2
     histories, count = (
-        held_out_histories(exact, heldout.read(run))[np.arange(60)],
+        exact.histories_of(heldout.read(run))[np.arange(60)],
         len(exact.catalogue.ids),
     )
     most = np.random.default_rng(0).random(count) < 0.97

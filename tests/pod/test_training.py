@@ -15,7 +15,17 @@ import pytest
 
 import recpod
 from recpod.pod.on_host.jobs import members
-from samples import COMMAND, SMALL_HSTU, cli, saved_steps, shop_log, shop_rows, vector_of
+from samples import (
+    COMMAND,
+    LIKES,
+    SMALL_HSTU,
+    cli,
+    rated_log,
+    saved_steps,
+    shop_log,
+    shop_rows,
+    vector_of,
+)
 from services import eventually
 
 pytestmark = pytest.mark.slow
@@ -174,6 +184,16 @@ def test_two_hosts_warm_start_with_attributes_as_one_does(project):
     wanted = vector_of(project / "one")
     assert np.linalg.norm(vector_of(project / "two") - wanted) < 1e-3 * np.linalg.norm(wanted)
     assert "Some users" in (project / "two/report.html").read_text()
+
+
+def test_two_hosts_share_the_evaluation_of_actions_from_a_prepared_folder(project):
+    recpod.prepare(rated_log(), "prepared", actions=LIKES)
+    settings = {"model.blocks": 1, "model.width": 16, "train.epochs": 1}
+    recpod.train(rated_log(), "one", actions=LIKES, settings=settings)
+    flags = [f"--set={name}={value}" for name, value in settings.items()]
+    done = cli("pod", "train", "--local=2", "prepared", "--out=two", *flags)
+    assert done.returncode == 0, done.stderr
+    assert_same_model(project / "two", project / "one")
 
 
 def test_four_hosts_score_each_row_of_uneven_files_once(project):

@@ -122,7 +122,9 @@ def test_the_kernel_reads_rows_as_predict_does(backend):
         quick = backend.admit_quickly(tensors)
         taken.append(quick is not None)
         try:
-            assert quick is None or content(quick) == content(backend.admit_plainly(tensors))
+            assert quick is None or content(quick) == content(
+                backend.predictor.reader.read_plainly(tensors)
+            )
         except RecpodError:
             pytest.fail("the kernel took what the reference refuses")
 

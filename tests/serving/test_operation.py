@@ -18,8 +18,8 @@ from tritonclient.utils import InferenceServerException
 import recpod
 from clients import connect, history, infer, inputs_of, metric, row_tensors, send, serving
 from recpod import RecpodError
+from recpod.serving.backends.bundle import BundleBackend
 from recpod.serving.telemetry import request_log
-from recpod.tasks.next_item.predictor import SequenceBackend
 from samples import cli, shop_rows
 from services import eventually, free_port
 
@@ -105,7 +105,7 @@ def held(monkeypatch):
     """Batches wait while `going` is clear, and set `entered`."""
     state, run = (
         SimpleNamespace(going=threading.Event(), entered=threading.Event()),
-        SequenceBackend.run,
+        BundleBackend.run,
     )
 
     def waiting(self, works):
@@ -113,8 +113,8 @@ def held(monkeypatch):
         assert state.going.wait(60)
         return run(self, works)
 
-    monkeypatch.setattr(SequenceBackend, "run", waiting)
-    monkeypatch.setattr(SequenceBackend, "computes", False)
+    monkeypatch.setattr(BundleBackend, "run", waiting)
+    monkeypatch.setattr(BundleBackend, "computes", False)
     yield state
     state.going.set()
 

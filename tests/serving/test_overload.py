@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import recpod
 from clients import metric, send
+from recpod.serving.backends.bundle import BundleBackend
 from recpod.serving.protocols.http import connections, plain
 from recpod.serving.runtime import brake
 from recpod.serving.runtime.intake import Intake
 from recpod.serving.telemetry.statistics import Statistics
-from recpod.tasks.next_item.predictor import SequenceBackend
 from services import eventually
 
 ROUTE = "/v1/models/m/recommend"
@@ -97,7 +97,7 @@ def statuses(link):
 
 
 def test_a_full_model_refuses_unread_and_in_order_and_then_recovers(popular_run, monkeypatch):
-    gate, read, run, decode = threading.Event(), [], SequenceBackend.run, plain.decode_recommend
+    gate, read, run, decode = threading.Event(), [], BundleBackend.run, plain.decode
     token, secret = "t" * 16, {"Authorization": "Bearer " + "t" * 16}
     header, asked = f"Authorization: Bearer {token}", {"history": []}
     options = {"name": "m", "http_port": 0, "max_queue": 1, "deadline": 600, "token": token}
@@ -108,9 +108,9 @@ def test_a_full_model_refuses_unread_and_in_order_and_then_recovers(popular_run,
             assert gate.wait(60)
             return run(backend, works)
 
-        monkeypatch.setattr(SequenceBackend, "computes", False)
-        monkeypatch.setattr(SequenceBackend, "run", gated)
-        monkeypatch.setattr(plain, "decode_recommend", lambda *a: read.append(1) or decode(*a))
+        monkeypatch.setattr(BundleBackend, "computes", False)
+        monkeypatch.setattr(BundleBackend, "run", gated)
+        monkeypatch.setattr(plain, "decode", lambda *a: read.append(1) or decode(*a))
         try:
             taken = [pool.submit(send, server, ROUTE, asked, secret)]
             eventually(lambda: "running" in read)

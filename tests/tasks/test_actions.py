@@ -134,14 +134,26 @@ def test_the_server_ranks_padded_rows(rated_run, model, protocol, tmp_path, caps
         (lambda run, out: recpod.train(rated_log(), out, model="hstu-rank"), "goes with --action"),
         (lambda run, out: recpod.train(rated_log(), out, actions="rating"), "--action takes a"),
         (lambda run, out: recpod.train(rated_log(), out, actions="rating>5"), "is 0 in all"),
-        (lambda run, out: recpod.train(rated_log(), out, warm_start=run), "none of --warm-start"),
+        (lambda run, out: recpod.train(rated_log(), out, actions=LIKES, seen="allow"), "no --seen"),
+        (
+            lambda run, out: recpod.train(rated_log(), out, actions=LIKES[::-1], warm_start=run),
+            "data.actions=.* a warm start cannot change",
+        ),
+        (
+            lambda run, out: recpod.train(rated_log(), out, actions=LIKES, model="dlrm"),
+            "dlrm scores labelled rows, and takes no actions",
+        ),
+        (
+            lambda run, out: recpod.train(rated_log(), out, actions=LIKES, model="hstu"),
+            "hstu recommends items, and takes no actions",
+        ),
         (
             lambda run, out: recpod.train(
                 rated_log(), out, actions=LIKES, settings={"train.table_penalty": 1}
             ),
             "table_penalty does nothing",
         ),
-        (lambda run, out: recpod.export(run, out, "m", format="onnx"), "takes no --format onnx"),
+        (lambda run, out: recpod.export(run, out, "m", index=True), "--index needs a sequence"),
         (lambda run, out: recpod.recommend(run, user=1), "Use `rank`"),
         (lambda run, out: recpod.rank(run, [1], history=[2]), "with its actions"),
         (lambda run, out: recpod.rank(run, [1], history=[2], actions=[4]), "from 0 to 3"),

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recpod.data.events.packing import Packing, cut_windows
-from recpod.data.events.repeats import LONG, LongHistories, candidate_repeats, own_repeats
+from recpod.data.events.repeats import LONG, LongHistories, candidate_repeats, event_repeats
 from recpod.data.rows.labelled import Cells
 from recpod.schema import MISSING, PADDING, RESERVED_ROWS
 from recpod.tasks.next_item.batches import Sampling, SequenceBatches
@@ -53,7 +53,7 @@ def test_repeats_equal_plain_counting(items, data):
         *arrays, starts, ends, arrays[1][ends], timed, np.int32([candidates]), True
     )
     assert np.stack(found, -1)[0].tolist() == [[expected(*s, c) for c in candidates] for s in spans]
-    own = own_repeats(*arrays, np.array([0, len(items)]), 6)
+    own = event_repeats(*arrays, np.array([0, len(items)]), 6)
     assert own.T.tolist() == [expected(0, at, item) for at, item in enumerate(items)]
 
 
@@ -106,7 +106,7 @@ def test_an_epoch_predicts_each_event_from_the_one_before():
 @given(st.integers(0, 9), st.integers(0, 4), st.integers(1, 5))
 def test_a_share_is_those_rows_of_the_whole_batch(step, first, count):
     ids, share = np.arange(13, dtype=np.int32)[:, None], range(first, min(first + count, 5))
-    events = sequence_batches(Sampling(6, own=2), batch_size=40)[0]
+    events = sequence_batches(Sampling(6, from_row=2), batch_size=40)[0]
     for batches in (events, RowBatches(ids * 1.0, ids, {}, ids[:, 0], batch_size=5, seed=0)):
         whole = jax.tree.map(lambda array: array[share.start : share.stop], batches.batch(step))
         jax.tree.map(np.testing.assert_array_equal, batches.batch(step, share), whole)
@@ -116,10 +116,10 @@ def test_a_batch_depends_only_on_the_seed_and_the_step():
     def flat(batch):
         return [leaf.tolist() for leaf in jax.tree.leaves(batch)]
 
-    walked, _ = sequence_batches(Sampling(6, own=2))
+    walked, _ = sequence_batches(Sampling(6, from_row=2))
     last = [walked.batch(step) for step in range(20)][-1]
-    assert flat(last) == flat(sequence_batches(Sampling(6, own=2))[0].batch(19))
-    assert flat(last) != flat(sequence_batches(Sampling(6, own=2), seed=1)[0].batch(19))
+    assert flat(last) == flat(sequence_batches(Sampling(6, from_row=2))[0].batch(19))
+    assert flat(last) != flat(sequence_batches(Sampling(6, from_row=2), seed=1)[0].batch(19))
 
 
 @pytest.mark.parametrize("own", [0, 4])

@@ -1,69 +1,167 @@
-"""What holds for every model, and for one that a user plugs in."""
+"""Every model against every feature: recpod's own, and those that a user plugs in."""
 
 import functools
+import json
 import os
 import signal
 from pathlib import Path
+from urllib.request import urlopen
 
 import jax
 import numpy as np
 import onnxruntime
 import optax
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from flax import nnx
 
 import recpod
 from clients import connect, history, infer, texts
 from recpod.config import gather
+from recpod.distributed.devices import Devices
+from recpod.evaluation.evaluate import evaluate
 from recpod.hardware.settings import HardwareConfig
-from recpod.models.registry import MODELS, find_model
+from recpod.inference.exchanges import replay
+from recpod.inference.tensors import Tensors
+from recpod.models.registry import MODELS
 from recpod.ops.target import Target, targeting
-from recpod.plugins import Encoder, register_model
+from recpod.schema import RESERVED_ROWS
+from recpod.store import Tiers
 from recpod.training.runner import run_steps
-from recpod.training.step import Stepper
-from recpod.workflows.job import prepare
-from samples import LIKES, cli, cycle_log, devices_of, rated_log, shop_rows, weights_of
+from recpod.training.step import Stepper, Trained
+from recpod.workflows.job import make_job
+from samples import LIKES, cycle_log, devices_of, rated_log, shop_rows, weights_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_model.py"
-DATA = {"events": cycle_log, "actions": rated_log, "rows": shop_rows}
-SETTINGS = {"hstu-rank": {"data.actions": LIKES}, "gru": {"train.criterion": "smoothed"}}
-EVERY = [*MODELS, "gru"]
-LEARNING = [name for name in EVERY if name != "popularity"]
-ENCODERS = [name for name in LEARNING if name == "gru" or MODELS[name].reads == "events"]
+PACKAGED = {
+    "convolution": "next_item",
+    "ease": "next_item",
+    "running-mean": "actions",
+    "fm": "rows",
+}
+TASKS = {name: spec.task for name, spec in MODELS.items()} | {"gru": "next_item"} | PACKAGED
+EVERY = list(TASKS)
+IN_NUMPY = ["markov", "most_frequent", "ease"]
+LEARNING = [name for name in EVERY if name not in ("popularity", *IN_NUMPY)]
+ENCODERS = [name for name in LEARNING if TASKS[name] == "next_item"]
+QUICK = ("hstu", "hstu-rank", "dlrm", "markov")
+"""The README's test command has time for these."""
+
+DATA = {"next_item": cycle_log, "actions": rated_log, "rows": shop_rows}
+READING = {"next_item": {}, "actions": {"data.actions": LIKES}, "rows": {"data.item_col": "device"}}
+PREFIXES = {"next_item": "i", "actions": "", "rows": "d"}
+"""Of each task's item ids, which end in a number. The item file also has 20 to 23."""
 
 
 def each(names):
-    """The README's test command has time for one."""
-    cases = [pytest.param(n, marks=[pytest.mark.slow] * (n != "hstu")) for n in names]
+    cases = [pytest.param(n, marks=[] if n in QUICK else [pytest.mark.slow]) for n in names]
     return pytest.mark.parametrize("name", cases)
 
 
 @pytest.fixture(autouse=True)
-def plugged_in(monkeypatch):
+def plugged_in(name, monkeypatch, request):
     monkeypatch.setenv("RECPOD_PLUGINS", str(EXAMPLE))
+    if name in PACKAGED:
+        request.getfixturevalue("plugin_package")
 
 
 def data_of(name):
-    return DATA[find_model(name).reads]()
+    return DATA[TASKS[name]]()
+
+
+def next_day_of(name):
+    """The same data, and then more of its kind."""
+    data = data_of(name)
+    if TASKS[name] == "next_item":
+        users, steps = np.indices((100, 6)).reshape(2, -1)
+        more = pa.table({"user": users, "item": [f"i{n}" for n in (users + steps + 10) % 20]})
+    elif TASKS[name] == "actions":
+        more = data.set_column(3, "timestamp", pa.array(data["timestamp"].to_numpy() + 10**8))
+    else:
+        more = shop_rows(seed=1)
+    return pa.concat_tables([data, more])
+
+
+def item(name, number):
+    return f"{PREFIXES[TASKS[name]]}{number}"
+
+
+def arguments_of(name):
+    numbers = range(24)
+    items = {
+        "id": [item(name, n) for n in numbers],
+        "title": [f"Thing {n}" for n in numbers],
+        "group": [f"g{n % 6}" for n in numbers],
+    }
+    settings = READING[TASKS[name]] | ({"train.criterion": "smoothed"} if name == "gru" else {})
+    return {"model": name, "items": items, "settings": settings}
 
 
 @pytest.fixture
 def run(name, shared_run):
-    return shared_run(name, data_of(name), model=name, settings=SETTINGS.get(name))
+    return shared_run(f"{name} with items", data_of(name), **arguments_of(name))
+
+
+def plan_on(data, name, with_items):
+    arguments = arguments_of(name)
+    items = arguments["items"] if with_items else None
+    return make_job(data, name, gather(None, arguments["settings"]), items=items).plan
 
 
 @functools.cache
-def task_of(name):
-    return prepare(data_of(name), name, gather(None, SETTINGS.get(name, {}))).task
+def plan_of(name, with_items=False):
+    return plan_on(data_of(name), name, with_items)
+
+
+def has_learned(name, metrics):
+    if TASKS[name] == "next_item":
+        return metrics["test"]["mrr"] > 0.95  # so HR@1 is above 0.9
+    return metrics["test"]["auc"] > {"actions": 0.9, "rows": 0.78}[TASKS[name]]
+
+
+def scores_of(name, model, numbers):
+    """A score for each of these items, by the model's Python call."""
+    ids = [item(name, n) for n in numbers]
+    if TASKS[name] == "next_item":
+        listed = model.recommend(["i1", "i2"], allow=ids, k=len(ids))["items"]
+        by_id = {entry["id"]: entry["score"] for entry in listed}
+    elif TASKS[name] == "actions":
+        listed = model.rank(ids, [1, 2, 3], [1, 2, 1])["items"]
+        by_id = {entry["id"]: entry["probabilities"][0] for entry in listed}
+    else:
+        by_id = dict(zip(ids, model.predict(rows_with(ids)).tolist(), strict=True))
+    return [by_id[id_] for id_ in ids]
+
+
+def rows_with(ids):
+    return pa.Table.from_pylist([shop_rows(1).to_pylist()[0] | {"device": id_} for id_ in ids])
+
+
+def post(url, body):
+    with urlopen(url, json.dumps(body).encode()) as reply:
+        return json.load(reply)
+
+
+def offered(name, url, numbers):
+    """Which of these items the model's plain route offers, best first."""
+    ids, route = [item(name, n) for n in numbers], f"{url}/v1/models/m"
+    if TASKS[name] == "next_item":
+        reply = post(f"{route}/recommend", {"history": ["i1", "i2"], "allow": ids})
+        return [entry["id"] for entry in reply["items"]]
+    if TASKS[name] == "actions":
+        body = {"history": [1, 2, 3], "actions": [1, 2, 1], "candidates": ids}
+        reply = post(f"{route}/candidates", body)
+    else:
+        reply = post(f"{route}/rank", {"rows": rows_with(ids).drop_columns("clicked").to_pylist()})
+    return [ids[position] for position in reply["order"]]
 
 
 @each(LEARNING)
 def test_it_learns_an_easy_task_on_its_defaults(name, run):
-    test = recpod.evaluate(run)["test"]
-    if name in ENCODERS:
-        assert test["mrr"] > 0.95  # so HR@1 is above 0.9
-    else:
-        assert test["auc"] > {"actions": 0.9, "rows": 0.78}[find_model(name).reads]
+    metrics = recpod.evaluate(run)
+    assert has_learned(name, metrics), metrics["test"]
+    assert json.loads((run / "bundle/manifest.json").read_text())["task"] == TASKS[name]
 
 
 @each(LEARNING)
@@ -76,30 +174,78 @@ def test_it_resumes_to_the_same_bytes(name, run, tmp_path, monkeypatch):
         return clean(self, step)
 
     monkeypatch.setattr(Stepper, "batch", stopping)
-    arguments = {"model": name, "settings": SETTINGS.get(name)}
     with pytest.raises(recpod.TrainingStoppedError):
-        recpod.train(data_of(name), tmp_path, **arguments)
-    progress = recpod.train(data_of(name), tmp_path, **arguments)["train"]
+        recpod.train(data_of(name), tmp_path, **arguments_of(name))
+    progress = recpod.train(data_of(name), tmp_path, **arguments_of(name))["train"]
     assert 0 < progress["resumed_from_step"] < progress["steps"]
     assert weights_of(tmp_path) == weights_of(run)
 
 
+@each(LEARNING)
+def test_a_warm_start_keeps_what_it_learned_and_holds_out_only_new_data(name, run, tmp_path):
+    arguments = arguments_of(name)
+    still = {"train.learning_rate": 1e-9, "train.table_learning_rate": 1e-9}
+    arguments["settings"] |= still
+    metrics = recpod.train(next_day_of(name), tmp_path, warm_start=run, epochs=1, **arguments)
+    assert metrics["protocol"]["warm_start"] and "trained_on" not in metrics["protocol"]
+    assert metrics["test"] == pytest.approx(metrics["baselines"]["previous_run"], abs=1e-4)
+    before, after = (scores_of(name, recpod.load(path), [5, 8, 21]) for path in (run, tmp_path))
+    assert after == pytest.approx(before, abs=1e-3)
+
+
+@each(EVERY)
+def test_a_prepared_folder_trains_and_scores_as_the_files_do(name, run, tmp_path):
+    recpod.prepare(data_of(name), tmp_path, settings=READING[TASKS[name]])
+    plans = plan_of(name, with_items=True), plan_on(tmp_path, name, with_items=True)
+    if name in LEARNING:
+        learned_from = [plan.objective.batches.batch(3) for plan in plans]
+    else:
+        learned_from = [plan.contents(None).dense for plan in plans]
+    np.testing.assert_equal(*map(jax.tree.leaves, learned_from))
+    assert recpod.evaluate(run, tmp_path)["test"] == recpod.evaluate(run)["test"]
+
+
+@each(LEARNING)
+def test_hosts_that_share_its_tables_evaluate_it_as_its_bundle_does(name, run):
+    """`pod/test_training.py` runs each task on several hosts."""
+    plan, loaded = plan_of(name, with_items=True), recpod.load(run)
+
+    def read(wanted):
+        vectors = {}
+        for entry in loaded.bundle.manifest["tables"]:
+            if entry["name"] in wanted:
+                reserved, rows = loaded.bundle.reserved(entry), loaded.bundle.vectors(entry["name"])
+                first = [0 * reserved["missing"], reserved["missing"], reserved["unknown"]]
+                assert len(first) == RESERVED_ROWS
+                vectors[entry["name"]] = np.vstack([*first, rows[:]])[wanted[entry["name"]]]
+        return vectors
+
+    served = Trained(loaded.scorer.model, read, Devices(), large=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "_as_served", lambda trained: trained)  # the sums are in the bundle
+        scores = evaluate(plan.evaluator(served), plan.split, with_validation=True).scores
+    stored = recpod.evaluate(run)
+    assert scores["protocol"] == stored["protocol"]
+    for part in ("validation", "test"):
+        assert scores[part] == pytest.approx(stored[part], abs=1e-5)
+
+
 @pytest.mark.devices
-@pytest.mark.parametrize("name", LEARNING)
+@pytest.mark.parametrize("name", [name for name in LEARNING if name not in PACKAGED])
 def test_it_shards_to_the_same_losses(name):
-    task, losses = task_of(name), {1: [], 2: []}
-    for count, own in losses.items():
+    plan, losses = plan_of(name, with_items=name in QUICK), {1: [], 2: []}
+    for count, record in losses.items():
         spread = {"placement": ("rows",), "dense": "sharded"} if count > 1 else {}
         hardware, devices = HardwareConfig(pad_batch=True, **spread), devices_of(count)
-        stepper = Stepper(task.objective, task.train, hardware, devices=devices)
-        run_steps(stepper, stepper.init(), 6, lambda _, loss, __, own=own: own.append(loss))
+        stepper = Stepper(plan.objective, plan.train, hardware, devices=devices)
+        run_steps(stepper, stepper.init(), 6, lambda _, loss, __, to=record: to.append(loss))
     np.testing.assert_allclose(losses[2], losses[1], rtol=2e-4)
 
 
 @each(LEARNING)
 def test_its_gradient_lowers_for_a_v6e_in_bfloat16(name):
     """Lowering needs no libtpu. The next test goes on to compile."""
-    objective = task_of(name).objective
+    objective = plan_of(name, with_items=True).objective
     (rows, inputs), width = objective.batches.batch(0), objective.tables[0].width
     shapes = {f.name: rows[f.name].shape[: -1 if f.pooling else None] for f in objective.features}
     vectors = {feature: np.zeros((*shape, width), np.float32) for feature, shape in shapes.items()}
@@ -121,73 +267,130 @@ def test_its_gradient_lowers_for_a_v6e_in_bfloat16(name):
 @pytest.mark.parametrize("name", LEARNING)
 def test_it_compiles_for_a_v6e(name):
     pytest.importorskip("libtpu")
-    plan = recpod.plan(data_of(name), accelerator="v6e-8", model=name, settings=SETTINGS.get(name))
+    settings = arguments_of(name)["settings"]
+    plan = recpod.plan(data_of(name), accelerator="v6e-8", model=name, settings=settings)
     assert plan["compiled"] and plan["fits"]
 
 
 @each(EVERY)
-def test_its_export_is_served_as_evaluated(name, run, tmp_path):
-    version = recpod.export(run, tmp_path, "m")
+def test_it_names_items_by_their_titles(name, run, tmp_path):
+    if TASKS[name] == "next_item":
+        (entry,) = recpod.load(run).recommend(["i1"], allow=["i7"])["items"]
+    elif TASKS[name] == "actions":
+        (entry,) = recpod.rank(run, [7], user=1)["items"]
+    else:
+        recpod.predict(run, rows_with(["d7", None, "other"]), out=tmp_path / "out.parquet")
+        entry, *untitled = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
+        assert [row["title"] for row in untitled] == [None, None]
+    assert entry["title"] == "Thing 7"
+
+
+@each(LEARNING)
+def test_a_new_item_is_scored_by_its_attributes(name, run):
+    """Items 20 to 23 have no event. In labelled rows, nor do those from 12 on."""
+    new = scores_of(name, recpod.load(run), [20, 21, 22, 23])
+    assert len(set(new)) == 4
+    if TASKS[name] == "rows":
+        assert scores_of(name, recpod.load(run), [14, 15]) == pytest.approx(new[:2], abs=1e-6)
+
+
+@each(EVERY)
+def test_it_is_served_through_tiers_logged_and_verified(name, run, tmp_path):
+    version = recpod.export(run, tmp_path / "models", "m")
     assert recpod.evaluate(version, data_of(name))["test"] == recpod.evaluate(run)["test"]
-    with recpod.serve(tmp_path, http_port=0) as server, connect(server) as client:
+    options = {"tiers": Tiers(cache="50%", ram="private"), "request_log": tmp_path / "log"}
+    with recpod.serve(tmp_path / "models", http_port=0, **options) as server:
         verdict = recpod.verify(run, server.url, rows=30)
+        assert verdict["passed"] and verdict["cases"] == 30, verdict
+        ranked = offered(name, server.url, [5, 8, 11])
+        scores = scores_of(name, recpod.load(run), [int(i.lstrip("id")) for i in ranked])
+        assert len(ranked) == 3 and (np.diff(scores) <= 1e-6).all()
+        with urlopen(f"{server.url}/metrics") as reply:
+            metrics = reply.read().decode().splitlines()
+    cache_hits = [line for line in metrics if 'tier="cache"' in line and 'outcome="hit"' in line]
+    assert any(float(line.split()[-1]) for line in cache_hits) == (name not in IN_NUMPY)
+    logged = recpod.verify(run, cases=tmp_path / "log/m")
+    assert logged["passed"] and logged["cases"] > 30, logged
+
+
+@each(EVERY)
+def test_a_withdrawn_item_is_not_offered(name, run):
+    with recpod.serve(run, name="m", http_port=0) as server:
+        before = offered(name, server.url, [5, 8, 11])
+        reply = post(f"{server.url}/v1/models/m/withdraw", {"items": [before[0], "no such"]})
+        assert (reply["withdrawn"], reply["unknown"]) == (2, 1)
+        assert offered(name, server.url, [5, 8, 11]) == before[1:]
+        verdict = recpod.verify(run, server.url, rows=100)
         assert verdict["passed"], verdict
-        model = recpod.load(run)
-        longest = model.scorer.max_length if name in ENCODERS else 0
-        for length in (1, longest - 1, longest, longest + 5) if longest else ():
-            items = [f"i{n % 7}" for n in range(length)]
-            reply, offline = infer(client, "m", history(*items)), model.recommend(items)["items"]
-            served = zip(
-                texts(reply.as_numpy("items"))[0], reply.as_numpy("scores")[0], strict=True
-            )
-            assert dict(served) == pytest.approx({i["id"]: i["score"] for i in offline}, abs=1e-4)
+        post(f"{server.url}/v1/models/m/restore", {"items": [before[0]]})
+        assert offered(name, server.url, [5, 8, 11]) == before
 
 
-@each(["sasrec", "bert4rec", "mamba4rec", "popularity", "dcnv2"])
+@each(EVERY)
+def test_verify_tells_another_reply_from_its_own(name, run):
+    model = recpod.load(run)
+    case = model.requests_of(pyarrow.parquet.read_table(run / "heldout.parquet"))[:1]
+
+    def answer(arrays, rows, error):
+        outputs = model.run([model.parse(Tensors.of(arrays))])[0].outputs
+        return {n: a if a.dtype == object else a + np.float32(error) for n, a in outputs.items()}
+
+    for error in (0, 0.01):
+        respond = functools.partial(answer, error=error)
+        (verdict,) = model.check_replies(
+            replay(model.inputs, model.outputs, case, respond, [1]), 1e-4
+        )
+        assert verdict.difference == pytest.approx(error, abs=1e-4)
+
+
+@each(EVERY)
+def test_int8_rows_change_its_scores_little_and_the_change_is_measured(name, run, tmp_path):
+    version = recpod.export(run, tmp_path, "m", quantize="int8")
+    manifest = json.loads((version / "manifest.json").read_text())
+    assert (manifest["tables"][-1]["dtype"] == "int8") == (name in LEARNING)
+    before, after = manifest["quantized"]["ndcg@10" if TASKS[name] == "next_item" else "auc"]
+    assert after == pytest.approx(before, abs=0.01)
+    exact, rounded = (scores_of(name, recpod.load(path), [5, 8]) for path in (run, version))
+    assert rounded == pytest.approx(exact, abs=0.1)
+
+
+@each(EVERY)
 def test_onnx_runtime_gives_its_scores(name, run, tmp_path):
-    """`exports/test_exports.py` has more of this, for hstu and dlrm."""
+    if name in IN_NUMPY:
+        with pytest.raises(recpod.RecpodError, match="has no ONNX form"):
+            recpod.export(run, tmp_path / "models", "m", format="onnx")
+        assert not (tmp_path / "models").exists()
+        return
     version, model = recpod.export(run, tmp_path, "m", format="onnx"), recpod.load(run)
     session = onnxruntime.InferenceSession(version / "model.onnx")
-    asked = shop_rows(9) if name == "dcnv2" else ["i3", "i4", "i5"]
-    found = session.run(None, model.dense_inputs(asked))[0].ravel()
-    if name == "dcnv2":
-        np.testing.assert_allclose(found, model.predict(asked), atol=1e-6)
+    ids = [item(name, n) for n in (5, 8, 11)]
+    if TASKS[name] == "next_item":
+        (scores,) = session.run(None, model.dense_inputs(["i1", "i2"]))[0]
+        scores = scores[[model.catalogue.ids.to_pylist().index(id_) for id_ in ids]]
+    elif TASKS[name] == "actions":
+        scores = session.run(None, model.dense_inputs(ids, [1, 2, 3], [1, 2, 1]))[0][0, :, 0]
     else:
-        offline = {item["id"]: item["score"] for item in model.recommend(asked)["items"]}
-        by_id = dict(zip(model.catalogue.ids.to_pylist(), found, strict=True))
-        assert {id_: by_id[id_] for id_ in offline} == pytest.approx(offline, abs=1e-4)
+        scores = session.run(None, model.dense_inputs(rows_with(ids)))[0][:, 0]
+    assert scores == pytest.approx(scores_of(name, model, [5, 8, 11]), abs=1e-4)
 
 
 @each(ENCODERS)
 def test_a_score_does_not_depend_on_the_windows_packed_beside_it(name, run):
     model, random = recpod.load(run), np.random.default_rng(0)
-    bounds = np.cumsum([0, 3, 1, 9, 40, 2, 5])
-    ids = model.catalogue.ids.take(random.integers(0, 20, bounds[-1]))
-    histories = model.histories(ids, bounds, None, None)
-    alone = [model.scorer.states(histories[at : at + 1])[0] for at in range(len(histories))]
+    lists = [[f"i{n}" for n in random.integers(0, 20, size)] for size in (3, 1, 9, 40, 2, 5)]
+    histories = model.histories(pa.array(lists))
+    alone = [model.scorer.states(histories[row : row + 1])[0] for row in range(len(histories))]
     np.testing.assert_allclose(model.scorer.states(histories), alone, atol=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gru"])
-def test_a_plug_in_is_short_and_is_never_imported_unasked(run, monkeypatch):
-    assert len(EXAMPLE.read_text().splitlines()) < 60
-    assert "i5" in cli("recommend", run, "--history", "i3,i4", "-k", 1).stdout
-    monkeypatch.delenv("RECPOD_PLUGINS")
-    refused = cli("recommend", run, "--history", "i3,i4")
-    assert refused.returncode == 2 and "set RECPOD_PLUGINS" in refused.stderr
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (("hstu", nnx.Module), "recpod's own"),
-        (("a b", nnx.Module), "letters, digits"),
-        (("mine", dict), "subclass of Encoder"),
-        (("mine", Encoder), "lacks the method mix"),
-        (("mine", MODELS["dlrm"].create), "a dataclass with a default width"),
-    ],
-)
-def test_a_wrong_plug_in_is_refused(arguments, message):
-    with pytest.raises(recpod.RecpodError, match=message):
-        register_model(*arguments)
+@each(["hstu", "bert4rec"])
+def test_a_history_about_as_long_as_the_window_is_served_as_offline(name, run):
+    model = recpod.load(run)
+    longest = model.scorer.max_length
+    with recpod.serve(run, name="m", http_port=0) as server, connect(server) as client:
+        for length in (1, longest - 1, longest, longest + 5):
+            items = [f"i{n % 7}" for n in range(length)]
+            reply, offline = infer(client, "m", history(*items)), model.recommend(items)["items"]
+            ids, scores = texts(reply.as_numpy("items"))[0], reply.as_numpy("scores")[0]
+            wanted = {entry["id"]: entry["score"] for entry in offline}
+            assert dict(zip(ids, scores, strict=True)) == pytest.approx(wanted, abs=1e-4)

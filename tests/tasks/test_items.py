@@ -9,7 +9,7 @@ from recpod.data.items import read_items
 from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import ItemsConfig
 from recpod.training.step import Stepper
-from recpod.workflows.job import prepare
+from recpod.workflows.job import make_job
 from samples import SMALL_HSTU
 
 KINDS, KNOWN, ALL = 10, 200, 220
@@ -53,7 +53,7 @@ def test_an_item_file_reads_alike_in_any_format(tmp_path):
             "which column .* is the item's id.*items.item_col",
         ),
         (LOG, ITEMS.assign(text=[[0.5], *ITEMS["text"][1:]]), "row 1, column 'text'.* vector of 4"),
-        ("synthetic:clicks,rows=100", ITEMS, "--items is for event logs"),
+        ("synthetic:clicks,rows=100", ITEMS, "which column of the rows .* --item-col"),
     ],
 )
 def test_a_wrong_item_file_is_refused(tmp_path, data, items, message):
@@ -76,11 +76,11 @@ def test_a_new_item_is_recommended_by_its_attributes_and_a_warm_start_keeps_them
 
     warm = gather(None, {"train.warm_start": tmp_path})
     with pytest.raises(RecpodError, match="was trained with other attributes"):
-        prepare(LOG, None, warm)
-    task = prepare(LOG, None, warm, items=ITEMS).task
-    first = task.pretrained
-    stepper = Stepper(task.objective, task.train, HardwareConfig(), first.starts, None, first.dense)
+        make_job(LOG, None, warm)
+    plan = make_job(LOG, None, warm, items=ITEMS).plan
+    first = plan.initial
+    stepper = Stepper(plan.objective, plan.train, HardwareConfig(), first.starts, None, first.dense)
     state = stepper.init()
     state = state | {"step": 10_000, "average": state["dense"]}
-    found = task.contents(stepper.trained(state)).read({"items": np.arange(ALL) + 3})["items"]
+    found = plan.contents(stepper.trained(state)).read({"items": np.arange(ALL) + 3})["items"]
     np.testing.assert_allclose(found, model.bundle.vectors("items")[:], atol=1e-5)

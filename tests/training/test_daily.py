@@ -17,8 +17,8 @@ from recpod.fs.mirror import cache_folder
 from recpod.hardware.settings import HardwareConfig
 from recpod.training.checkpoint.parts import Parts
 from recpod.training.step import Stepper
-from recpod.training.warm_start.source import staying
-from recpod.workflows.job import prepare
+from recpod.training.warm_start.retiring import staying
+from recpod.workflows.job import make_job
 from samples import SMALL_HSTU, cli, shop_log
 from services import eventually
 
@@ -75,9 +75,9 @@ def test_a_warm_start_grows_keeps_and_retires(days):
 
 
 def test_before_its_first_step_it_is_the_old_model_with_the_old_optimizers(days):
-    task = prepare(DAYS[1], None, gather(None, {"train.warm_start": days[0]})).task
-    first = task.pretrained
-    stepper = Stepper(task.objective, task.train, HardwareConfig(), first.starts, None, first.dense)
+    plan = make_job(DAYS[1], None, gather(None, {"train.warm_start": days[0]})).plan
+    first = plan.initial
+    stepper = Stepper(plan.objective, plan.train, HardwareConfig(), first.starts, None, first.dense)
     state, parts = (
         stepper.init(),
         Parts(Folder(days[0]), recpod.evaluate(days[0])["refit"]["steps"]),
@@ -178,8 +178,8 @@ def test_a_day_with_nothing_new_is_not_compared_and_forgets_nothing(tmp_path):
     recpod.train(rows[:1500], tmp_path / "b", epochs=1, warm_start=tmp_path / "a")
     with pytest.raises(RecpodError, match="b cannot be compared.* had trained on its test cases"):
         recpod.compare(tmp_path / "a", tmp_path / "b")
-    task = prepare(rows, None, gather(None, {"train.warm_start": tmp_path / "b"})).task
-    assert "1,500 rows are not new, and are left out." in task.notes
+    plan = make_job(rows, None, gather(None, {"train.warm_start": tmp_path / "b"})).plan
+    assert "1,500 rows are not new, and are left out." in plan.notes
 
 
 def test_a_running_server_takes_a_delta_and_rolls_back(days, tmp_path):

@@ -12,14 +12,14 @@ from recpod.data.dataset import load_dataset
 from recpod.distributed.hosts import Hosts
 from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import DataConfig
-from recpod.tasks.next_item.recommender import ITEMS
+from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.scoring import sharded as spread_ranks
 from recpod.training.checkpoint import saving
 from recpod.training.checkpoint.restoring import find_checkpoints, restore
 from recpod.training.run_folder import RunFolder
 from recpod.training.runner import run_steps
 from recpod.training.step import Stepper
-from recpod.workflows.job import make_task
+from recpod.workflows.job import make_plan
 from samples import SMALL_HSTU, devices_of, many, shop_log, shop_rows
 
 TASKS = {
@@ -35,12 +35,12 @@ ROWS = {"placement": ("rows",)}
 def task_of(name):
     model, settings = TASKS[name]
     dataset = load_dataset(shop_log() if model == "hstu" else shop_rows(), DataConfig())
-    return make_task(dataset, model, gather(None, settings))
+    return make_plan(dataset, model, gather(None, settings))
 
 
 def stepper_of(name, count=1, **hardware):
-    task, devices = task_of(name), devices_of(count, **hardware)
-    return Stepper(task.objective, task.train, HardwareConfig(**hardware), devices=devices)
+    plan, devices = task_of(name), devices_of(count, **hardware)
+    return Stepper(plan.objective, plan.train, HardwareConfig(**hardware), devices=devices)
 
 
 def curve(stepper, state=None, until=12):
@@ -121,13 +121,13 @@ def test_micro_batches_double_until_the_step_fits():
 def test_ranks_from_blocks_of_the_catalogue_equal_the_scorers(seen, monkeypatch):
     for name, size in {"_CASES": 16, "_ITEMS": 40, "_CASES_A_HOST": 70}.items():
         monkeypatch.setattr(spread_ranks, name, size)
-    task, trained = task_of("sampled"), on_one_device("sampled")[0]
+    plan, trained = task_of("sampled"), on_one_device("sampled")[0]
     read = trained.read  # half of the items tie with another
     trained = trained._replace(read=lambda rows: read({ITEMS: rows[ITEMS] // 2 * 2}))
-    monkeypatch.setattr(task, "seen", seen)
-    cases = task._watched
+    monkeypatch.setattr(plan, "seen", seen)
+    cases = plan._watched
     targets = np.where(np.arange(len(cases.targets)) % 9, cases.targets, -1)
-    spread = spread_ranks.ShardedScorer(trained, task._catalogue.counts, seen)
-    wanted = task._scorer(trained).ranks(cases.histories, targets)
+    spread = spread_ranks.ShardedScorer(trained, plan._catalogue.counts, seen)
+    wanted = plan._scorer(trained).ranks(cases.histories, targets)
     assert spread.ranks(cases.histories, targets).tolist() == wanted.tolist()
     assert len(set(wanted)) > 10

@@ -11,7 +11,7 @@ import pytest
 
 import recpod
 from recpod import RecpodError, TrainingDivergedError
-from recpod.tasks import defaults
+from recpod.tasks.histories import defaults
 from recpod.tasks.rows.batches import RowBatches
 from samples import (
     COMMAND,
@@ -110,7 +110,7 @@ def test_only_the_same_command_may_touch_a_run(cycle_run, tmp_path, monkeypatch)
     ]:
         with pytest.raises(RecpodError, match=message):
             recpod.train(data, run, **changes)
-    monkeypatch.setattr(defaults, "_clip", lambda *_: 7)  # as if a release changed the defaults
+    monkeypatch.setattr(defaults, "clip", lambda *_: 7)  # as if a release changed the defaults
     assert recpod.train(cycle_log(), run) == recpod.evaluate(cycle_run)
     assert weights_of(run) == weights_of(cycle_run)
     with pytest.raises(RecpodError, match="is not a run"):

@@ -14,7 +14,7 @@ import recpod
 from recpod import RecpodError
 from recpod.config import gather
 from recpod.data.rows import labelled as rows
-from recpod.workflows.job import prepare
+from recpod.workflows.job import make_job
 
 FEW_FILES = """
 import resource, sys, recpod
@@ -30,7 +30,7 @@ def wide(columns, count=300):
 
 def test_only_a_new_dlrm_of_a_wide_table_limits_its_pairs():
     def record(columns, name=None, earlier=None, **settings):
-        return prepare(wide(columns), name, gather(None, settings), earlier).record
+        return make_job(wide(columns), name, gather(None, settings), earlier).record
 
     assert record(128)["settings"]["model"]["max_vectors"] is None
     assert record(129, model={"max_vectors": 500})["settings"]["model"]["max_vectors"] == 500

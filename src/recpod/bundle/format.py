@@ -17,6 +17,8 @@ from recpod.bundle import deltas
 from recpod.errors import RecpodError, quote
 from recpod.fs.atomic import publishing
 from recpod.fs.folder import DENSE, MANIFEST
+from recpod.fs.seals import Seal, sha256
+from recpod.keys.index import KeyIndex
 from recpod.keys.scheme import KEY_SCHEME
 from recpod.schema import MISSING, RESERVED_ROWS, UNKNOWN
 from recpod.store.chain import Chain
@@ -35,6 +37,7 @@ _RESERVED, _ITEMS = "reserved.safetensors", "items.parquet"
 INDEX = "items.faiss"
 ROW_FILES = {"float32": VECTORS, "int8": "emb_int8"}
 _CHUNK_ROWS = 1 << 18
+_SEAL = Seal("sha256", sha256)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Contents:
     keys: Mapping[str, np.ndarray]
     read: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
     items: pa.Table | None = None
-    """For a sequence model: `id`, `count` and perhaps `title`, in the order of the item table."""
+    """Each item's `id`, and its `count` or `title`. With counts, in the order of the item table."""
 
 
 def write_bundle(target: Path, contents: Contents) -> None:
@@ -59,8 +62,8 @@ def write_bundle(target: Path, contents: Contents) -> None:
     with publishing(target) as draft:
         draft.mkdir()
         tables = []
-        for at, (name, keys) in enumerate(contents.keys.items()):
-            folder = f"tables/{at}"  # a column's name is the user's text, so it stays out of paths
+        for number, (name, keys) in enumerate(contents.keys.items()):
+            folder = f"tables/{number}"  # a column's name is the user's text, unfit for a path
             write_files(draft / folder, chunks(name), f"The table {name!r}")
             missing, unknown = contents.read({name: np.array([MISSING, UNKNOWN])})[name]
             _save(draft / folder / _RESERVED, {"missing": missing, "unknown": unknown})
@@ -79,8 +82,7 @@ def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
         path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST
     )
     checksums = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
-    manifest = {**facts, "files": checksums}
-    (folder / MANIFEST).write_text(json.dumps({**manifest, "sha256": _seal(manifest)}, indent=2))
+    (folder / MANIFEST).write_text(json.dumps(_SEAL.add({**facts, "files": checksums}), indent=2))
 
 
 class Vectors:
@@ -89,8 +91,8 @@ class Vectors:
     def __init__(self, spec: TableSpec, rows: np.ndarray) -> None:
         self._spec, self._rows = spec, rows
 
-    def __getitem__(self, at: slice | np.ndarray) -> np.ndarray:
-        rows = self._rows[at]
+    def __getitem__(self, positions: slice | np.ndarray) -> np.ndarray:
+        rows = self._rows[positions]
         if self._spec.dtype == "float32":
             return rows.view(np.float32)
         return self._spec.decode(rows.reshape(-1, rows.shape[-1])).reshape(*rows.shape[:-1], -1)
@@ -118,6 +120,9 @@ class Bundle:
         return safetensors.numpy.load_file(self.path / DENSE)
 
     def items(self) -> pa.Table:
+        """As in `Contents`. It has no columns if the bundle lists no items."""
+        if _ITEMS not in self.manifest["files"]:
+            return pa.table({})
         return pyarrow.parquet.ParquetFile(self.path / _ITEMS).read()
 
     def tables(self, tiers: Tiers) -> tuple[dict[str, Table], dict[str, np.ndarray]]:
@@ -126,14 +131,14 @@ class Bundle:
         Their names in the store hold the bundle's checksum, so every tier keeps versions apart.
         """
         tables, missing, seal = {}, {}, self.manifest["sha256"]
-        for at, entry in enumerate(self.manifest["tables"]):
+        for number, entry in enumerate(self.manifest["tables"]):
             reserved = self.reserved(entry)
-            name = f"bundle-{seal[:32]}/{at}"
+            name = f"bundle-{seal[:32]}/{number}"
             spec = TableSpec.of(name, entry["width"], reserved["unknown"], entry["dtype"])
             ledger = FixedLedger(spec, self.rows(entry["name"]), int(seal[:16], 16))
             # Each partition costs commands in every request, and a small table needs only one.
-            own = replace(tiers, partitions=min(tiers.partitions, 1 + entry["rows"] // _CHUNK_ROWS))
-            tables[entry["name"]] = Table(Chain(ledger, own))
+            partitions = min(tiers.partitions, 1 + entry["rows"] // _CHUNK_ROWS)
+            tables[entry["name"]] = Table(Chain(ledger, replace(tiers, partitions=partitions)))
             missing[entry["name"]] = reserved["missing"]
         return tables, missing
 
@@ -149,6 +154,12 @@ class Bundle:
             return open_files(folder, entry["rows"], spec.row_bytes, ROW_FILES[spec.dtype])
         except (OSError, ValueError) as error:
             raise self.damaged(str(error)) from None
+
+    def index(self, table: str) -> KeyIndex:
+        """The position of each of a table's keys."""
+        rows = self.rows(table)
+        assert rows.keys is not None
+        return KeyIndex(rows.keys, rows.index)
 
     def vectors(self, table: str) -> Vectors:
         return Vectors(self._entry(table)[1], self.rows(table).rows)
@@ -176,7 +187,7 @@ def read_manifest(bundle: Path) -> dict[str, Any]:
                 f"{quote(manifest['key_scheme'])}, and this recpod reads format {FORMAT} and keys "
                 f"{KEY_SCHEME!r}. Upgrade recpod."
             )
-        if manifest["sha256"] != _seal(manifest):
+        if not _SEAL.is_intact(manifest):
             raise _damaged(bundle, f"{MANIFEST} does not match its own checksum")
         for name in [*manifest["files"].keys(), *(entry["folder"] for entry in manifest["tables"])]:
             if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
@@ -216,8 +227,3 @@ def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _seal(manifest: dict[str, Any]) -> str:
-    body = {name: value for name, value in manifest.items() if name != "sha256"}
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

@@ -1,25 +1,27 @@
-"""What every loaded bundle has."""
+"""A bundle's model and settings, as objects again."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from recpod.bundle.format import Bundle
 from recpod.config import build, gather
+from recpod.data.kinds import kind_of
 from recpod.errors import RecpodError
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
 from recpod.models.registry import find_model
-from recpod.models.weights import AbstractModel
 
 UNDATED = {"since": None, "until": None}
 
 
-def restore(bundle: Bundle, *sizes: int) -> Any:
+def restore(bundle: Bundle) -> Any:
     """The bundle's model with its dense weights."""
-    entry = find_model(bundle.manifest["model"])
-    config: Any = build(entry.config, bundle.manifest["config"], "model")
+    spec = find_model(bundle.manifest["model"])
+    config: Any = build(spec.config, bundle.manifest["config"], "model")
+    roles = stored_roles(bundle)
+    schema = kind_of(roles).schema(roles, reading_config(bundle, None))
     try:
-        return AbstractModel(lambda rngs: entry.create(config, *sizes, rngs)).fill(bundle.dense())
+        return spec.restore(config, schema, bundle.dense())
     except ValueError as error:
         raise bundle.damaged(str(error)) from None
 

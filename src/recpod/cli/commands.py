@@ -110,6 +110,7 @@ def prepare(
     numeric_cols: options.Numeric = None,
     multi_hot_cols: options.MultiHot = None,
     ignore_cols: options.Ignore = None,
+    actions: options.Actions = None,
     where: options.Where = None,
     skip_bad: options.SkipBad = False,
     config: options.Config = None,
@@ -122,6 +123,7 @@ def prepare(
     summary = api.prepare(
         data,
         out,
+        actions=actions,
         where=where,
         skip_bad=skip_bad,
         memory=memory,
@@ -154,12 +156,7 @@ def train(
     items: Annotated[
         str | None, Option(metavar="FILE", help="The items' titles and attributes.")
     ] = None,
-    actions: Annotated[
-        list[str] | None,
-        Option(
-            "--action", metavar="CONDITION", help="Learn to rank by, say, 'rating>=4'. Repeatable."
-        ),
-    ] = None,
+    actions: options.Actions = None,
     where: options.Where = None,
     skip_bad: options.SkipBad = False,
     warm_start: Annotated[
@@ -285,9 +282,9 @@ def rank(
     request_time: options.RequestTime = None,
     as_json: options.Json = False,
 ) -> None:
-    """Give the probability of each action on some items, for a user or a history."""
+    """Order candidates for a user, by a model trained with --action. For rows, use predict."""
     _tune_process()
-    numbers = [int(own) if own.strip().isdecimal() else -1 for own in _listed(actions) or ()]
+    numbers = [int(text) if text.strip().isdecimal() else -1 for text in _listed(actions) or ()]
     result = api.rank(
         run,
         _listed(candidates) or [],

@@ -38,10 +38,14 @@ Where = Annotated[
     ),
 ]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out rows that cannot be read.")]
+Actions = Annotated[
+    list[str] | None,
+    Option("--action", metavar="CONDITION", help="Learn to rank by, say, 'rating>=4'. Repeatable."),
+]
 
 _MODELS = (
-    "hstu, sasrec, bert4rec, mamba4rec or popularity for events; hstu-rank for their actions; dlrm "
-    "or dcnv2 for labelled rows; or your own."
+    "hstu, sasrec, bert4rec, mamba4rec, popularity, markov or most_frequent for events; hstu-rank "
+    "for their actions; dlrm or dcnv2 for labelled rows; or your own."
 )
 Model = Annotated[str | None, Option(metavar="NAME", help=_MODELS)]
 Preset = Annotated[str | None, Option(metavar="NAME", help="A recipe, such as hstu-ml1m.")]
@@ -55,5 +59,5 @@ RequestTime = Annotated[str | None, Option(metavar="T", help="When the items are
 
 
 def columns(context: Context) -> dict[str, Any]:
-    given = {name: context.params[name] for name in api.Columns.__annotations__}
-    return {name: value for name, value in given.items() if value}
+    flags = {name: context.params[name] for name in api.Columns.__annotations__}
+    return {name: value for name, value in flags.items() if value}

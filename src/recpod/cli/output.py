@@ -19,7 +19,7 @@ def scores(metrics: dict[str, Any]) -> list[str]:
         "",
         *wording.protocol_lines(metrics["protocol"]),
     ]
-    return lines + [wording.REFITTED] * ("refit" in metrics)
+    return [*lines, wording.REFITTED] if "refit" in metrics else lines
 
 
 def comparison(result: dict[str, Any]) -> list[str]:
@@ -28,16 +28,21 @@ def comparison(result: dict[str, Any]) -> list[str]:
     for run in result["runs"]:
         table.append([run["run"], *(f"{value:.4f}" for value in run["test"].values())])
         if "difference" in run:
-            spans = ((run["difference"][m], *run["intervals"][m]) for m in run["test"])
-            cells = (f"{d:+.4f} [{a:+.4f}, {b:+.4f}]{' *' * (a * b > 0)}" for d, a, b in spans)
+            cells = (_difference(run["difference"][m], *run["intervals"][m]) for m in run["test"])
             table.append([f"  less {first['run']}", *cells])
     note = "Differences are paired by case. A * marks a 95% interval without 0, for these seeds."
     return [*aligned(table), "", note, wording.protocol_lines(result["protocol"])[0]]
 
 
+def _difference(value: float, low: float, high: float) -> str:
+    mark = " *" if low * high > 0 else ""
+    return f"{value:+.4f} [{low:+.4f}, {high:+.4f}]{mark}"
+
+
 def recommendations(result: dict[str, Any]) -> list[str]:
     history, lines = result["history"], []
-    if titled := "history_titles" in result:
+    has_titles = "history_titles" in result
+    if has_titles:
         pairs = zip(history, result["history_titles"], strict=True)
         history = [f"{title} ({id_})" if title else id_ for id_, title in pairs]
     if history:
@@ -52,16 +57,24 @@ def recommendations(result: dict[str, Any]) -> list[str]:
             "No item of the history is known, so these are the most popular, with their counts."
         )
     items = [
-        [str(at), item["id"], f"{item['score']:.3f}", item.get("title") or ""]
-        for at, item in enumerate(result["items"], 1)
+        [str(rank), item["id"], f"{item['score']:.3f}", item.get("title") or ""]
+        for rank, item in enumerate(result["items"], 1)
     ]
-    return [*lines, *aligned([["rank", "item", "score", "title" * titled], *items])]
+    return [*lines, *aligned([["rank", "item", "score", "title" if has_titles else ""], *items])]
 
 
 def ranking(result: dict[str, Any]) -> list[str]:
-    rows = [[own["id"], *(f"{p:.4f}" for p in own["probabilities"])] for own in result["items"]]
-    note = f"{result['unknown']:,} ids were rare or absent in training, and share a vector."
-    return aligned([["item", *result["actions"]], *rows]) + [note] * bool(result["unknown"])
+    has_titles = any("title" in item for item in result["items"])
+    rows = [
+        [item["id"], *(f"{p:.4f}" for p in item["probabilities"]), item.get("title") or ""]
+        for item in result["items"]
+    ]
+    lines = aligned([["item", *result["actions"], "title" if has_titles else ""], *rows])
+    if result["unknown"]:
+        lines.append(
+            f"{result['unknown']:,} ids were rare or absent in training, and share a vector."
+        )
+    return lines
 
 
 def verification(result: dict[str, Any]) -> list[str]:

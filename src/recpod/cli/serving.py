@@ -116,9 +116,9 @@ def serve(
     if backend_config is not None and not backend_config.startswith("hps,ps="):
         raise RecpodError(f"--backend-config takes hps,ps=FILE, not {quote(backend_config)}.")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs each client that fails a handshake
-    from recpod.serving.runtime import process_setup as tuning
+    from recpod.serving.runtime import process_setup
 
-    tuning.tune_process()
+    process_setup.tune_process()
     with (
         exiting_on_sigterm(),
         speaking(),
@@ -146,7 +146,7 @@ def serve(
             log_share=log_share,
         ) as server,
     ):
-        tuning.settle()
+        process_setup.settle()
         server.wait()
 
 

@@ -97,7 +97,7 @@ class _Rows:
     noun = "labelled rows"
 
     def schema(self, roles: Roles, config: DataConfig) -> Schema:
-        return row_schema(roles)
+        return row_schema(roles, config)
 
     def check_settings(self, roles: Roles, config: DataConfig) -> None:
         if config.shapes_events or config.actions:

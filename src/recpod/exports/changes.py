@@ -13,17 +13,21 @@ log = logging.getLogger(__name__)
 def write_delta(bundle: Bundle, model: Path, draft: Path) -> bool:
     """False, with a note and nothing written, where the version has to be whole."""
     folders = {number: model / str(number) for number in repository.versions(model)}
-    if not (usable := repository.RepositoryState.read(model).usable(folders)):
+    usable = repository.RepositoryState.read(model).usable(folders)
+    if not usable:
         log.info("There is no earlier version, so this one is written whole.")
         return False
-    if len(deltas.chain(latest := folders[usable[-1]])) == deltas.MOST_IN_A_ROW:
+    latest = folders[usable[-1]]
+    if len(deltas.chain(latest)) == deltas.MOST_IN_A_ROW:
         log.info(f"After {deltas.MOST_IN_A_ROW} deltas in a row, this version is written whole.")
         return False
     base = Bundle(latest)
-    for own in (base, bundle):
-        if "index" in own.manifest or any(t["dtype"] != "float32" for t in own.manifest["tables"]):
-            raise RecpodError(f"{own.source} has int8 rows or an index. Export without --delta.")
-    widths, changed = {entry["name"]: entry["width"] for entry in base.manifest["tables"]}, 0
+    for side in (base, bundle):
+        is_float = all(entry["dtype"] == "float32" for entry in side.manifest["tables"])
+        if "index" in side.manifest or not is_float:
+            raise RecpodError(f"{side.source} has int8 rows or an index. Export without --delta.")
+    widths = {entry["name"]: entry["width"] for entry in base.manifest["tables"]}
+    changed = 0
     for entry in bundle.manifest["tables"]:
         name = entry["name"]
         before = base.rows(name) if widths.get(name) == entry["width"] else None

@@ -31,8 +31,8 @@ def quantize_tables(original: Path, draft: Path, cases: pa.Table) -> None:
     manifest = bundle.manifest | {"tables": tables}
     write_manifest(draft, manifest)
     sizes = [
-        sum(file.stat().st_size for file in p.rglob("*") if file.is_file())
-        for p in (original, draft)
+        sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        for folder in (original, draft)
     ]
     changes: dict[str, Any] = {
         "bytes": sizes,

@@ -3,23 +3,25 @@
 import logging
 import shutil
 from pathlib import Path
-from typing import Any
 
 from recpod.bundle import heldout, repository
 from recpod.bundle.format import MANIFEST, Bundle, find_bundle
-from recpod.errors import RecpodError, import_extra, quote, suggest
-from recpod.exports import destination
+from recpod.errors import RecpodError, quote, suggest
+from recpod.exports import destination, indexing
 from recpod.exports.changes import write_delta
+from recpod.exports.dense import write_dense
+from recpod.exports.quantizing import quantize_tables
+from recpod.exports.triton import add_model_file
 from recpod.fs.folder import Folder, open_folder
 from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
 from recpod.serving.model_config import ModelConfig
+from recpod.tasks.registry import predictor_of
 from recpod.tasks.signature import FORCED, Signature, mark_forced, signature_of
 
 log = logging.getLogger(__name__)
 BACKENDS = {"recpod": "recpod", "triton": "python", "onnx": "onnxruntime"}
 """Each format's, in `config.pbtxt`."""
-_MANY_ITEMS = 200_000
 
 
 def export_version(
@@ -46,39 +48,34 @@ def export_version(
     bundle = Bundle(find_bundle(run))
     if not url and to.resolve().is_relative_to(bundle.path.resolve()):
         raise RecpodError(f"{to} is inside the bundle, which never changes. Choose another.")
-    if bundle.manifest["data"].get("actions") and (form == "onnx" or quantize or index):
-        raise RecpodError("A model of actions takes no --format onnx, --quantize or --index.")
     destination.check_is_model(model)
     destination.check_backend(model, form, BACKENDS[form])
     signature = signature_of(bundle.path)
     if not force and form != "onnx":  # here too, so that a refusal comes before the work
         destination.check_signature(model, signature)
-    _check_index(bundle.manifest, index)
+    predictor = predictor_of(bundle)
+    graph = predictor.dense_graph() if form == "onnx" else None
+    if index:
+        indexing.check_can_index(predictor)
+    elif not graph:
+        indexing.suggest_index(predictor)
     cases = heldout.read(run) if quantize or index else None
 
     config = ModelConfig(name=name, backend=BACKENDS[form])
     config.version_policy.latest.num_versions = 1
 
     def write(draft: Path) -> None:
-        if form == "onnx":
-            from recpod.exports.dense import write_dense
-
-            config.CopyFrom(write_dense(bundle.path, draft, config))
+        if graph:
+            config.CopyFrom(write_dense(graph, draft, config))
             return
         earlier = mirror(url) if url and delta and model.names() else path
         if not (delta and write_delta(bundle, earlier, draft)):
             _copy(bundle, draft)
         if quantize:
-            from recpod.exports.quantizing import quantize_tables
-
             quantize_tables(bundle.path, draft, cases)
         if index:
-            from recpod.exports.indexing import add_index
-
-            add_index(draft, cases)
+            indexing.add_index(draft, cases)
         if form == "triton":
-            from recpod.exports.triton import add_model_file
-
             config.CopyFrom(add_model_file(draft, config))
         if force or _follows_forced(model, signature):
             mark_forced(draft)
@@ -104,22 +101,3 @@ def _copy(bundle: Bundle, draft: Path) -> None:
     for name in [*bundle.manifest["files"], MANIFEST]:
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(bundle.path / name, draft / name)
-
-
-def _check_index(manifest: dict[str, Any], index: bool) -> None:
-    items = (
-        manifest["tables"][0]["rows"]
-        if manifest["model"] != "popularity" and "seen" in manifest
-        else 0
-    )
-    if not index:
-        if items >= _MANY_ITEMS and "index" not in manifest:
-            log.info(f"Each request will score all {items:,} items. --index makes that faster.")
-        return
-    from recpod.tasks.next_item.scoring.search import FEWEST_ITEMS
-
-    import_extra("faiss", "index")
-    if items < FEWEST_ITEMS:
-        raise RecpodError(
-            f"--index needs a sequence model with vectors for {FEWEST_ITEMS:,} items or more."
-        )

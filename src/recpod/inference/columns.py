@@ -1,4 +1,4 @@
-"""A request's tensors as the columns that `recpod.data` reads."""
+"""A request's tensors as the columns that `recpod.io` reads."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,10 @@ def flat(tensor: np.ndarray) -> pa.Array:
 
 
 def request_frame(columns: Mapping[str, pa.Array], per_row: int = 1) -> Frame:
-    return Frame(pa.table(columns), "the request", lambda at: f"Row {at // per_row} of the request")
+    def locate(cell: int) -> str:
+        return f"Row {cell // per_row} of the request"
+
+    return Frame(pa.table(columns), "the request", locate)
 
 
 def texts(name: str, tensor: np.ndarray) -> np.ndarray:

@@ -42,6 +42,10 @@ class TensorSpec(NamedTuple):
     datatype: str
     shape: tuple[int, ...]
     optional: bool = False
+    padded_like: str | None = None
+    """The tensor of ids whose empty entries mark this one's padding."""
+    default: int | None = None
+    """For an input that has one value for the whole request: its value when it is left out."""
 
 
 class Tensors(NamedTuple):
@@ -61,10 +65,11 @@ class Tensors(NamedTuple):
         return Tensors(layout, list(map(len, blobs)), b"".join(blobs))
 
     def blobs(self) -> dict[str, tuple[Header, bytes]]:
-        found, first = {}, 0
+        blobs, first = {}, 0
         for header, size in zip(self.layout, self.sizes, strict=True):
-            found[header[0]], first = (header, self.data[first : first + size]), first + size
-        return found
+            blobs[header[0]] = header, self.data[first : first + size]
+            first += size
+        return blobs
 
     def arrays(self) -> dict[str, np.ndarray]:
         """BYTES become object arrays of `str`."""
@@ -138,7 +143,7 @@ def from_values(header: Header, values: Sequence[Any]) -> bytes:
     if datatype == "BF16":
         raise _wrong(name, "BF16 can only be sent as binary data.")
     if not kinds <= _TYPES[dtype.kind]:
-        value = next(each for each in values if type(each) not in _TYPES[dtype.kind])
+        value = next(value for value in values if type(value) not in _TYPES[dtype.kind])
         raise _wrong(name, f"{quote(value)} is not a {datatype} value.")
     if len(values) != count:
         raise _wrong(
@@ -180,16 +185,17 @@ def join_texts(values: Iterable[str | bytes]) -> bytes:
 
 def _split(name: str, blob: bytes, count: int) -> np.ndarray:
     texts: list[str] = []
-    at = 0
+    end = 0
     try:
         for _ in range(count):
-            start, at = at + 4, at + 4 + _length.unpack_from(blob, at)[0]
-            texts.append(blob[start:at].decode())
+            start = end + 4
+            end = start + _length.unpack_from(blob, end)[0]
+            texts.append(blob[start:end].decode())
     except UnicodeDecodeError:
         raise _wrong(name, f"element {len(texts)} is not UTF-8 text.") from None
     except struct.error:
-        at = -1
-    if at != len(blob):
+        end = -1
+    if end != len(blob):
         raise _wrong(name, f"the bytes are not {count} elements of a 4-byte length and its text.")
     return np.array(texts, object)
 

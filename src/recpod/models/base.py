@@ -1,17 +1,62 @@
-"""The two kinds of model. Both are pure math over vectors: no table, mesh, optimizer or file.
+"""What the tasks ask of a model. A model is pure math: it knows no table, device or file.
 
-In training, their weights and inputs may be bfloat16. They name the results of their matrix
-products with `checkpoint_name`, for remat.
+In training, a neural model's weights and inputs may be bfloat16. It names the results of its
+matrix products with `checkpoint_name`, for remat.
 """
 
 import abc
-from typing import NamedTuple, final
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, final
 
 import jax
+import numpy as np
 from flax import nnx
 
+from recpod.config import bounded
 from recpod.ops.scores import logits_of
-from recpod.schema import AnyArray, Layout, Repeats
+from recpod.schema import AnyArray, Layout, Repeats, Seen
+
+Weights = Mapping[str, np.ndarray]
+"""A model's arrays by name, as a bundle stores them."""
+
+
+@dataclass(frozen=True)
+class DataStats:
+    """The facts about the training data that default settings depend on."""
+
+    has_times: bool
+    features: int = 0
+    """The feature columns of labelled rows."""
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """How many events of each history train."""
+    items: int = 0
+    seen: Seen = "exclude"
+
+    @property
+    def targets(self) -> int:
+        """The events that follow another event of their history."""
+        return int(np.maximum(self.lengths - 1, 0).sum())
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.targets < 50 * self.items
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A model's `model.` settings are the fields of a subclass. This class has none."""
+
+    def for_data(self, stats: DataStats) -> Self:
+        """A copy in which the settings that were left as None are chosen from the data."""
+        return self
+
+
+@dataclass(frozen=True)
+class RankingConfig(ModelConfig):
+    """The `model.` settings of every model of labelled rows."""
+
+    width: int = bounded(16, 1)
 
 
 class ItemVectors(NamedTuple):
@@ -27,6 +72,9 @@ class SequenceModel(nnx.Module, abc.ABC):
 
     max_length: int
     """The most events it reads."""
+
+    reads_time = False
+    """Whether its scores depend on times. For a plugin, recpod also tries it out."""
 
     reads_recency = False
     """Whether it has `repeat_weights`, for which `score` needs `Repeats.age` and `Repeats.gap`."""
@@ -65,3 +113,46 @@ class RankingModel(nnx.Module, abc.ABC):
     @abc.abstractmethod
     def __call__(self, dense: jax.Array, vectors: jax.Array) -> jax.Array:
         """Logits `[batch]`, from numbers `[batch, n]` and vectors `[batch, tables, width]`."""
+
+
+class Interactions(NamedTuple):
+    """The training events, user by user and oldest first. Items are numbered from 0."""
+
+    items: np.ndarray
+    seconds: np.ndarray | None
+    starts: np.ndarray
+    """User `u` has the events from `starts[u]` to `starts[u + 1]`."""
+    counts: np.ndarray
+    """Each item's number of events. The most frequent item comes first."""
+
+
+class History(NamedTuple):
+    """One user's events, oldest first. It has at least one."""
+
+    items: np.ndarray
+    seconds: np.ndarray | None
+    request_time: int | None
+
+
+class Fitted(abc.ABC):
+    """A model that is fitted in one call, with no gradients."""
+
+    @classmethod
+    @abc.abstractmethod
+    def fit(cls, config: Any, events: Interactions) -> Weights:
+        """All that the model needs later, as arrays of numbers."""
+
+
+class FittedModel(Fitted):
+    """Scores the whole catalogue after a history, in NumPy."""
+
+    reads_time = False
+    """A history is given its times only if this is true."""
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        self.config = config
+        self.weights = weights
+
+    @abc.abstractmethod
+    def score(self, history: History) -> np.ndarray:
+        """A finite score for each item. Higher is better. Several threads may call it at once."""

@@ -1,77 +1,71 @@
-"""Every model and loss by name: recpod's own, and those that users plug in."""
+"""Every model and loss by name: recpod's own, and those that users plug in.
+
+A run or a bundle holds only a name, so opening one never runs code that it chose. A plugin's code
+comes from an installed package's entry point, or from the files that `RECPOD_PLUGINS` lists.
+"""
 
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
-import inspect
+import logging
 import os
-import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, Literal
+
+import jax
 
 from recpod.errors import RecpodError, quote, suggest
-from recpod.models.base import RankingModel
-from recpod.models.counting.popularity import Popularity, PopularityConfig
+from recpod.models.base import ModelConfig
+from recpod.models.counting.markov import Markov
+from recpod.models.counting.most_frequent import MostFrequent
+from recpod.models.counting.popularity import Popularity
 from recpod.models.sequence.bert4rec import BERT4Rec, BERT4RecConfig
-from recpod.models.sequence.encoder import Encoder, EncoderConfig
 from recpod.models.sequence.hstu import HSTU, HSTUConfig
 from recpod.models.sequence.hstu_rank import HSTURank, HSTURankConfig
 from recpod.models.sequence.mamba4rec import Mamba4Rec, Mamba4RecConfig
 from recpod.models.sequence.sasrec import SASRec, SASRecConfig
+from recpod.models.spec import ModelSpec, check_name
 from recpod.models.tabular.dcnv2 import DCNv2, DCNv2Config
 from recpod.models.tabular.dlrm import DLRM, DLRMConfig
 
+log = logging.getLogger(__name__)
+
 PLUGINS = "RECPOD_PLUGINS"
-"""The variable that lists the files or modules to import. A run or a bundle holds only a name, so
-opening one never runs code that it chose."""
+ENTRY_POINTS = "recpod.models"
 
-Loss = Callable[[Any, Any], Any]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """`create(config, *sizes, rngs)`. The sizes count the actions, or rows' numbers and tables."""
-
-    reads: Literal["events", "actions", "rows"]
-    config: type
-    create: Callable[..., Any]
-
+Loss = Callable[[jax.Array, jax.Array], jax.Array]
 
 MODELS = {
-    "hstu": Entry("events", HSTUConfig, HSTU),
-    "sasrec": Entry("events", SASRecConfig, SASRec),
-    "bert4rec": Entry("events", BERT4RecConfig, BERT4Rec),
-    "mamba4rec": Entry("events", Mamba4RecConfig, Mamba4Rec),
-    "hstu-rank": Entry("actions", HSTURankConfig, HSTURank),
-    "popularity": Entry("events", PopularityConfig, lambda config, rngs: Popularity()),
-    "dlrm": Entry("rows", DLRMConfig, DLRM),
-    "dcnv2": Entry("rows", DCNv2Config, DCNv2),
+    spec.name: spec
+    for spec in (
+        ModelSpec("hstu", HSTU, HSTUConfig),
+        ModelSpec("sasrec", SASRec, SASRecConfig),
+        ModelSpec("bert4rec", BERT4Rec, BERT4RecConfig),
+        ModelSpec("mamba4rec", Mamba4Rec, Mamba4RecConfig),
+        ModelSpec("hstu-rank", HSTURank, HSTURankConfig),
+        ModelSpec("popularity", Popularity, ModelConfig),
+        ModelSpec("markov", Markov, ModelConfig),
+        ModelSpec("most_frequent", MostFrequent, ModelConfig),
+        ModelSpec("dlrm", DLRM, DLRMConfig),
+        ModelSpec("dcnv2", DCNv2, DCNv2Config),
+    )
 }
-_own_models: dict[str, Entry] = {}
-_own_losses: dict[str, Loss] = {}
+_plugin_models: dict[str, ModelSpec] = {}
+_plugin_losses: dict[str, Loss] = {}
 
 
-def register_model(name: str, model: type, config: type = EncoderConfig) -> None:
-    """Make a subclass of `Encoder` or of `RankingModel` known as `--model name`.
+def register_model(name: str, model: type, config: type | None = None) -> None:
+    """Make a model's class known as `--model name` in this process.
 
-    `config` is the frozen dataclass of its `model.` settings: for an encoder, `EncoderConfig` or a
-    subclass, and for a ranking model, one with a `width`.
+    It is a subclass of `Encoder`, `ActionEncoder`, `RankingModel` or `FittedModel`. `config` is
+    the frozen dataclass of its `model.` settings. By default that is the class's `config_class`,
+    or else the usual one for its base class.
     """
-    _check_name(name)
-    if name in MODELS:
+    if isinstance(name, str) and name in MODELS:
         raise RecpodError(f"{name} is one of recpod's own models. Choose another name.")
-    if not (isinstance(model, type) and issubclass(model, Encoder | RankingModel)):
-        raise RecpodError(f"{name} must be a subclass of Encoder or of RankingModel.")
-    if inspect.isabstract(model):
-        raise RecpodError(f"{name} lacks the method {min(model.__abstractmethods__)}.")
-    encodes, valid = issubclass(model, Encoder), isinstance(config, type) and is_dataclass(config)
-    if not valid or not hasattr(config, "width") or issubclass(config, EncoderConfig) != encodes:
-        wanted = "EncoderConfig or a subclass" if encodes else "a dataclass with a default width"
-        raise RecpodError(f"The config of {name} must be {wanted}.")
-    _own_models[name] = Entry("events" if encodes else "rows", config, model)
+    _plugin_models[name] = ModelSpec.of_plugin(name, model, config)
 
 
 def register_loss(name: str, loss: Loss) -> None:
@@ -80,47 +74,111 @@ def register_loss(name: str, loss: Loss) -> None:
     For a sequence model it takes the targets' logits `[...]` and their rivals' `[..., n]`, with
     -inf for one that does not compete. For a ranking model it takes logits and labels.
     """
-    _check_name(name)
+    check_name(name)
     if not callable(loss):
         raise RecpodError(f"The loss {name} must be a function.")
-    _own_losses[name] = loss
+    _plugin_losses[name] = loss
 
 
-def find_model(name: str) -> Entry:
-    return MODELS.get(name) or _find("model", name, _own_models, MODELS)
+def find_model(model: str | type) -> ModelSpec:
+    """By its name or its class. A class that has no name yet is registered under its own."""
+    if isinstance(model, type):
+        return _find_class(model)
+    if not isinstance(model, str):
+        raise RecpodError(f"model takes a name or a class, not {quote(model)}.")
+    if spec := _find_name(model):
+        return spec
+    installed = importlib.metadata.entry_points(group=ENTRY_POINTS).names
+    raise _unknown("model", model, [*MODELS, *_plugin_models, *sorted(installed)])
 
 
 def find_loss(name: str | None) -> Loss | None:
-    return None if name is None else _find("loss", name, _own_losses, {})
+    if name is None:
+        return None
+    if name not in _plugin_losses:
+        _import_listed_plugins()
+    if name not in _plugin_losses:
+        raise _unknown("loss", name, _plugin_losses)
+    return _plugin_losses[name]
 
 
-def _find(kind: str, name: str, own: dict[str, Any], others: dict[str, Any]) -> Any:
-    for plugin in () if name in own else os.environ.get(PLUGINS, "").split(os.pathsep):
+def _find_name(name: str) -> ModelSpec | None:
+    if name in MODELS:
+        return MODELS[name]
+    if name not in _plugin_models:
+        _import_listed_plugins()
+    if name not in _plugin_models:
+        _load_entry_point(name)
+    return _plugin_models.get(name)
+
+
+def _find_class(model: type) -> ModelSpec:
+    for spec in [*MODELS.values(), *_plugin_models.values()]:
+        if spec.model is model:
+            return spec
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        if (entry.module, entry.attr) == (model.__module__, model.__qualname__):
+            return find_model(entry.name)
+    name = model.__name__.lower().lstrip("_")
+    holder = _find_name(name)
+    # A notebook's cell that is run again makes a new class of the same name and module.
+    if name in MODELS or (holder and holder.model.__module__ != model.__module__):
+        raise RecpodError(
+            f"Another model is called {name} already. Rename the class {model.__name__}, or give "
+            "it a name with recpod.plugins.register_model."
+        )
+    register_model(name, model)
+    log.info(
+        f"{model.__name__} is the model {name}. To open its run in another process, register it "
+        f"there by that name: with an entry point, or in a file that {PLUGINS} lists."
+    )
+    return _plugin_models[name]
+
+
+def _load_entry_point(name: str) -> None:
+    """Only the package that offers this name is imported."""
+    entries = list(importlib.metadata.entry_points(group=ENTRY_POINTS, name=name))
+    targets = sorted({entry.value for entry in entries})
+    if len(targets) > 1:
+        raise RecpodError(
+            f"Several installed packages offer the model {name}: {', '.join(targets)}. Uninstall "
+            "all but one."
+        )
+    if entries:
+        try:
+            model = entries[0].load()
+        except (ImportError, AttributeError, SyntaxError) as error:
+            raise RecpodError(f"Cannot load the model {name} from {targets[0]}: {error}") from error
+        if name not in _plugin_models:  # importing its module may have registered it
+            register_model(name, model)
+
+
+def _import_listed_plugins() -> None:
+    for plugin in os.environ.get(PLUGINS, "").split(os.pathsep):
         if plugin:
             _import(plugin)
-    if name not in own:
-        known = f"{suggest(name, others | own)} " if others or own else ""
-        raise RecpodError(
-            f"Unknown {kind} {quote(name)}. {known}For one of your own, set {PLUGINS} to the file "
-            "that registers it."
-        )
-    return own[name]
 
 
 @functools.cache
 def _import(plugin: str) -> None:
-    name = f"recpod_plugin_{Path(plugin).stem}"
+    """`plugin` is a Python file or a module's name."""
     try:
-        if spec := plugin.endswith(".py") and importlib.util.spec_from_file_location(name, plugin):
-            assert spec.loader
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[name])
-        else:
+        if not plugin.endswith(".py"):
             importlib.import_module(plugin)
+            return
+        name = f"recpod_plugin_{Path(plugin).stem}"
+        spec = importlib.util.spec_from_file_location(name, plugin)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
     except (OSError, ImportError, SyntaxError) as error:
         raise RecpodError(f"Cannot import {quote(plugin)}, of {PLUGINS}: {error}") from error
 
 
-def _check_name(name: str) -> None:
-    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]*", name)):
-        raise RecpodError(f"A name has letters, digits, - and _, unlike {quote(name)}.")
+def _unknown(kind: str, name: str, known: Collection[str]) -> RecpodError:
+    hint = f"{suggest(name, known)} " if known else ""
+    install = "install its package, or " if kind == "model" else ""
+    return RecpodError(
+        f"Unknown {kind} {quote(name)}. {hint}For one of your own, {install}set {PLUGINS} to the "
+        "file that registers it."
+    )

@@ -1,4 +1,4 @@
-"""What a plan is for: a task on the user's data, or a preset at its full size with none."""
+"""What a plan is for: a model on the user's data, or a preset at its full size with none."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from recpod.training.feed import Batches
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Objective
 from recpod.workflows import presets
-from recpod.workflows.job import prepare
+from recpod.workflows.job import make_job
 
 _LEAST_TARGETS = 512
 _BATCHES = 3
@@ -34,10 +34,10 @@ def make_workload(request: PlanRequest) -> Workload:
         return _at_full_size(preset, sections)
     if request.data is None:
         raise RecpodError("This preset is for real data. Give DATA.")
-    task, _, record, _ = prepare(request.data, model, sections)
-    if not task.objective:
+    plan, record = make_job(request.data, model, sections)
+    if not plan.objective:
         raise RecpodError(f"{record['model']} only counts, so it has no step to plan.")
-    return Workload(record["model"], task.objective, task.train, task.pretrained.starts, sections)
+    return Workload(record["model"], plan.objective, plan.train, plan.initial.starts, sections)
 
 
 class _OneShare:
@@ -54,22 +54,22 @@ class _OneShare:
 
 
 def _at_full_size(preset: presets.Preset, sections: Sections) -> Workload:
-    """The real task on a little made-up data, with the preset's tables and batch in its place."""
+    """The real job on a little made-up data, with the preset's tables and batch in its place."""
     if sections["train"].get("loss") == "full" or sections["train"].get("pretrained"):
         raise RecpodError("train.loss=full and train.pretrained need DATA to plan with.")
 
-    def task_for(targets: int) -> Any:
+    def plan_for(targets: int) -> Any:
         assert preset.made_up
         data = preset.made_up(_BATCHES * max(targets, _LEAST_TARGETS))
-        own = gather(None, sections, {"train.batch_size": targets})
-        return prepare(data, preset.model, own).task
+        resized = gather(None, sections, {"train.batch_size": targets})
+        return make_job(data, preset.model, resized).plan
 
-    task, sizes = task_for(1), preset.tables or {}
-    objective, unit = task.objective, task.objective.targets_per_row
+    plan, sizes = plan_for(1), preset.tables or {}
+    objective, unit = plan.objective, plan.objective.targets_per_row
     rows = max(round(int(sections["train"]["batch_size"]) / unit), 1)
-    objective.batches = _OneShare(rows, lambda share: task_for(share * unit).objective.batches)
+    objective.batches = _OneShare(rows, lambda share: plan_for(share * unit).objective.batches)
     objective.tables = tuple(
         replace(table, rows=max(table.rows, RESERVED_ROWS + sizes.get(table.name, 0)))
         for table in objective.tables
     )
-    return Workload(preset.model, objective, task.train, {}, sections)
+    return Workload(preset.model, objective, plan.train, {}, sections)

@@ -14,7 +14,7 @@ from pathlib import Path
 from recpod.errors import RecpodError
 from recpod.inference.tensors import Header, Query, Result, Tensors
 from recpod.serving.backends.base import Backend
-from recpod.serving.runtime import process_setup as tuning
+from recpod.serving.runtime import process_setup
 
 _Request = tuple[tuple[Header, ...], list[bytes]]
 _Output = tuple[str, tuple[int, ...], bytes | list[str]]
@@ -28,7 +28,7 @@ def main(exchange: str, bundle: str) -> None:
         pickle.dump(value, replies, 4)
         replies.flush()
 
-    tuning.tune_process()
+    process_setup.tune_process()
     from recpod.serving.backends.bundle import open_bundle
     from recpod.serving.control.copies import copy_bundle
 
@@ -41,7 +41,7 @@ def main(exchange: str, bundle: str) -> None:
     except RecpodError as error:
         send(str(error))
         return
-    tuning.settle()
+    process_setup.settle()
     send("")
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         send(_answers(backend, pickle.load(sys.stdin.buffer)))

@@ -13,7 +13,7 @@ from recpod.serving.control.deployment import Deployment
 from recpod.serving.control.source import ModelSource
 from recpod.serving.processes.child import Child
 from recpod.serving.protocols.listeners import Listeners, with_free_ports
-from recpod.serving.runtime import process_setup as tuning
+from recpod.serving.runtime import process_setup
 from recpod.serving.runtime.worker import Worker
 from recpod.serving.settings import LOAD_SECONDS, Settings
 
@@ -39,7 +39,7 @@ class Server:
         self._ready: Future[dict[str, list[int]]] = Future()
         self._stopping = threading.Event()
         self._thread = threading.Thread(
-            target=tuning.run, args=(self._serve(source),), name="recpod server", daemon=True
+            target=process_setup.run, args=(self._serve(source),), name="recpod server", daemon=True
         )
         self._thread.start()
         try:

@@ -1,10 +1,11 @@
-"""Items' attributes in training. An item's vector is its row plus a linear map of its attributes.
+"""An item file in training. An item's vector is its row plus a linear map of its attributes.
 
 The sum is what is exported, so neither a model nor the server knows of attributes. In each step
 some items go without their rows, which teaches the map to stand alone for an item that has none.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,78 +13,159 @@ import numpy as np
 from flax import nnx
 
 from recpod.data.items import ItemFile
+from recpod.errors import RecpodError, quote
 from recpod.keys.ids import mix
-from recpod.schema import RESERVED_ROWS, AnyArray
-from recpod.tasks.next_item.objective import NextItem
-from recpod.tasks.next_item.recommender import ITEMS
-from recpod.training.feed import Rows
-from recpod.training.step import Trained
+from recpod.schema import RESERVED_ROWS, UNKNOWN, AnyArray, Feature
+from recpod.training.feed import Batches
+from recpod.training.step import Objective, Trained
+from recpod.training.warm_start.pretrained import InitialWeights
 
-WEIGHT = "attributes"
+ATTRIBUTE_MAP = "attributes"
 """The map's name among the dense weights."""
 _WITHOUT_ROW = 10
 """One item in so many."""
+_ALL = slice(None)
 
 
-class Inputs(NamedTuple):
+@dataclass(frozen=True)
+class JoinedItems:
+    """An item file, matched with the table that holds the items."""
+
+    file: ItemFile
+    table: str
+    trained_keys: np.ndarray
+    added: np.ndarray
+    """The file's rows that have attributes and no trained row. They follow the trained ones."""
+
+    @staticmethod
+    def of(
+        file: ItemFile,
+        table: str,
+        trained_keys: np.ndarray,
+        data_keys: np.ndarray,
+        example_id: str | None,
+    ) -> "JoinedItems":
+        if not (file.index.find(data_keys) >= 0).any():
+            theirs = "" if example_id is None else f", and the log's like {quote(example_id)}"
+            raise RecpodError(
+                "--items has none of the log's items. Its ids are like "
+                f"{quote(file.ids[0].as_py())}{theirs}. See items.item_col."
+            )
+        is_added = ~np.isin(file.index.keys, trained_keys) & (file.numbers is not None)
+        return JoinedItems(file, table, trained_keys, np.flatnonzero(is_added))
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.append(self.trained_keys, self.file.index.keys[self.added])
+
+    def describe(self) -> str:
+        file = self.file
+        lacking = int((file.index.find(self.trained_keys) < 0).sum())
+        kinds = ", ".join(f"{name} ({kind})" for name, kind in list(file.kinds.items())[:20])
+        return (
+            f"Items: {'titles' if file.titles else 'no titles'}; attributes: {kinds or 'none'}. "
+            f"The file lacks {lacking:,} of the log's, and adds {len(self.added):,} that are known "
+            "only by their attributes."
+        )
+
+
+class AttributeInputs(NamedTuple):
     weights: AnyArray
-    rest: Any
+    plain: Any
+    """What the objective without attributes takes."""
     attributes: dict[str, AnyArray]  # by feature, like the next
     has_row: dict[str, AnyArray]
 
 
 class WithAttributes:
-    """`NextItem` over such vectors. See `Objective`. It is its own `Batches`.
+    """Any `Objective`, over such vectors. It is its own `Batches`.
 
-    `keys` are the catalogue's, of which only the first have rows.
+    The plain batches may hold rows past the table's end: those of the items that were added.
     """
 
-    def __init__(self, plain: NextItem, items: ItemFile, keys: np.ndarray) -> None:
-        assert items.numbers is not None
-        self._plain, self._numbers = plain, items.numbers
-        self._places = np.append(np.full(RESERVED_ROWS, -1), items.index.find(keys))
-        self.tables, self.features, self.batches = plain.tables, plain.features, self
+    def __init__(self, plain: Objective, items: JoinedItems) -> None:
+        assert items.file.numbers is not None
+        self._plain, self._attributes = plain, items.file.numbers
+        self._file_rows = np.append(np.full(RESERVED_ROWS, -1), items.file.index.find(items.keys))
+        self.table = items.table
+        self._shape = next(shape for shape in plain.tables if shape.name == items.table)
+        self._columns = {
+            feature.name: self._columns_of(feature)
+            for feature in plain.features
+            if items.table in feature.tables
+        }
+        self.map_shape = self._attributes.shape[1], self._shape.width
+        self.tables, self.features = plain.tables, plain.features
         self.targets_per_row, self.logits_per_row = plain.targets_per_row, plain.logits_per_row
+        self.create_model: Callable[[nnx.Rngs], Any] = self._create_model
+        self.batches: Batches[AttributeInputs] = self
         self.rows, self.steps_per_epoch = plain.batches.rows, plain.batches.steps_per_epoch
-        self.create_model: Callable[[nnx.Rngs], Any] = self._create
-        self.shape = self._numbers.shape[1], self.tables[0].width
 
-    def batch(self, step: int, share: range | None = None) -> tuple[Rows, Inputs]:
-        rows, rest = self._plain.batches.batch(step, share)
-        each = {n: np.broadcast_to(r, (len(rest.weights), r.shape[1])) for n, r in rows.items()}
-        has_row = {
-            name: mix(own.ravel() + np.int64(step << 32)).reshape(own.shape) % _WITHOUT_ROW > 0
-            for name, own in each.items()
-        }
-        attributes = {name: self._numbers[self._places[own]] for name, own in each.items()}
-        return rows, Inputs(rest.weights, rest, attributes, has_row)
+    def batch(
+        self, step: int, share: range | None = None
+    ) -> tuple[dict[str, np.ndarray], AttributeInputs]:
+        plain_rows, plain = self._plain.batches.batch(step, share)
+        rows, attributes, has_row = dict(plain_rows), {}, {}
+        for name, columns in self._columns.items():
+            items = rows[name][:, columns]
+            is_trained = items < self._shape.rows
+            if not is_trained.all():
+                rows[name] = rows[name].copy()
+                rows[name][:, columns] = np.where(is_trained, items, UNKNOWN)
+            # A feature that the batch shares is repeated, since inputs are divided by row.
+            items = np.broadcast_to(items, (len(plain.weights), items.shape[1]))
+            draws = mix(items.ravel() + np.int64(step << 32)).reshape(items.shape)
+            has_row[name] = is_trained & (draws % _WITHOUT_ROW > 0)
+            attributes[name] = self._attributes[self._file_rows[items]]
+        return rows, AttributeInputs(plain.weights, plain, attributes, has_row)
 
-    def loss(self, model: Any, vectors: dict[str, jax.Array], inputs: Inputs) -> jax.Array:
-        weight = getattr(model, WEIGHT)[...]
-        summed = {
-            name: own * inputs.has_row[name][: len(own), :, None]
-            + inputs.attributes[name][: len(own)].astype(weight.dtype) @ weight
-            for name, own in vectors.items()
-        }
-        return self._plain.loss(model, summed, inputs.rest)
-
-    def mapped(self, rows: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """The attributes' part of these rows' vectors."""
-        return self._numbers[self._places[rows]].astype(np.float32) @ weight
+    def loss(self, model: Any, vectors: dict[str, jax.Array], inputs: AttributeInputs) -> jax.Array:
+        weight = getattr(model, ATTRIBUTE_MAP)[...]
+        summed = dict(vectors)
+        for name, columns in self._columns.items():
+            count = len(vectors[name])
+            learned = vectors[name][:, columns] * inputs.has_row[name][:count, :, None]
+            sums = learned + inputs.attributes[name][:count].astype(weight.dtype) @ weight
+            summed[name] = sums if columns == _ALL else vectors[name].at[:, columns].set(sums)
+        return self._plain.loss(model, summed, inputs.plain)
 
     def summed(self, trained: Trained) -> Trained:
-        weight, size = np.asarray(getattr(trained.model, WEIGHT)[...]), self.tables[0].rows
+        """The model with the sums as its item table, the added items' included."""
+        weight, size = np.asarray(getattr(trained.model, ATTRIBUTE_MAP)[...]), self._shape.rows
 
-        def read(wanted: Any) -> dict[str, np.ndarray]:
-            found = trained.read({name: np.minimum(own, size - 1) for name, own in wanted.items()})
-            if ITEMS in wanted:
-                rows = wanted[ITEMS]
-                found[ITEMS] = found[ITEMS] * (rows < size)[..., None] + self.mapped(rows, weight)
-            return found
+        def read(wanted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            if self.table not in wanted:
+                return trained.read(wanted)
+            rows = wanted[self.table]
+            vectors = trained.read({**wanted, self.table: np.minimum(rows, size - 1)})
+            learned = vectors[self.table] * (rows < size)[..., None]
+            return vectors | {self.table: learned + self._mapped(rows, weight)}
 
         return trained._replace(read=read)
 
-    def _create(self, rngs: nnx.Rngs) -> Any:
+    def continued(self, initial: InitialWeights, weight: np.ndarray) -> InitialWeights:
+        """A warm start's first values. The earlier run's vectors are sums, and must be split."""
+        sums = initial.starts[self.table]
+
+        def rows(part: slice) -> np.ndarray:
+            return sums.vectors(part) - self._mapped(sums.rows[part], weight)
+
+        starts = {**initial.starts, self.table: sums._replace(vectors=rows)}
+        dense = {**initial.dense, f"dense-{ATTRIBUTE_MAP}": weight}
+        return replace(initial, starts=starts, dense=dense)
+
+    def _mapped(self, rows: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return self._attributes[self._file_rows[rows]].astype(np.float32) @ weight
+
+    def _columns_of(self, feature: Feature) -> slice:
+        """The part of a feature's second axis that holds items."""
+        if len(feature.tables) == 1:
+            return _ALL
+        column = feature.tables.index(self.table)
+        return slice(column, column + 1)
+
+    def _create_model(self, rngs: nnx.Rngs) -> Any:
         model = self._plain.create_model(rngs)
-        setattr(model, WEIGHT, nnx.Param(nnx.initializers.normal(0.01)(rngs(), self.shape)))
+        weight = nnx.initializers.normal(0.01)(rngs(), self.map_shape)
+        setattr(model, ATTRIBUTE_MAP, nnx.Param(weight))
         return model

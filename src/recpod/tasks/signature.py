@@ -4,18 +4,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from recpod.errors import RecpodError, quote
 from recpod.fs.folder import MANIFEST
+from recpod.tasks.registry import TASKS, task_of
 
 FORCED = "forced.txt"
 """In a version that may replace one with another signature. It is no part of the bundle."""
-_TASKS = {
-    "events": "recommends items",
-    "actions": "ranks candidates by actions",
-    "rows": "scores labelled rows",
-}
 _COLUMN_KINDS = {"numeric": "a number", "categorical": "an id", "multi_hot": "a list of ids"}
 _MOST_NAMED = 5
 
@@ -24,9 +19,9 @@ _MOST_NAMED = 5
 class Signature:
     """It determines the input and output tensors. Sizes and the architecture are no part of it."""
 
-    task: Literal["events", "actions", "rows"]
+    task: str
     columns: Mapping[str, str] = field(default_factory=dict)
-    """For labelled rows: the role of each input."""
+    """The role of each feature column."""
     actions: tuple[str, ...] = ()
     """In the order that requests and replies have them."""
 
@@ -47,12 +42,10 @@ def parse_signature(content: bytes) -> Signature | None:
     """None if this is not a bundle's manifest."""
     try:
         manifest = json.loads(content)
-        if "transforms" in manifest:
-            roles = manifest["columns"]
-            columns = {name: role for role in _COLUMN_KINDS for name in roles.get(role, ())}
-            return Signature("rows", columns)
+        roles = manifest["columns"]
+        columns = {name: role for role in _COLUMN_KINDS for name in roles.get(role, ())}
         actions = tuple(manifest["data"].get("actions") or ())
-        return Signature("actions" if actions else "events", actions=actions)
+        return Signature(task_of(manifest).name, columns, actions)
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
 
@@ -60,7 +53,8 @@ def parse_signature(content: bytes) -> Signature | None:
 def incompatibility(old: Signature, new: Signature) -> str | None:
     """Why callers of `old` cannot use `new`, as a sentence. None if they can."""
     if old.task != new.task:
-        return f"The new model {_TASKS[new.task]}, but the old one {_TASKS[old.task]}."
+        old_purpose, new_purpose = TASKS[old.task].purpose, TASKS[new.task].purpose
+        return f"The new model {new_purpose}, but the old one {old_purpose}."
     if old.actions != new.actions:
         return (
             f"The new model has the actions {list(new.actions)}, but the old one has "

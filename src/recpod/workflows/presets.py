@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from recpod.config import Sections, build, gather
 from recpod.errors import RecpodError, quote, suggest
 from recpod.io.synthetic import MLPerf
-from recpod.tasks.next_item.recommender import ITEMS
 from recpod.training.settings import TrainConfig
 
 _MADE_UP_STEPS = 40
@@ -50,7 +49,7 @@ def hstu_long(scale: float) -> Preset:
         users, reached = -(-targets // length) + 8, min(items, 10 * targets)
         return f"synthetic:events,users={users},items={reached},length={length}"
 
-    return Preset("hstu", {"model": model, "train": train}, {ITEMS: items}, made_up)
+    return Preset("hstu", {"model": model, "train": train}, {"items": items}, made_up)
 
 
 def _tuned(name: str, **settings: dict[str, Any]) -> Callable[[float], Preset]:
@@ -93,8 +92,8 @@ PRESETS = {
 
 
 def under_preset(
-    name: str | None, model: str | None, sections: Sections
-) -> tuple[Preset | None, str | None, Sections]:
+    name: str | None, model: str | type | None, sections: Sections
+) -> tuple[Preset | None, str | type | None, Sections]:
     """With its model, and the user's settings over its own."""
     scale = build(TrainConfig, sections["train"], "train").scale
     if name is None:

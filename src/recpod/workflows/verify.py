@@ -1,12 +1,10 @@
 """`recpod verify`: a server's replies, or those of its log, against the offline scores."""
 
 import contextlib
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,27 +13,23 @@ import pyarrow.parquet
 from recpod.bundle import heldout
 from recpod.bundle.format import is_run_or_bundle
 from recpod.bundle.repository import check_name
-from recpod.errors import RecpodError, quote
+from recpod.errors import RecpodError
+from recpod.inference.exchanges import REPLY, Arrays, replay
 from recpod.inference.refusal import RefusedError
+from recpod.inference.tensors import DTYPES
+from recpod.keys.ids import keys_of
 from recpod.serving.client import Client
 from recpod.serving.telemetry import request_log
-from recpod.tasks.actions.ranker import ActionRanker
-from recpod.tasks.histories.arguments import oldest_first
-from recpod.tasks.next_item.predictor import ITEMS, SCORES
-from recpod.tasks.next_item.recommender import Recommender
-from recpod.tasks.next_item.scoring.selection import ItemFilter
+from recpod.tasks.predictor import Predictor, Verdict
 from recpod.tasks.registry import load
-from recpod.tasks.rows.ranker import Ranker
-from recpod.tasks.rows.scoring.requests import PROBABILITY
-from recpod.tasks.rows.scoring.scorer import probabilities
 
 _ROWS_IN_TURN = (1, 3, 20, 100)
 """Requests of several sizes meet several compiled shapes."""
-_SHOWN = 5
+_SHOWN_DIFFERENCES = 5
 
 
 @dataclass(frozen=True)
-class Limits:
+class Criteria:
     rows: int
     tolerance: float
     min_recall: float
@@ -47,74 +41,68 @@ class Limits:
             )
 
 
-class _Server(NamedTuple):
-    client: Client
-    name: str
-    version: str
-
-    @property
-    def route(self) -> str:
-        return f"/v2/models/{self.name}/versions/{self.version}"
-
-
-class _Outcome(NamedTuple):
-    """Of one case. `found` of the `wanted` best items were in the reply."""
-
-    difference: float
-    account: str
-    found: int = 0
-    wanted: int = 0
-
-
 def verify(
     run: Path,
     source: Path,
     client: Client | None,
     name: str | None,
     version: int | None,
-    limits: Limits,
+    criteria: Criteria,
 ) -> dict[str, Any]:
-    model, from_run = load(run), is_run_or_bundle(source)
-    if client is None and from_run:
+    """The cases are those of `source`, a run or a request log. Without a client, the log's own
+    replies are checked."""
+    predictor = load(run)
+    if not is_run_or_bundle(source):
+        cases = _read_log(source, criteria.rows, None if client else version)
+    elif client:
+        cases = heldout.read(source)[: criteria.rows]
+    else:
         raise RecpodError("Give --url, or give --cases a model's request log.")
-    cases = (
-        heldout.read(source)[: limits.rows]
-        if from_run
-        else _logged(source, limits.rows, None if client else version)
-    )
-    columns = {*cases.column_names}
-    of_events = ActionRanker if "actions" in columns else Recommender
-    if not isinstance(model, of_events if columns & {ITEMS, heldout.TARGET} else Ranker):
-        raise RecpodError(f"The cases of {source} are for another kind of model than {run}.")
-    with contextlib.closing(client) if client else contextlib.nullcontext():
-        server = client and _locate(client, name, version, run)
-        checks = {Ranker: _check_rows, Recommender: _check_histories, ActionRanker: _check_actions}
-        check: Any = checks[type(model)]
-        try:
-            outcomes = list(check(model, cases, server, limits.tolerance))
-        except RefusedError as error:
-            if error.status != 400:
-                raise
-            outcomes = [_Outcome(math.inf, str(error))]
-    wrong = [at for at, each in enumerate(outcomes) if not each.difference <= limits.tolerance]
-    found, wanted = (sum(each[field] for each in outcomes) for field in (2, 3))
-    recall = {"recall": found / wanted} if wanted else {}
-    low = recall.get("recall", 1) < limits.min_recall
-    short = [at for at, each in enumerate(outcomes) if each.found < each.wanted] if low else []
-    largest = max(each.difference for each in outcomes)
-    versions = [] if server else cases[request_log.VERSION].unique().to_pylist()
-    return {
-        "passed": not wrong and not low,
-        "model": server.name if server else source.resolve().name,
-        "version": server.version if server else ", ".join(map(str, sorted(versions))),
+    cases = predictor.requests_of(cases)
+    needed = [spec.name for spec in predictor.inputs if not spec.optional]
+    needed += [] if client else [REPLY + spec.name for spec in predictor.outputs]
+    if lacking := [column for column in needed if column not in cases.column_names]:
+        raise RecpodError(
+            f"The cases of {source} are for another kind of model than {run}: they lack "
+            f"{lacking[0]!r}."
+        )
+    if client:
+        with contextlib.closing(client):
+            name, served_version = _locate(client, name, version, run)
+            verdicts = _check_server(predictor, cases, client, name, served_version, criteria)
+        versions = [served_version]
+    else:
+        name, versions = source.resolve().name, cases[request_log.VERSION].unique().to_pylist()
+        verdicts = list(predictor.check_replies(cases, criteria.tolerance))
+    described = {
+        "model": name,
+        "version": ", ".join(map(str, sorted(versions))),
         "cases": len(cases),
+    }
+    return _summary(verdicts, criteria, described)
+
+
+def _summary(
+    verdicts: list[Verdict], criteria: Criteria, described: dict[str, Any]
+) -> dict[str, Any]:
+    failed = [case for case, v in enumerate(verdicts) if not v.difference <= criteria.tolerance]
+    hits, wanted = sum(v.hits for v in verdicts), sum(v.wanted for v in verdicts)
+    recall = {"recall": hits / wanted} if wanted else {}
+    if not failed and recall.get("recall", 1) < criteria.min_recall:
+        failed = [case for case, verdict in enumerate(verdicts) if verdict.hits < verdict.wanted]
+    largest = float(np.max([verdict.difference for verdict in verdicts]))
+    return {
+        "passed": not failed,
+        **described,
         "largest_difference": largest if math.isfinite(largest) else None,
         **recall,
-        "differences": [f"Case {at}: {outcomes[at].account}" for at in (wrong or short)[:_SHOWN]],
+        "differences": [
+            f"Case {case}: {verdicts[case].account}" for case in failed[:_SHOWN_DIFFERENCES]
+        ],
     }
 
 
-def _locate(client: Client, name: str | None, version: int | None, run: Path) -> _Server:
+def _locate(client: Client, name: str | None, version: int | None, run: Path) -> tuple[str, int]:
     """It fixes the version, so that a swap meanwhile is an error and not a mixed verdict."""
     if name is None:
         entries = client.call("/v2/repository/index", b"{}")
@@ -124,10 +112,48 @@ def _locate(client: Client, name: str | None, version: int | None, run: Path) ->
         name = names[0] if len(names) == 1 else run.resolve().name
     route = f"/v2/models/{check_name(name)}" + ("" if version is None else f"/versions/{version}")
     newest = max(map(int, client.call(route)["versions"]))
-    return _Server(client, name, str(version or newest))
+    return name, version or newest
 
 
-def _logged(folder: Path, rows: int, version: int | None) -> pa.Table:
+def _check_server(
+    predictor: Predictor,
+    cases: pa.Table,
+    client: Client,
+    name: str,
+    version: int,
+    criteria: Criteria,
+) -> list[Verdict]:
+    route = f"/v2/models/{name}/versions/{version}"
+    with contextlib.suppress(RefusedError):  # Triton has no such route
+        withdrawn = client.call(f"/v1/models/{name}/withdrawn")["items"]
+        predictor.withdraw(keys_of(pa.array(withdrawn, pa.large_string())))
+    most_rows = client.call(f"{route}/config").get("max_batch_size") or predictor.max_rows
+
+    def answer(arrays: Arrays, rows: int) -> Arrays:
+        reply, outputs = client.infer(route, arrays), {}
+        for spec in predictor.outputs:
+            marker = spec.padded_like if spec.padded_like in arrays else None
+            length = arrays[marker].shape[1] if marker else spec.shape[1]
+            try:
+                values = np.array(reply[spec.name], DTYPES[spec.datatype])
+                outputs[spec.name] = values.reshape(rows, length, *spec.shape[2:])
+            except (KeyError, ValueError):
+                raise RefusedError(
+                    400, f"the reply has no {spec.name!r} of this model's shape."
+                ) from None
+        return outputs
+
+    sizes = [min(size, most_rows) for size in _ROWS_IN_TURN]
+    try:
+        exchanges = replay(predictor.inputs, predictor.outputs, cases, answer, sizes)
+    except RefusedError as error:
+        if error.status != 400:
+            raise
+        return [Verdict(math.inf, str(error))]
+    return list(predictor.check_replies(exchanges, criteria.tolerance))
+
+
+def _read_log(folder: Path, rows: int, version: int | None) -> pa.Table:
     """The latest rows."""
     tables: list[pa.Table] = []
     for file in [folder] if folder.is_file() else sorted(folder.glob("*.parquet"), reverse=True):
@@ -139,7 +165,8 @@ def _logged(folder: Path, rows: int, version: int | None) -> pa.Table:
             raise RecpodError(f"{file} is not a request log of this recpod's format.")
         if version is not None:
             table = table.filter(table[request_log.VERSION].to_numpy() == version)
-        tables += [table] * bool(len(table))
+        if len(table):
+            tables.append(table)
         if sum(map(len, tables)) >= rows:
             break
     if not tables:
@@ -148,121 +175,3 @@ def _logged(folder: Path, rows: int, version: int | None) -> pa.Table:
             f"{folder} is not a run, and holds no requests{which}. A log is in FOLDER/MODEL."
         )
     return pa.concat_tables(tables[::-1], promote_options="default")[-rows:]
-
-
-def _padded(lists: list[Any], filler: Any) -> np.ndarray:
-    width = max(1, *(len(each or ()) for each in lists))
-    rows = [[*(each or ()), *[filler] * (width - len(each or ()))] for each in lists]
-    return np.array(rows, object if filler == "" else np.int64)
-
-
-def _check_rows(
-    model: Ranker, cases: pa.Table, server: _Server | None, _: float
-) -> Iterator[_Outcome]:
-    offline, roles = probabilities(model.scorer.score(model.features(cases))[0]), model.roles
-    served = [] if server else cases[PROBABILITY].to_pylist()
-    most = server and server.client.call(f"{server.route}/config").get("max_batch_size")
-    sizes = itertools.cycle(min(size, most or size) for size in _ROWS_IN_TURN)
-    while server and len(part := cases.slice(len(served), next(sizes))):
-        arrays = {
-            **{n: part[n].to_numpy().astype(np.float32)[:, None] for n in roles.numeric},
-            **{n: part[n].fill_null("").to_numpy()[:, None] for n in roles.categorical},
-            **{n: _padded(part[n].to_pylist(), "") for n in roles.multi_hot},
-        }
-        reply = server.client.infer(server.route, arrays).get("probability", [])
-        served += reply if len(reply) == len(part) else [None] * len(part)
-    for ours, theirs in zip(offline.tolist(), served, strict=True):
-        difference = math.inf if theirs is None else abs(ours - theirs)
-        yield _Outcome(difference, f"the probability is {theirs}, and offline {ours}.")
-
-
-def _check_actions(
-    model: ActionRanker, cases: pa.Table, server: _Server, _: float
-) -> Iterator[_Outcome]:
-    """Offline, the target is one more event of its history, as it was in evaluation."""
-    for case in cases.to_pylist():
-        times, asked = case.get("timestamps"), case.get("request_time")
-        ids, actions = [*case["history"], case[heldout.TARGET]], [*case["actions"], 0]
-        times = None if times is None else [*times, asked]
-        log = model.request(pa.array(ids, pa.large_string()), ids, actions, None, times, None)
-        bounds = np.array([0]), np.array([len(ids) - 1])
-        offline = probabilities(model.scorer.of_events(log.history, *bounds, log.has_times))[0]
-        arrays = _arrays(case | {"candidates": ids[-1:]})
-        served = server.client.infer(server.route, arrays).get("probabilities", [])
-        difference = abs(offline - served).max() if len(served) == len(offline) else math.inf
-        yield _Outcome(float(difference), f"the probabilities are {served}, and offline {offline}.")
-
-
-def _check_histories(
-    model: Recommender, cases: pa.Table, server: _Server | None, tolerance: float
-) -> Iterator[_Outcome]:
-    """Each served item must have its offline score, and be as good as the offline last."""
-
-    def positions(ids: list[str] | None) -> Any:
-        return None if ids is None else model.positions(pa.array(ids, pa.large_string()))
-
-    withdrawn = np.zeros(len(model.catalogue.ids) + 1, bool)
-    with contextlib.suppress(RefusedError):  # Triton has no such route
-        if server:
-            withdrawn[
-                positions(server.client.call(f"/v1/models/{server.name}/withdrawn")["items"])
-            ] = True
-    for case in cases.to_pylist():
-        ids, scores = _reply(server, case) if server else (case[ITEMS], case[SCORES])
-        times, asked, k = case.get("timestamps"), case.get("request_time"), case.get("k", 10)
-        events = pa.array(case["history"], pa.large_string())
-        if times is not None:
-            times = np.array(times, np.int64)
-            order = oldest_first(times, np.ones(len(times), bool))
-            events, times = events.take(order), times[order]
-        history = model.histories(
-            events,
-            np.array([0, len(events)]),
-            times,
-            None if asked is None else np.array([asked]),
-        )
-        choice, given = (
-            ItemFilter.of(positions(case.get("allow")), positions(case.get("block"))),
-            positions(ids),
-        )
-        theirs = given if choice.allowed is None else np.intersect1d(given, choice.allowed)
-        choices = [choice, ItemFilter.of(theirs, choice.blocked)]
-        items, offline = model.scorer.top(
-            history[np.zeros(2, int)], max(k, len(ids)), choices, withdrawn[:-1]
-        )
-        exact = dict(zip(items[1][items[1] >= 0].tolist(), offline[1].tolist(), strict=False))
-        own, best = (
-            np.array([exact.pop(at, -np.inf) for at in given.tolist()]),
-            offline[0][items[0] >= 0][:k],
-        )
-        apart = np.abs(own - np.array(scores, float))
-        found = int((own >= best.min(initial=np.inf) - tolerance).sum())
-        account = f"{found} of the best {len(best)} items are in the reply."
-        if (np.diff(scores) > 0).any():
-            yield _Outcome(math.inf, "the items are not in the order of their scores.")
-            continue
-        if not (apart <= tolerance).all():
-            at = int(apart.argmax())
-            instead = (
-                f"offline {own[at]:.6g}" if np.isfinite(own[at]) else "offline is not eligible"
-            )
-            account = f"{quote(ids[at])} has the score {scores[at]:.6g}, and {instead}."
-        yield _Outcome(float(apart.max(initial=0)), account, min(found, len(best)), len(best))
-
-
-def _arrays(case: dict[str, Any]) -> dict[str, np.ndarray]:
-    fillers: dict[str, Any] = dict.fromkeys(("history", "allow", "block", "candidates"), "")
-    fillers |= {"timestamps": 0, "actions": 0}
-    arrays = {
-        n: _padded([case[n]], filler) for n, filler in fillers.items() if case.get(n) is not None
-    }
-    for name, kind in (("request_time", np.int64), ("k", np.int32)):
-        if case.get(name) is not None:
-            arrays[name] = np.full((1, 1), case[name], kind)
-    return arrays
-
-
-def _reply(server: _Server, case: dict[str, Any]) -> tuple[list[str], list[float]]:
-    reply = server.client.infer(server.route, _arrays(case))
-    pairs = [pair for pair in zip(reply["items"], reply["scores"], strict=True) if pair[0]]
-    return [id_ for id_, _ in pairs], [score for _, score in pairs]

@@ -36,7 +36,7 @@ def event_schema(roles: Roles, config: DataConfig) -> Schema:
     if roles.time:
         fields.append(Field(TIMES, "time"))
     if config.actions:
-        fields.append(Field(ACTIONS, "outcome"))
+        fields.append(Field(ACTIONS, "outcome", count=len(config.actions)))
     return tuple(fields)
 
 

@@ -94,7 +94,7 @@ def count_repeats(items: np.ndarray, starts: np.ndarray, size: int) -> int:
     return count
 
 
-def own_repeats(
+def event_repeats(
     items: np.ndarray, times: np.ndarray, starts: np.ndarray, size: int, scratch: Scratch = None
 ) -> np.ndarray:
     """`[3, events]`: the codes of each event's own item, asked for at that event's time."""

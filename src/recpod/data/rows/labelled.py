@@ -107,13 +107,14 @@ class LabelledRows:
         return columns
 
 
-def row_schema(roles: Roles) -> Schema:
-    """The fields have the names of their columns, and each column of ids has its own table."""
+def row_schema(roles: Roles, config: DataConfig) -> Schema:
+    """The fields have the names of their columns. Each column of ids or of buckets has a table."""
     assert roles.label
     fields = [Field(roles.label, "outcome")]
     if roles.time:
         fields.append(Field(roles.time, "time"))
-    fields += [Field(name, "number") for name in roles.numeric]
+    for name in roles.numeric:
+        fields.append(Field(name, "number", table=name if config.numeric_buckets else None))
     fields += [Field(name, "id", table=name) for name in roles.categorical]
     fields += [Field(name, "bag", table=name) for name in roles.multi_hot]
     return tuple(fields)

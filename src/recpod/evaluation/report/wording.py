@@ -1,5 +1,6 @@
 """Scores and their protocol in words, for the terminal and the report alike."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 REFITTED = "These scores are of the model before it was refitted on all rows."
@@ -11,14 +12,15 @@ _SPLITS = {
     "file order": "cut in file order",
 }
 
+Protocol = Mapping[str, Any]
+
 
 def score_rows(metrics: dict[str, Any]) -> list[list[str]]:
     """A heading, and then the model's scores and the baselines', with their intervals."""
     intervals, model = metrics["intervals"], metrics["model"]
     rows = [(model, metrics["test"], intervals["test"])]
-    rows += [
-        (name, own, intervals["baselines"][name]) for name, own in metrics["baselines"].items()
-    ]
+    for name, scores in metrics["baselines"].items():
+        rows.append((name, scores, intervals["baselines"][name]))
     for part in ("new_items", "validation"):
         if part in metrics:
             rows.append((f"({model} on {part.replace('_', ' ')})", metrics[part], intervals[part]))
@@ -29,30 +31,53 @@ def score_rows(metrics: dict[str, Any]) -> list[list[str]]:
     return table
 
 
-def protocol_lines(facts: dict[str, Any]) -> list[str]:
-    since = f", test from {facts['test_from']}" if "test_from" in facts else ""
-    split = _SPLITS.get(facts["split"], facts["split"])
-    lines = [f"Split: {split}{since}. {facts['test_cases']:,} test cases."]
-    lines += [TRAINED_ON] * facts.get("trained_on", False)
-    if actions := facts.get("actions"):
-        numbered = (f"_{at} is for {own}" for at, own in enumerate(actions[1:], 2))
-        lines.append("; ".join([f"The first scores are for {actions[0]}", *numbered]) + ".")
-    if "seen" in facts:
-        seen = "excluded" if facts["seen"] == "exclude" else "allowed"
-        lines.append(
-            f"Each target is ranked against all {facts['items_ranked']:,} items, with seen items "
-            f"{seen}, and loses ties."
-        )
-    counts = {
-        "targets_not_in_training": "targets never occur in training, and count as misses.",
-        "new_item_cases": "of those are ranked by their attributes in the row for new items.",
-        "targets_excluded_as_seen": "targets are excluded as seen, and count as misses.",
-        "empty_histories": "cases have no known history, and are ranked by popularity.",
-    }
-    lines += [f"{facts[name]:,} {text}" for name, text in counts.items() if facts.get(name)]
-    if facts.get("uses_target_time"):
-        lines.append("The model is told the target's time, as the time of the request.")
-    if share := facts.get("tied_target_share"):
-        order = "file order" if facts["ties"] == "file" else "a seeded random order"
-        lines.append(f"{share:.1%} of targets share their time with the event before, in {order}.")
+def protocol_lines(protocol: Protocol) -> list[str]:
+    since = f", test from {protocol['test_from']}" if "test_from" in protocol else ""
+    split = _SPLITS.get(protocol["split"], protocol["split"])
+    lines = [f"Split: {split}{since}. {protocol['test_cases']:,} test cases."]
+    for fact, sentence in _SENTENCES.items():
+        if protocol.get(fact):
+            lines.append(sentence(protocol) if callable(sentence) else sentence.format(**protocol))
     return lines
+
+
+def _actions(protocol: Protocol) -> str:
+    first, *others = protocol["actions"]
+    numbered = (f"_{number} is for {action}" for number, action in enumerate(others, 2))
+    return "; ".join([f"The first scores are for {first}", *numbered]) + "."
+
+
+def _ranking(protocol: Protocol) -> str:
+    seen = "excluded" if protocol["seen"] == "exclude" else "allowed"
+    return (
+        f"Each target is ranked against all {protocol['items_ranked']:,} items, with seen items "
+        f"{seen}, and loses ties."
+    )
+
+
+def _ties(protocol: Protocol) -> str:
+    order = "file order" if protocol["ties"] == "file" else "a seeded random order"
+    share = protocol["tied_target_share"]
+    return f"{share:.1%} of targets share their time with the event before, in {order}."
+
+
+_SENTENCES: dict[str, str | Callable[[Protocol], str]] = {
+    "trained_on": TRAINED_ON,
+    "actions": _actions,
+    "items_ranked": _ranking,
+    "targets_not_in_training": (
+        "{targets_not_in_training:,} targets never occur in training, and count as misses."
+    ),
+    "new_item_cases": (
+        "{new_item_cases:,} of those are ranked by their attributes in the row for new items."
+    ),
+    "targets_excluded_as_seen": (
+        "{targets_excluded_as_seen:,} targets are excluded as seen, and count as misses."
+    ),
+    "empty_histories": (
+        "{empty_histories:,} cases have no known history, and are ranked by popularity."
+    ),
+    "uses_target_time": "The model is told the target's time, as the time of the request.",
+    "tied_target_share": _ties,
+}
+"""What is said of each fact that a protocol has, unless it is 0 or false."""

@@ -21,6 +21,10 @@ class BERT4RecConfig(AttentionConfig):
     expansion: int = bounded(2, 1)
     masked: float = bounded(0.3, above=0, below=1)
 
+    @property
+    def masked_share(self) -> float:
+        return self.masked
+
 
 class BERT4Rec(Encoder):
     """A Transformer that looks both ways, and fills in masked events.

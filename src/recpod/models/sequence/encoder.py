@@ -1,16 +1,19 @@
 """What the learned sequence models share. They differ only in how they mix a window's events."""
 
 import abc
+import math
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from recpod.config import bounded
+from recpod.config import bounded, with_defaults
 from recpod.errors import RecpodError
-from recpod.models.base import ItemVectors, SequenceModel
+from recpod.models.base import DataStats, ItemVectors, ModelConfig, SequenceModel
 from recpod.ops.dropout import Dropout
 from recpod.ops.norms import unit
 from recpod.ops.scan import causal_convolution
@@ -18,13 +21,23 @@ from recpod.schema import REPEAT_SIGNALS, Layout
 
 
 @dataclass(frozen=True)
-class StackConfig:
+class StackConfig(ModelConfig):
     """The `model.` settings of every model of histories. None is chosen from the data."""
 
     blocks: int | None = bounded(None, 1)
     width: int = bounded(64, 1)
     max_length: int | None = bounded(None, 1, below=2**20)
     dropout: float | None = bounded(None, 0, below=1)
+
+    def for_data(self, stats: DataStats) -> Self:
+        # Long enough to hold nearly every history whole, and no longer.
+        longest = int(np.quantile(stats.lengths, 0.99)) + 1
+        return with_defaults(
+            self,
+            blocks=2 if stats.is_sparse else 4,
+            max_length=min(math.ceil(longest / 32) * 32, 200),
+            dropout=0.35 if stats.is_sparse else 0.2,
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,19 @@ class EncoderConfig(StackConfig):
     temperature: float | None = bounded(None, above=0)
     repeat_term: bool | None = None
     tied: bool | None = None
+
+    def for_data(self, stats: DataStats) -> Self:
+        return with_defaults(
+            super().for_data(stats),
+            temperature=0.1 if stats.is_sparse or stats.seen == "allow" else 0.05,
+            repeat_term=stats.seen == "allow",
+            tied=stats.is_sparse,
+        )
+
+    @property
+    def masked_share(self) -> float:
+        """The share of events that training hides, for a model that fills them in."""
+        return 0.0
 
     @property
     def table_width(self) -> int:
@@ -66,12 +92,14 @@ class Encoder(SequenceModel):
 
     def __init__(self, config: EncoderConfig, rngs: nnx.Rngs) -> None:
         assert config.blocks and config.max_length and config.temperature, "not yet chosen"
-        self.max_length, self.reads_recency = config.max_length, bool(config.repeat_term)
-        self.width, self.tied = config.width, config.tied
-        self.depth, self.rate = config.blocks, config.dropout or 0.0
-        self.temperature, zeros = config.temperature, nnx.initializers.zeros
+        self.max_length = config.max_length
+        self.reads_recency = self.reads_time = bool(config.repeat_term)
+        self.width, self.depth = config.width, config.blocks
+        self.tied = config.tied
+        self.rate = config.dropout or 0.0
+        self.temperature = config.temperature
         self.repeat_term = (
-            nnx.Linear(config.width, REPEAT_SIGNALS, kernel_init=zeros, rngs=rngs)
+            nnx.Linear(config.width, REPEAT_SIGNALS, kernel_init=nnx.initializers.zeros, rngs=rngs)
             if config.repeat_term
             else None
         )

@@ -8,15 +8,14 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from recpod.config import bounded
-from recpod.models.base import RankingModel
+from recpod.models.base import RankingConfig, RankingModel
 from recpod.models.tabular.mlp import MLP
 
 
 @dataclass(frozen=True)
-class DCNv2Config:
+class DCNv2Config(RankingConfig):
     """The `model.` settings of `dcnv2`. The bottom MLP ends in `width`, the top one in a logit."""
 
-    width: int = bounded(16, 1)
     bottom: tuple[int, ...] = bounded((64,), 1)
     top: tuple[int, ...] = bounded((256, 64), 1)
     cross_layers: int = bounded(2, 0)

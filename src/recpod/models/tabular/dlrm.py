@@ -1,27 +1,34 @@
 """DLRM with the dot interaction (Naumov et al. 2019, arXiv:1906.00091)."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from recpod.config import bounded
-from recpod.models.base import RankingModel
+from recpod.config import bounded, with_defaults
+from recpod.models.base import DataStats, RankingConfig, RankingModel
 from recpod.models.tabular.mlp import MLP
 from recpod.ops.interaction import interaction
 
+_WIDE_FEATURES, _WIDE_VECTORS = 128, 64
+"""A table with more features than the first has only as many vectors paired as the second."""
+
 
 @dataclass(frozen=True)
-class DLRMConfig:
+class DLRMConfig(RankingConfig):
     """The `model.` settings of `dlrm`. The bottom MLP ends in `width`, the top one in a logit."""
 
-    width: int = bounded(16, 1)
     bottom: tuple[int, ...] = bounded((64,), 1)
     top: tuple[int, ...] = bounded((256, 64), 1)
     linear: bool = True
     max_vectors: int | None = bounded(None, 2)
+
+    def for_data(self, stats: DataStats) -> Self:
+        is_wide = stats.features > _WIDE_FEATURES
+        return with_defaults(self, max_vectors=_WIDE_VECTORS) if is_wide else self
 
 
 class DLRM(RankingModel):

@@ -1,12 +1,18 @@
 """What the server asks of a loaded model. A back end knows no protocol, queue or repository."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec
+
+if TYPE_CHECKING:
+    from recpod.store.table import Table
+    from recpod.tasks.base import Task
 
 
 class Backend:
@@ -21,7 +27,10 @@ class Backend:
     computes = False
     """Whether `run` never waits for another machine, and so may run on the event loop."""
     manifest: dict[str, Any] | None = None
-    """A bundle's."""
+    """A bundle's, like the next."""
+    task: Task | None = None
+    has_items = False
+    """Whether items can be withdrawn from it."""
 
     def check(self, preview: Preview) -> None:
         """Raise `RecpodError` for a request that is past a limit, as far as the preview shows."""
@@ -43,10 +52,10 @@ class Backend:
         return None
 
     def withdraw(self, keys: np.ndarray) -> None:
-        """From now on, recommend none of these items."""
+        """From now on, offer none of these items."""
 
     def knows(self, keys: np.ndarray) -> np.ndarray:
-        """Which of these are items that it could recommend."""
+        """Which of these are items that it has a vector for."""
         return np.zeros(len(keys), bool)
 
     def logged(self, tensors: Tensors, work: Query, result: Result) -> dict[str, list[Any]]:
@@ -66,13 +75,13 @@ class Backend:
         """With `retired`, no model of this server has these tables any more."""
 
 
-def table_counters(tables: dict[str, Any]) -> dict[tuple[str, ...], int]:
-    found: dict[tuple[str, ...], int] = {}
+def table_counters(tables: Mapping[str, Table]) -> dict[tuple[str, ...], int]:
+    counters: dict[tuple[str, ...], int] = {}
     for name, table in tables.items():
         counts = table.counters()
-        found["store_requested", name] = counts["requested"]
-        found["store_defaulted", name] = counts["defaulted"]
-        for tier, own in counts["tiers"].items():
+        counters["store_requested", name] = counts["requested"]
+        counters["store_defaulted", name] = counts["defaulted"]
+        for tier, outcomes in counts["tiers"].items():
             for outcome in ("hit", "missed", "stale", "down"):
-                found["store_tier_keys", name, tier, outcome] = own[outcome]
-    return found
+                counters["store_tier_keys", name, tier, outcome] = outcomes[outcome] or 0
+    return counters

@@ -1,24 +1,78 @@
-"""The back end of a bundle."""
+"""The back end of a bundle, whatever its task."""
 
+import functools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from recpod.bundle.format import Bundle, find_bundle
-from recpod.models.registry import find_model
-from recpod.serving.backends.base import Backend
-from recpod.store.settings import Tiers
-from recpod.tasks.actions.predictor import ActionBackend
-from recpod.tasks.actions.ranker import ActionRanker
-from recpod.tasks.next_item.predictor import SequenceBackend
-from recpod.tasks.next_item.recommender import Recommender
-from recpod.tasks.rows.ranker import Ranker
-from recpod.tasks.rows.scoring.requests import RankingBackend
+import numpy as np
+import pyarrow as pa
+
+from recpod.inference import exchanges
+from recpod.inference.tensors import Preview, Query, Result, Tensors
+from recpod.serving.backends.base import Backend, table_counters
+from recpod.store.settings import Tiers, is_redis
+from recpod.tasks.predictor import Predictor
+from recpod.tasks.registry import load, task_of
 
 
-def open_bundle(path: Path, tiers: Tiers | None = None) -> Backend:
-    """Not yet warm. Only a ranking model has tiers."""
-    bundle = Bundle(find_bundle(path))
-    if (reads := find_model(bundle.manifest["model"]).reads) == "rows":
-        return RankingBackend(Ranker(bundle, tiers or Tiers()))
-    if reads == "actions":
-        return ActionBackend(ActionRanker(bundle))
-    return SequenceBackend(Recommender(bundle))
+def open_bundle(path: Path, tiers: Tiers | None = None) -> "BundleBackend":
+    """It is not warm yet."""
+    return BundleBackend(load(path, tiers))
+
+
+class BundleBackend(Backend):
+    computes = True
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self.manifest = predictor.bundle.manifest
+        self.task = task_of(self.manifest)
+        self.inputs, self.outputs = predictor.inputs, predictor.outputs
+        self.max_rows, self.batch_cost = predictor.max_rows, predictor.batch_cost
+        self.has_items = predictor.item_table is not None
+        if is_redis(predictor.tiers.ram):
+            self.computes = False
+        self._totals = dict.fromkeys(predictor.counted, 0)
+
+    def check(self, preview: Preview) -> None:
+        self.predictor.check(preview)
+
+    def admit(self, tensors: Tensors) -> Query:
+        return self.predictor.parse(tensors)
+
+    def admit_quickly(self, tensors: Tensors) -> Query | None:
+        return self.predictor.parse_quickly(tensors)
+
+    def run(self, queries: Sequence[Query]) -> list[Result]:
+        results = self.predictor.run(queries)
+        for name in self._totals:
+            self._totals[name] += sum([int(result.parameters[name]) for result in results])
+        return results
+
+    def warm(self) -> Query:
+        return self.predictor.warm()
+
+    def withdraw(self, keys: np.ndarray) -> None:
+        self.predictor.withdraw(keys)
+
+    def knows(self, keys: np.ndarray) -> np.ndarray:
+        return self.predictor.knows(keys)
+
+    @functools.cached_property
+    def log_schema(self) -> pa.Schema:
+        return exchanges.schema_of(self.inputs, self.outputs)
+
+    def logged(self, tensors: Tensors, query: Query, result: Result) -> dict[str, list[Any]]:
+        inputs = self.predictor.inputs_as_read(tensors, query)
+        exchange = {**inputs, **result.outputs}
+        replies = exchanges.to_columns(self.outputs, exchange, query.rows, exchanges.REPLY)
+        return exchanges.to_columns(self.inputs, inputs, query.rows) | replies
+
+    def counters(self) -> dict[tuple[str, ...], int]:
+        counts = self._totals | self.predictor.counters()
+        return {(name,): n for name, n in counts.items()} | table_counters(self.predictor.tables)
+
+    def close(self, retired: bool) -> None:
+        for table in self.predictor.tables.values():
+            table.chain.close(removed=retired)

@@ -12,8 +12,8 @@ from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.refusal import RefusedError
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec, check_layout
 from recpod.serving.backends.base import Backend, table_counters
-from recpod.store.hps import opening as hps
 from recpod.store.hps.config import TableConfig, read_config
+from recpod.store.store import open_config
 
 MAX_REPLY_BYTES = 1 << 30
 
@@ -36,7 +36,7 @@ class HpsBackend(Backend):
         if name not in config.models:
             raise RecpodError(f"{file} has no model {quote(name)}. {suggest(name, config.models)}")
         self._settings = [_shared(table) if shared else table for table in config.models[name]]
-        self._store = hps.open_config(replace(config, models={name: self._settings}), frozen=frozen)
+        self._store = open_config(replace(config, models={name: self._settings}), frozen=frozen)
         self._tables = [self._store.table(table.name) for table in self._settings]
 
     def check(self, preview: Preview) -> None:

@@ -22,7 +22,7 @@ from recpod.serving.control.controller import Control
 from recpod.serving.control.deployment import Deployment
 from recpod.serving.processes.channel import Channel
 from recpod.serving.protocols.listeners import Listeners
-from recpod.serving.runtime import process_setup as tuning
+from recpod.serving.runtime import process_setup
 from recpod.serving.runtime.worker import Worker
 from recpod.serving.settings import DRAIN_SECONDS, LOAD_SECONDS, Settings
 
@@ -108,7 +108,7 @@ class _ChildCalls:
         return getattr(self._worker, name)
 
     async def listen(self) -> None:
-        tuning.settle()
+        process_setup.settle()
         await self.listeners.open(with_metrics=False)
 
 
@@ -116,9 +116,9 @@ def main(descriptor: int) -> None:
     """What the child runs. `descriptor` is its end of the channel."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process passes it on as SIGTERM
     settings = pickle.load(sys.stdin.buffer)
-    tuning.tune_process()
+    process_setup.tune_process()
     with speaking(quiet=True):
-        tuning.run(_work(socket.socket(fileno=descriptor), settings))
+        process_setup.run(_work(socket.socket(fileno=descriptor), settings))
     os._exit(0)  # without waiting for a load that was under way
 
 

@@ -13,8 +13,7 @@ from recpod.inference.refusal import RefusedError
 from recpod.keys.scheme import key_of
 from recpod.serving import model_config
 from recpod.serving.proto.messages import ModelConfig
-from recpod.serving.runtime import loading
-from recpod.serving.runtime import process_setup as tuning
+from recpod.serving.runtime import loading, process_setup
 from recpod.serving.runtime.brake import Brake
 from recpod.serving.runtime.ensemble import ServedEnsemble
 from recpod.serving.runtime.loading import LoadPlan
@@ -124,7 +123,7 @@ class Worker:
         self._models[name] = {**versions, "": versions[max(versions, key=int)]}
         self._why_unavailable.pop(name, None)
         await self._retire_unused(old_versions.values())
-        asyncio.get_running_loop().call_soon(tuning.collect)
+        asyncio.get_running_loop().call_soon(process_setup.collect)
 
     async def discard(self, name: str) -> None:
         """Close the prepared versions, and go on serving the old ones."""
@@ -137,7 +136,7 @@ class Worker:
         if reason is not None:
             self._why_unavailable[name] = reason
         await self._retire_unused(self._models.pop(name, {}).values())
-        asyncio.get_running_loop().call_soon(tuning.collect)
+        asyncio.get_running_loop().call_soon(process_setup.collect)
 
     async def withdraw(self, name: str, keys: np.ndarray) -> None:
         """Set the withdrawn items. It returns once no running batch could choose one of them."""

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = {b"recpod_request_log": b"1"}
 ID, VERSION, TIME = "recpod_id", "recpod_version", "recpod_time"
+_FACTS = (ID, pa.string()), (VERSION, pa.int64()), (TIME, pa.timestamp("us", "UTC"))
 SECONDS, _FILE_BYTES = 10.0, 8 << 20
 """A file is written after so long, or sooner after so many bytes of requests."""
 MOST_BYTES = 128 << 20
@@ -31,7 +32,7 @@ _OVERHEAD = 8192
 
 class _Entry(NamedTuple):
     request: InferRequest
-    work: Query
+    query: Query
     result: Result
     time: float
 
@@ -52,11 +53,18 @@ class RequestLog:
         self._thread = threading.Thread(target=self._write_all, name="recpod log", daemon=True)
         self._thread.start()
 
-    def add(self, name: str, version: str, backend: Backend, *exchange: Any) -> None:
-        """`exchange` is the request, its work and its result."""
+    def add(
+        self,
+        name: str,
+        version: str,
+        backend: Backend,
+        request: InferRequest,
+        query: Query,
+        result: Result,
+    ) -> None:
         if backend.log_schema is None or random.random() >= self._share:
             return
-        entry = _Entry(*exchange, time.time())  # type: ignore[call-arg]
+        entry = _Entry(request, query, result, time.time())
         reply = sum(array.nbytes for array in entry.result.outputs.values())
         size = len(entry.request.inputs.data) + reply + _OVERHEAD
         if self._added + size - self._written > MOST_BYTES:
@@ -73,34 +81,40 @@ class RequestLog:
         self._thread.join(seconds)
 
     def _write_all(self) -> None:
-        going = True
-        while going:
-            entries, size, until = defaultdict(list), 0, time.monotonic() + SECONDS
-            while going and size < _FILE_BYTES:
-                try:
-                    item = self._queue.get(timeout=max(until - time.monotonic(), 0))
-                except queue.Empty:
-                    break
-                if going := item is not None:
-                    entries[item[0]].append(item[1])
-                    size += item[2]
-            while entries:
-                self._write(*entries.popitem())
-            self._written, item = self._written + size, None
+        is_open = True
+        while is_open:
+            is_open = self._write_next()
+
+    def _write_next(self) -> bool:
+        """Gather and write a file for each model. Returns False once the log is closed."""
+        entries = defaultdict(list)
+        size, until, is_open = 0, time.monotonic() + SECONDS, True
+        while is_open and size < _FILE_BYTES:
+            try:
+                queued = self._queue.get(timeout=max(until - time.monotonic(), 0))
+            except queue.Empty:
+                break
+            is_open = queued is not None
+            if is_open:
+                model, entry, entry_size = queued
+                entries[model].append(entry)
+                size += entry_size
+        while entries:
+            self._write(*entries.popitem())
+        self._written += size
+        return is_open
 
     def _write(self, model: tuple[str, str, Backend], entries: list[_Entry]) -> None:
-        (name, version, backend), columns = model, defaultdict[str, list[Any]](list)
+        name, version, backend = model
+        columns = defaultdict[str, list[Any]](list)
         try:
-            for request, work, result, moment in entries:
+            for request, query, result, moment in entries:
                 facts = {ID: request.id or None, VERSION: int(version), TIME: int(moment * 1e6)}
-                for column, values in backend.logged(request.inputs, work, result).items():
+                for column, values in backend.logged(request.inputs, query, result).items():
                     columns[column] += values
                 for column, value in facts.items():
-                    columns[column] += [value] * work.rows
-            own = {ID: pa.string(), VERSION: pa.int64(), TIME: pa.timestamp("us", "UTC")}
-            table = pa.table(
-                columns, pa.schema([*(backend.log_schema or ()), *own.items()], FORMAT)
-            )
+                    columns[column] += [value] * query.rows
+            table = pa.table(columns, pa.schema([*(backend.log_schema or ()), *_FACTS], FORMAT))
             stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(entries[0].time))
             unique = f"{entries[0].time % 1:.6f}"[2:] + "-" + secrets.token_hex(4)
             with publishing(self._folder / name / f"{stamp}-{unique}.parquet") as draft:

@@ -1,116 +1,181 @@
 """Scoring the actions of held-out events, beside baselines."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import jax
 import numpy as np
-import pyarrow as pa
 import scipy.sparse
 import scipy.special
 
 from recpod.data.events.log import EventLog
 from recpod.data.split import Split
-from recpod.evaluation.metrics.clicks import click_metrics
+from recpod.distributed.devices import Devices
+from recpod.evaluation.evaluate import Evaluator, Scores, SplitResults, sample
+from recpod.evaluation.labels import (
+    LOGISTIC_ROWS,
+    check_both_labels,
+    label_cases,
+    label_metrics,
+    logistic_regression,
+)
+from recpod.io import spool
 from recpod.io.settings import DataConfig
 from recpod.keys.index import KeyIndex
-from recpod.schema import RESERVED_ROWS, UNKNOWN
-from recpod.tasks.actions.batches import ActionLog, bits
-from recpod.tasks.actions.ranker import item_rows
+from recpod.models.sequence.action_encoder import ActionEncoder, Tokens
+from recpod.models.spec import ModelSpec
+from recpod.schema import PADDING, RESERVED_ROWS, UNKNOWN, Layout
+from recpod.tasks.actions.batches import ActionLog, labels_of, table_rows
 from recpod.tasks.actions.scorer import ActionScorer
-from recpod.tasks.next_item.baselines import LOGISTIC_ROWS, logistic_regression
-from recpod.tasks.next_item.evaluator import Scores, check_both_labels, sample, time_protocol
+from recpod.tasks.histories.probing import Probe, time_protocol
 
 _PRIOR_EVENTS = 3
 """A user's rate of an action starts as so many events at everyone's."""
+_EVENTS_AT_ONCE = 1 << 20
+"""In the windows that a host scores together."""
 
 
-class ActionCases:
-    """A log's events, each to be predicted from all that its user did before it."""
+def action_rates(
+    log: EventLog, actions: Sequence[str], events: np.ndarray, part: str
+) -> list[float]:
+    """The share of these events that met each action. Each action must have both values."""
+    assert log.actions is not None
+    positives = np.zeros(len(actions), np.int64)
+    for block in spool.parts(events):
+        positives += np.count_nonzero(labels_of(log.actions[block], len(actions)), 0)
+    for action, count in zip(actions, positives.tolist(), strict=True):
+        check_both_labels(count, len(events), action, f"the {part} events", "--action")
+    return (positives / len(events)).tolist()
 
-    def __init__(self, log: EventLog, names: Sequence[str], items: KeyIndex) -> None:
-        assert log.actions is not None
-        self._log, self._names, self._rows = log, list(names), RESERVED_ROWS + len(items)
-        rows, seconds = (
-            item_rows(items.find(log.item_keys))[log.items],
-            log.seconds_at(slice(None)),
-        )
-        seconds = np.zeros(len(rows), np.int64) if seconds is None else seconds
-        self.acted = ActionLog(rows, log.actions, seconds)
 
-    def firsts(self, events: np.ndarray) -> np.ndarray:
-        return self._log.starts[self._log.users_at(events)]
+@dataclass(frozen=True)
+class ActionEvaluator(Evaluator):
+    """Each event is predicted from all that its user did before it."""
 
-    def checked(self, events: np.ndarray, part: str) -> np.ndarray:
-        """Their labels, which must have both values for each action."""
-        labels = self._labels(events)
-        for name, own in zip(self._names, labels.T, strict=True):
-            found = int(np.count_nonzero(own)), len(own)
-            check_both_labels(*found, name, f"the {part} events", "--action")
-        return labels
+    log: EventLog
+    config: DataConfig
+    spec: ModelSpec
+    model: ActionEncoder
+    items: KeyIndex
+    read_rows: Callable[[np.ndarray], np.ndarray]
+    """The vectors of table rows. If the hosts share the work, all of them must call it together."""
+    rates: Sequence[float]
+    trained_with_times: bool = True
+    devices: Devices | None = None
 
-    def score(self, scorer: ActionScorer, events: np.ndarray) -> Scores:
-        return _metrics(self._logits(scorer, events), self._labels(events))
+    def score(self, positions: np.ndarray) -> Scores:
+        return label_metrics(self._logits(positions), self._labels(positions))
 
-    def evaluate(
-        self, scorer: ActionScorer, split: Split, rates: Sequence[float], config: DataConfig
-    ) -> tuple[Scores, dict[str, Scores], dict[str, Any], pa.Table]:
-        """On test: the model's scores, the baselines', their protocol, and each case."""
-        labels, logits = self.checked(split.test, "test"), self._logits(scorer, split.test)
-        constant = np.broadcast_to(scipy.special.logit(rates), labels.shape)
-        baselines = {"logistic_regression": self._logistic(split, rates), "base_rate": constant}
-        protocol = {**split.protocol, "actions": self._names, "test_cases": len(labels)}
-        protocol["unknown_ids"] = int((self.acted.rows[split.test] == UNKNOWN).sum())
-        timed = scorer.model.blocks[0].time_bias is not None
-        protocol |= time_protocol(self._log, split, config, timed)
-        cases = {"position": split.test}
-        for at in range(len(self._names)):
-            own = {"label": labels[:, at].astype(np.uint8), "logit": logits[:, at]}
-            cases |= {_numbered(name, at): column for name, column in own.items()}
-        scores = {name: _metrics(own, labels) for name, own in baselines.items()}
-        return _metrics(logits, labels), scores, protocol, pa.table(cases)
+    def test(self, split: Split) -> SplitResults:
+        action_rates(self.log, self.config.actions, split.test, "test")
+        logits, labels = self._logits(split.test), self._labels(split.test)
+        baselines = {}
+        if not (self.devices and self.devices.hosts.rank):
+            constant = np.broadcast_to(scipy.special.logit(self.rates), labels.shape)
+            baselines["logistic_regression"] = label_metrics(self._logistic(split), labels)
+            baselines["base_rate"] = label_metrics(constant, labels)
+        protocol = {
+            "actions": list(self.config.actions),
+            "unknown_ids": int((self._item_rows[self.log.items[split.test]] == UNKNOWN).sum()),
+            **time_protocol(self.log, split, self.config, self._reads_time()),
+        }
+        cases = label_cases(split.test, logits, labels.astype(np.uint8))
+        return SplitResults({"test": label_metrics(logits, labels)}, baselines, protocol, cases)
+
+    @functools.cached_property
+    def _item_rows(self) -> np.ndarray:
+        return table_rows(self.items, self.log.item_keys)
+
+    @property
+    def _has_times(self) -> bool:
+        return self.trained_with_times and self.log.times is not None
+
+    def _firsts(self, events: np.ndarray) -> np.ndarray:
+        return self.log.starts[self.log.users_at(events)]
 
     def _labels(self, events: np.ndarray) -> np.ndarray:
-        return bits(self.acted.actions[events], len(self._names))
+        assert self.log.actions is not None
+        return labels_of(self.log.actions[events], len(self.rates))
 
-    def _logits(self, scorer: ActionScorer, events: np.ndarray) -> np.ndarray:
-        timed = self._log.times is not None
-        return scorer.of_events(self.acted, self.firsts(events), events, timed)
+    def _logits(self, events: np.ndarray) -> np.ndarray:
+        hosts = self.devices.hosts.count if self.devices else 1
+        size = hosts * (_EVENTS_AT_ONCE // self.model.max_length + 1)
+        return np.concatenate([self._shared_logits(part) for part in spool.parts(events, size)])
 
-    def _logistic(self, split: Split, rates: Sequence[float]) -> np.ndarray:
-        """On the item, the user's rate of each action so far, their last actions, and how long
-        ago those were."""
-        parts = [sample(own, LOGISTIC_ROWS) for own in (split.train, split.validation)]
-        sums = [
-            np.append(0, (self.acted.actions >> at & 1).cumsum(dtype=np.int64))
-            for at in range(len(rates))
+    def _shared_logits(self, events: np.ndarray) -> np.ndarray:
+        if self.devices is None:
+            return self._window_logits(events)
+        (logits,) = self.devices.share_out(
+            len(events), lambda share: [self._window_logits(events[share])]
+        )
+        return logits
+
+    def _window_logits(self, events: np.ndarray) -> np.ndarray:
+        """The events' windows are gathered first, so that their vectors take a single read."""
+        # A window's oldest token also holds the event before it.
+        lengths = np.minimum(events - self._firsts(events), self.model.max_length) + 1
+        ends = lengths.cumsum()
+        gathered = np.arange(ends[-1]) + np.repeat(events + 1 - ends, lengths)
+        windows = ActionLog.of(self.log, gathered, self._item_rows)
+        rows = np.unique(np.append(windows.rows, PADDING))
+        vectors = self.read_rows(rows)
+        scorer = ActionScorer(self.model, lambda wanted: vectors[rows.searchsorted(wanted)])
+        return scorer.of_events(windows, ends - lengths, ends - 1, self._has_times)
+
+    def _logistic(self, split: Split) -> np.ndarray:
+        """The test logits of a logistic regression for each action."""
+        train = sample(split.train, LOGISTIC_ROWS)
+        validation = sample(split.validation, LOGISTIC_ROWS)
+        totals = [self._running_total(action) for action in range(len(self.rates))]
+        train_rows, validation_rows, test_rows = (
+            self._design(events, totals) for events in (train, validation, split.test)
+        )
+        logits = [
+            logistic_regression(train_rows, labels, validation_rows, validation_labels)(test_rows)
+            for labels, validation_labels in zip(
+                self._labels(train).T, self._labels(validation).T, strict=True
+            )
         ]
+        return np.stack(logits, 1)
 
-        def design(events: np.ndarray) -> scipy.sparse.csr_array:
-            firsts = self.firsts(events)
-            done = np.stack([own[events] - own[firsts] for own in sums], 1)
-            own = (done + _PRIOR_EVENTS * np.array(rates)) / (events - firsts + _PRIOR_EVENTS)[
-                :, None
-            ]
-            signs = self.acted.before(events, events > firsts, len(rates))[1]
-            gaps = self.acted.seconds[events] - self.acted.seconds[np.maximum(events - 1, firsts)]
-            odds = scipy.special.logit(own) - scipy.special.logit(rates)
-            numbers = np.column_stack([odds, signs, np.log1p(gaps) / 4])
-            ones = np.ones(len(events)), (np.arange(len(events)), self.acted.rows[events])
-            items = scipy.sparse.csr_array(ones, shape=(len(events), self._rows))
-            return scipy.sparse.hstack([scipy.sparse.csr_array(numbers), items], format="csr")
+    def _running_total(self, action: int) -> np.ndarray:
+        """For each event of the log, how many events before it met the action."""
+        assert self.log.actions is not None
+        totals, total = spool.Spool(self.log.scratch, np.int64), 0
+        for actions in spool.parts(self.log.actions):
+            met = (actions >> action & 1).astype(np.int64)
+            totals.append(total + met.cumsum() - met)
+            total += int(met.sum())
+        return totals.finish()
 
-        train, validation, test = map(design, [*parts, split.test])
-        labels = zip(*(self._labels(own).T for own in parts), strict=True)
-        return np.stack([logistic_regression(train, a, validation, b)(test) for a, b in labels], 1)
+    def _design(self, events: np.ndarray, totals: list[np.ndarray]) -> scipy.sparse.csr_array:
+        """The item, the user's rate of each action so far, their last actions, and how long ago
+        those were."""
+        firsts, rates = self._firsts(events), np.array(self.rates)
+        met = np.stack([total[events] - total[firsts] for total in totals], 1)
+        user_rates = (met + _PRIOR_EVENTS * rates) / (events - firsts + _PRIOR_EVENTS)[:, None]
+        odds = scipy.special.logit(user_rates) - scipy.special.logit(rates)
+        now = ActionLog.of(self.log, events, self._item_rows)
+        last = ActionLog.of(self.log, np.maximum(events - 1, firsts), self._item_rows)
+        signs = (2 * labels_of(last.actions, len(rates)) - 1) * (events > firsts)[:, None]
+        numbers = np.column_stack([odds, signs, np.log1p(now.seconds - last.seconds) / 4])
+        ones = np.ones(len(events)), (np.arange(len(events)), now.rows)
+        items = scipy.sparse.csr_array(ones, shape=(len(events), RESERVED_ROWS + len(self.items)))
+        return scipy.sparse.hstack([scipy.sparse.csr_array(numbers), items], format="csr")
+
+    def _reads_time(self) -> bool:
+        if not self._has_times:
+            return False
+        return self.model.reads_time or (self.spec.is_plugin and probe_of(self.model).reads_time())
 
 
-def _metrics(logits: np.ndarray, labels: np.ndarray) -> Scores:
-    return {
-        _numbered(name, at): estimate
-        for at, pair in enumerate(zip(logits.T, labels.T, strict=True))
-        for name, estimate in click_metrics(*pair).items()
-    }
+def probe_of(model: ActionEncoder) -> Probe:
+    return Probe(model, _logits, model.max_length, model.width + model.actions)
 
 
-def _numbered(name: str, action: int) -> str:
-    return f"{name}_{action + 1}" if action else name
+def _logits(
+    model: ActionEncoder, vectors: jax.Array, layout: Layout, seeds: jax.Array
+) -> jax.Array:
+    signs = jax.numpy.sign(vectors[..., : model.actions])
+    return model(Tokens(vectors, vectors[..., ::-1], signs, layout), seeds)

@@ -1,124 +1,136 @@
-"""Training on an event log's actions: from the split to the bundle and its scores."""
+"""Training to predict a user's actions: from the split to the bundle."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from flax import nnx
 
-from recpod.bundle import heldout
-from recpod.bundle.format import Contents
 from recpod.config import with_defaults
-from recpod.data.dataset import Dataset
 from recpod.data.events.histories import Catalogue
-from recpod.data.events.log import EventLog
 from recpod.data.events.windows import Windows
-from recpod.data.split import split_events
 from recpod.errors import RecpodError
+from recpod.evaluation.evaluate import sample
 from recpod.evaluation.findings import Findings
+from recpod.evaluation.report import sections
+from recpod.io import spool
 from recpod.keys.index import KeyIndex
-from recpod.models.registry import find_loss, find_model
-from recpod.models.weights import named_weights
-from recpod.tasks import defaults
-from recpod.tasks.actions.batches import ActionBatches, ActionLog
-from recpod.tasks.actions.evaluator import ActionCases
-from recpod.tasks.actions.ranker import ActionRanker
-from recpod.tasks.actions.scorer import ActionScorer
-from recpod.tasks.next_item.evaluator import lay_out, sample
-from recpod.tasks.next_item.objective import Actions
-from recpod.tasks.next_item.recommender import ITEMS
+from recpod.models.base import DataStats
+from recpod.models.registry import find_loss
+from recpod.tasks.actions.batches import ActionBatches, ActionLog, table_rows
+from recpod.tasks.actions.evaluator import ActionEvaluator, action_rates, probe_of
+from recpod.tasks.actions.objective import ActionObjective
+from recpod.tasks.defaults import NEXT_ITEM_SETTINGS, WARM_EPOCHS, clip, refuse_unused
+from recpod.tasks.histories.defaults import history_defaults, history_pace
+from recpod.tasks.histories.plan import HistoryPlan
+from recpod.tasks.histories.probing import refuse_leaks
+from recpod.tasks.histories.task import ITEMS
+from recpod.tasks.plan import Setup
+from recpod.tasks.predictor import Predictor
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Trained
-from recpod.training.warm_start.pretrained import load_pretrained
-from recpod.training.warm_start.source import SourceRun
+from recpod.training.warm_start.retiring import after_old_keys
 
 
-class ActionTask:
-    """See `Task`."""
+class ActionPlan(HistoryPlan):
+    main_metric = "auc"
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        name: str,
-        model: Any,
-        train: TrainConfig,
-        previous: SourceRun | None,
-        everything: bool,
-    ) -> None:
-        log, names = dataset.content, dataset.config.actions
-        assert isinstance(log, EventLog)
-        if previous or dataset.items or dataset.config.seen:
-            raise RecpodError(f"{name} takes none of --warm-start, --items and --seen.")
-        self.data = data = with_defaults(dataset.config, split="last", min_count=2)
-        self._split = split = split_events(log, data)
-        events = np.arange(len(log.items)) if everything else split.train
-        catalogue = Catalogue.of(log, events)
-        self._keys = catalogue.index.keys[: max((catalogue.counts >= data.min_count).sum(), 1)]
-        self._cases = cases = ActionCases(log, names, KeyIndex(self._keys))
-        self._rates = cases.checked(events, "training").mean(0, np.float64).tolist()
-        ended = log.times is not None and (everything or data.split == "time")
-        self._until = int(log.times[events].max()) if ended else None  # type: ignore[index]
-        self.heldout = heldout.of_events(log, split.validation)
-
-        spans = np.diff(np.searchsorted(events, log.starts))
-        starts, timed = np.append(0, spans[spans > 0].cumsum()), log.times is not None
-        shape = defaults.LogShape(np.diff(starts), len(self._keys), timed, "exclude")
-        model, train = defaults.action_defaults(model, train, shape)
-        self.model = model
-        assert train.batch_size
-        sizes = model.max_length, train.batch_size, train.seed, train.stochastic_length
-        windows = Windows(starts[:-1], shape.lengths, *sizes)
-        acted = ActionLog(*(own[events] for own in cases.acted))
-        self.objective = Actions(
-            functools.partial(find_model(name).create, model, len(names)),
-            ActionBatches(acted, starts, len(names), timed, windows),
-            len(self._keys),
-            model,
-            find_loss(train.criterion),
+    def __init__(self, setup: Setup) -> None:
+        if setup.dataset.config.seen:
+            raise RecpodError(
+                f"{setup.spec.name} scores the candidates that it is given, so it takes no --seen."
+            )
+        super().__init__(setup)
+        log, actions = self._log, self.data.actions
+        self.data = with_defaults(self.data, min_count=2)
+        self._rates = action_rates(log, actions, self._events, "training")
+        self.keys = {ITEMS: self._trained_keys()}
+        shares = (f"{name} in {rate:.1%}" for name, rate in zip(actions, self._rates, strict=True))
+        items = len(self.keys[ITEMS])
+        self.notes.append(
+            f"Actions: {', '.join(shares)}. {items:,} items have vectors of their own."
         )
-        self._watched = sample(split.validation, train.validation_size)
-        cases.checked(self._watched, "validation")
-        cases.checked(split.test, "test")
-        read = np.minimum(self._watched - cases.firsts(self._watched) + 1, model.max_length).sum()
-        self.train = defaults.sequence_pace(train, windows.steps_per_epoch, read / len(events))
-        self.pretrained = load_pretrained(train, {ITEMS: self._keys}, {model.width}, ITEMS)
-        shares = (f"{own} in {rate:.1%}" for own, rate in zip(names, self._rates, strict=True))
-        self.notes = [
-            f"Split {data.split}: {len(events):,} events train, {len(split.validation):,} "
-            f"validate, {len(split.test):,} test.",
-            f"Actions: {', '.join(shares)}. {len(self._keys):,} items have vectors of their own.",
-        ]
+        self._join_items(ITEMS, log.item_keys, log.item_ids[0].as_py())
+        self._index = KeyIndex(self.served_keys[ITEMS])
+        self._plan_steps()
 
-    def validate(self, trained: Trained) -> dict[str, float]:
-        scores = self._cases.score(self._scorer(trained), self._watched)
-        return {name: score.value for name, score in scores.items()}
+    def evaluator(self, trained: Trained) -> ActionEvaluator:
+        served = self._as_served(trained)
+        return ActionEvaluator(
+            self._log,
+            self.data,
+            self.setup.spec,
+            trained.model,
+            self._index,
+            lambda rows: served.read({ITEMS: rows})[ITEMS],
+            self._rates,
+            devices=trained.devices,
+        )
 
-    def contents(self, trained: Trained | None) -> Contents:
-        assert trained
-        description = {"base_rates": self._rates, "trained_until": self._until}
-        keys = {ITEMS: self._keys}
-        return Contents(description, named_weights(trained.model), keys, trained.read)
+    def describe(self) -> dict[str, Any]:
+        return {"base_rates": self._rates, "trained_until": self._trained_until()}
 
-    def carried(self, trained: Trained | None) -> dict[str, np.ndarray]:
-        return {}
+    def report_sections(
+        self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
+    ) -> list[sections.Section]:
+        return [sections.calibration(findings.cases)]
 
-    def evaluate(self, model: ActionRanker | Trained, load: Callable[[], Any]) -> Findings:
-        scorer = self._scorer(model) if isinstance(model, Trained) else model.scorer
-        validation = self._cases.score(scorer, self._split.validation)
-        found = self._cases.evaluate(scorer, self._split, self._rates, self.data)
-        test, baselines, protocol, cases = found
-        protocol["validation_cases"] = len(self._split.validation)
-        scores = lay_out({"validation": validation, "test": test}, baselines)
-        return Findings({"protocol": protocol, **scores}, cases)
+    def _trained_keys(self) -> np.ndarray:
+        """The items that had a row in the earlier run, or that have `data.min_count` events."""
+        catalogue = Catalogue.of(self._log, self._events)
+        frequent = max(int((catalogue.counts >= self.data.min_count).sum()), 1)
+        index = after_old_keys(catalogue.index.keys[:frequent], self.setup.source, ITEMS)
+        return index.keys[self._retire(index, self._events)]
 
-    def _scorer(self, trained: Trained) -> ActionScorer:
-        """Every host scores every case, and so reads the same rows."""
+    def _plan_steps(self) -> None:
+        log, actions = self._log, self.data.actions
+        lengths = np.diff(np.searchsorted(self._events, log.starts))
+        new_lengths = None
+        if self._new_events is not None:
+            new_lengths = np.diff(np.searchsorted(self._new_events, log.starts))[lengths > 0]
+        lengths = lengths[lengths > 0]
+        starts, spans = np.append(0, lengths.cumsum()), self._spans(lengths, new_lengths)
+        stats = DataStats(log.times is not None, lengths=spans, items=len(self.keys[ITEMS]))
+        self._choose_model(stats)
+        model, train = self.model, _train_defaults(self.train, stats)
+        create_model = self._builder()
+        if self.setup.spec.is_plugin:
+            refuse_leaks(self.setup.spec, probe_of(create_model(nnx.Rngs(0))))
+        assert train.batch_size
+        windows = Windows(
+            starts[1:] - spans,
+            spans,
+            model.max_length,
+            train.batch_size,
+            train.seed,
+            train.stochastic_length,
+        )
+        batches = ActionBatches(
+            self._training_log(), starts, len(actions), stats.has_times, windows
+        )
+        self.watched = sample(self.split.validation, train.validation_size)
+        action_rates(log, actions, self.watched, "validation")
+        action_rates(log, actions, self.split.test, "test")
+        watched_lengths = self.watched - log.starts[log.users_at(self.watched)] + 1
+        watched_events = np.minimum(watched_lengths, model.max_length).sum()
+        self.train = history_pace(train, windows.steps_per_epoch, watched_events / spans.sum())
+        loss = find_loss(train.criterion)
+        objective = ActionObjective(create_model, batches, stats.items, model, loss)
+        self._set_objective(objective, [ITEMS], {model.width})
 
-        def lookup(rows: np.ndarray) -> np.ndarray:
-            distinct, places = np.unique(rows, return_inverse=True)
-            return trained.read({ITEMS: distinct})[ITEMS][places.reshape(rows.shape)]
+    def _training_log(self) -> ActionLog:
+        log = self._log
+        item_rows = table_rows(self._index, log.item_keys)
+        columns = [spool.Spool(log.scratch, dtype) for dtype in (np.int32, np.uint8, np.int64)]
+        for events in spool.parts(self._events):
+            for column, values in zip(columns, ActionLog.of(log, events, item_rows), strict=True):
+                column.append(values)
+        return ActionLog(*(column.finish() for column in columns))
 
-        if trained.large:
-            return ActionScorer(trained.model, lookup)
-        whole = lookup(np.arange(self.objective.tables[0].rows))
-        return ActionScorer(trained.model, whole.__getitem__)
+
+def _train_defaults(config: TrainConfig, stats: DataStats) -> TrainConfig:
+    """A label says less than a next item does, so such a model soon learns its data by heart."""
+    refuse_unused(config, "actions", *NEXT_ITEM_SETTINGS)
+    epochs = WARM_EPOCHS if config.warm_start else clip(3e5 / int(stats.lengths.sum()), 2, 20)
+    config = with_defaults(config, epochs=epochs, learning_rate=2e-3, validation_size=5000)
+    return history_defaults(config, stats)

@@ -1,85 +1,231 @@
-"""A model that ranks by actions: `history`, `actions` and `candidates` in; `probabilities` out."""
+"""A loaded model of actions: `history`, `actions` and `candidates` in; `probabilities` out."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+import jax
 import numpy as np
+import pyarrow as pa
 
+from recpod.bundle.format import Bundle
+from recpod.bundle.heldout import LABEL, TARGET
+from recpod.bundle.restoring import restore
+from recpod.data.events.log import EventLog
+from recpod.data.rows.labelled import LabelledRows
 from recpod.errors import RecpodError
-from recpod.inference.limits import MAX_HISTORIES
+from recpod.evaluation.labels import probabilities, reply_metrics
+from recpod.inference.exchanges import REPLY, to_arrays
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec, to_array
-from recpod.serving.backends.base import Backend
-from recpod.tasks.actions.batches import ActionLog
-from recpod.tasks.actions.ranker import ActionRanker, item_rows, unknown_ids
-from recpod.tasks.actions.scorer import CandidateQuery
+from recpod.io.settings import DataConfig
+from recpod.models.sequence.action_encoder import Tokens
+from recpod.schema import RESERVED_ROWS, UNKNOWN, Layout
+from recpod.store.settings import Tiers
+from recpod.tasks.actions.batches import ActionLog, labels_of, table_rows
+from recpod.tasks.actions.evaluator import ActionEvaluator
+from recpod.tasks.actions.scorer import ActionScorer, CandidateQuery
+from recpod.tasks.histories.predictor import HistoryPredictor
 from recpod.tasks.histories.requests import (
-    INPUTS,
-    Given,
+    HISTORY_INPUTS,
     check_shapes,
-    find_ids,
-    find_lists,
-    time_order,
+    for_each_row,
+    read_histories,
+    read_ids,
 )
-from recpod.tasks.rows.scoring.scorer import probabilities
+from recpod.tasks.predictor import DenseGraph, Verdict, withdrawn_parameters
 
 _CANDIDATES_PER_COST = 256
 
 
-class ActionBackend(Backend):
-    max_rows, batch_cost, computes = MAX_HISTORIES, 8, True
+class CandidateLists(NamedTuple):
+    """A request's rows. The arrays are `[rows, n]`, like its candidates."""
+
+    queries: list[CandidateQuery]
+    keys: np.ndarray
+    is_present: np.ndarray
+
+
+class ActionPredictor(HistoryPredictor):
     inputs = (
-        *INPUTS,
-        TensorSpec("actions", "INT32", (-1, -1)),
+        *HISTORY_INPUTS,
+        TensorSpec("actions", "INT32", (-1, -1), padded_like="history"),
         TensorSpec("candidates", "BYTES", (-1, -1)),
     )
+    batch_cost = 8
 
-    def __init__(self, model: ActionRanker) -> None:
-        self.model, self.manifest, self._unknown = model, model.bundle.manifest, 0
-        self.outputs = (TensorSpec("probabilities", "FP32", (-1, -1, len(model.actions))),)
+    def __init__(self, bundle: Bundle, tiers: Tiers, run: Path | None) -> None:
+        super().__init__(bundle, tiers, run)
+        self.actions: list[str] = bundle.manifest["data"]["actions"]
+        shape = (-1, -1, len(self.actions))
+        self.outputs = (TensorSpec("probabilities", "FP32", shape, padded_like="candidates"),)
+        self._unknown_vector = bundle.reserved(bundle.manifest["tables"][0])["unknown"]
+        self.scorer = ActionScorer(restore(bundle), self._read_rows)
 
     def check(self, preview: Preview) -> None:
         check_shapes(preview.layout, self.inputs, ["candidates"])
 
-    def admit(self, tensors: Tensors) -> Query:
-        self.check(Preview(tensors.layout))
-        model, blobs = self.model, tensors.blobs()
-        batch, length, times, request_times = Given.of(blobs)
-        if blobs["actions"][0][2] != (batch, length):
-            raise RecpodError(f"Input 'actions' must have the shape {[batch, length]}.")
-        actions: np.ndarray = to_array(*blobs["actions"]).ravel()
-        items, given = find_ids(model.index, *blobs["history"])
-        if times is not None:
-            order = time_order(times, given, length)
-            items, actions, times = items[order], actions[order], times[order]
-        items, actions, given = (each.reshape(batch, length) for each in (items, actions, given))
-        seconds = np.zeros(items.shape, np.int64) if times is None else times.reshape(items.shape)
-        candidates, listed = find_lists(model.index, *blobs["candidates"], batch)
-        requests = [
-            CandidateQuery(
-                ActionLog(
-                    item_rows(items[at, own]), model.checked(actions[at, own]), seconds[at, own]
-                ),
-                model.has_times and times is not None,
-                None if request_times is None else request_times[at],
-                item_rows(candidates[at, listed[at]]),
-            )
-            for at, own in enumerate(given)
-        ]
-        return Query(batch, batch + listed.size // _CANDIDATES_PER_COST, (requests, listed))
+    def parse(self, tensors: Tensors) -> Query:
+        check_shapes(tensors.layout, self.inputs, ["candidates"])
+        return self._parse(tensors)
 
-    def run(self, works: Sequence[Query]) -> list[Result]:
-        return [self._answer(*work.content) for work in works]
+    def run(self, queries: Sequence[Query]) -> list[Result]:
+        return [self._answer(query.content) for query in queries]
 
     def warm(self) -> Query:
-        request = self.model.scorer.warm()
-        return Query(1, 1, ([request], np.ones((1, len(request.candidates)), bool)))
+        self.scorer.warm()
+        return self._example(candidates=16)
 
-    def counters(self) -> dict[tuple[str, ...], int]:
-        return {("unknown_ids",): self._unknown}
-
-    def _answer(self, requests: list[CandidateQuery], listed: np.ndarray) -> Result:
-        found = np.zeros((*listed.shape, len(self.model.actions)), np.float32)
-        found[listed] = probabilities(
-            np.concatenate(list(map(self.model.scorer.of_candidates, requests)))
+    def evaluator(self, content: EventLog | LabelledRows, config: DataConfig) -> ActionEvaluator:
+        assert isinstance(content, EventLog)
+        return ActionEvaluator(
+            content,
+            config,
+            self._spec,
+            self.scorer.model,
+            self._index,
+            self._read_rows,
+            self.bundle.manifest["base_rates"],
+            self.has_times,
         )
-        self._unknown += (unknown := sum(map(unknown_ids, requests)))
-        return Result({"probabilities": found}, {"unknown_ids": unknown})
+
+    def requests_of(self, cases: pa.Table) -> pa.Table:
+        """A held-out case's one candidate is its target."""
+        if TARGET not in cases.column_names:
+            return cases
+        targets = cases[TARGET].combine_chunks()
+        candidates = pa.LargeListArray.from_arrays(np.arange(len(cases) + 1), targets)
+        return cases.append_column("candidates", candidates)
+
+    def metrics(self, exchanges: pa.Table) -> dict[str, float]:
+        if LABEL not in exchanges.column_names:  # release 0.1.0 kept no held-out actions
+            return {}
+        served = np.array(exchanges[REPLY + "probabilities"].to_pylist())[:, 0]
+        return reply_metrics(served, labels_of(exchanges[LABEL].to_numpy(), len(self.actions)))
+
+    def check_replies(self, exchanges: pa.Table, tolerance: float) -> Iterator[Verdict]:
+        for case in range(len(exchanges)):
+            exchange = exchanges.slice(case, 1)
+            lists = self._parse(Tensors.of(to_arrays(self.inputs, exchange))).content
+            offline = probabilities(self._offline_logits(lists.queries[0]))
+            offline[self._is_withdrawn(lists)[lists.is_present]] = 0
+            replied = exchange[REPLY + "probabilities"][0].as_py()
+            if any(len(row) != len(self.actions) for row in replied) or len(replied) != len(
+                offline
+            ):
+                yield Verdict(math.inf, "the reply has other candidates or other actions.")
+                continue
+            served = np.array(replied, float).reshape(offline.shape)
+            gaps = abs(served - offline).max(1)
+            worst = int(gaps.argmax()) if len(gaps) else slice(0)
+            account = f"the probabilities are {served[worst]}, and offline {offline[worst]}."
+            yield Verdict(float(gaps.max(initial=0)), account)
+
+    def dense_graph(self) -> DenseGraph:
+        model, (count,) = self.scorer.model, jax.export.symbolic_shape("candidates")
+
+        def function(**arrays: jax.Array) -> jax.Array:
+            memory = model.remember(_from_named("history", arrays))
+            return jax.nn.sigmoid(model.rank(memory, _from_named("candidate", arrays)))
+
+        examples = self._dense_inputs(self._example(candidates=1))
+        shapes = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in examples.items()}
+        width = examples["candidate_items"].shape[-1]
+        shapes["candidate_items"] = jax.ShapeDtypeStruct((1, count, width), np.float32)
+        return DenseGraph(function, shapes, "probabilities")
+
+    def _dense_inputs(self, query: Query) -> dict[str, np.ndarray]:
+        (row,) = query.content.queries
+        history, candidates = self.scorer.tokens_of(row)
+        candidates = candidates._replace(items=self._read_rows(row.candidates[None]))
+        return _named("history", history) | _named("candidate", candidates)
+
+    def _parse(self, tensors: Tensors) -> Query:
+        """Without the limits on a server's requests."""
+        blobs = tensors.blobs()
+        request = read_histories(blobs)
+        actions = to_array(*blobs["actions"])
+        (_, _, history_shape), _ = blobs["history"]
+        if actions.shape != history_shape:
+            raise RecpodError(f"Input 'actions' must have the shape {list(history_shape)}.")
+        actions = self._checked(actions.ravel()[request.sources])
+        rows = table_rows(self._index, request.keys)
+        seconds = np.zeros(len(rows), np.int64) if request.seconds is None else request.seconds
+        has_times = self.has_times and request.seconds is not None
+        candidates = read_ids(*blobs["candidates"])
+        keys = for_each_row(candidates.spread(candidates.keys, 0), request.rows)
+        is_present = for_each_row(candidates.is_present, request.rows)
+        queries = []
+        for row in range(request.rows):
+            events = slice(request.bounds[row], request.bounds[row + 1])
+            history = ActionLog(rows[events], actions[events], seconds[events])
+            now = None if request.request_times is None else request.request_times[row]
+            listed = table_rows(self._index, keys[row, is_present[row]])
+            queries.append(CandidateQuery(history, has_times, now, listed))
+        cost = request.rows + keys.size // _CANDIDATES_PER_COST
+        return Query(request.rows, cost, CandidateLists(queries, keys, is_present))
+
+    def _answer(self, lists: CandidateLists) -> Result:
+        logits = np.concatenate([self.scorer.of_candidates(query) for query in lists.queries])
+        answer = np.zeros((*lists.keys.shape, len(self.actions)), np.float32)
+        answer[lists.is_present] = probabilities(logits)
+        unknown = sum(
+            int((query.history.rows == UNKNOWN).sum() + (query.candidates == UNKNOWN).sum())
+            for query in lists.queries
+        )
+        is_withdrawn = self._is_withdrawn(lists)
+        answer[is_withdrawn] = 0
+        parameters = {"unknown_ids": unknown, **withdrawn_parameters(is_withdrawn)}
+        return Result({"probabilities": answer}, parameters)
+
+    def _is_withdrawn(self, lists: CandidateLists) -> np.ndarray:
+        withdrawn = self._withdrawn
+        if withdrawn is None:
+            return np.zeros(lists.keys.shape, bool)
+        return lists.is_present & (withdrawn.find(lists.keys) >= 0)
+
+    def _offline_logits(self, query: CandidateQuery) -> np.ndarray:
+        """A lone candidate is scored as one more event of its history, as it is in evaluation."""
+        if len(query.candidates) != 1 or (query.has_times and query.request_time is None):
+            return self.scorer.of_candidates(query)
+        log = query.history.with_event(query.candidates[0], query.request_time or 0)
+        last = np.array([len(query.history.rows)])
+        return self.scorer.of_events(log, np.array([0]), last, query.has_times)
+
+    def _example(self, candidates: int) -> Query:
+        ids = np.resize(self._index.keys, (1, candidates))
+        no_events = np.zeros((1, 0), np.int64)
+        return self._parse(
+            Tensors.of({"history": no_events, "actions": no_events, "candidates": ids})
+        )
+
+    def _read_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Padding gets the vector of unknown ids too."""
+        vectors = self._vectors[np.maximum(rows - RESERVED_ROWS, 0)]
+        vectors[rows < RESERVED_ROWS] = self._unknown_vector
+        return vectors
+
+    def _checked(self, actions: np.ndarray) -> np.ndarray:
+        most = 2 ** len(self.actions) - 1
+        is_whole = actions.dtype.kind in "biu"
+        if actions.size and not (is_whole and actions.min() >= 0 and actions.max() <= most):
+            raise RecpodError(
+                f"An event's actions must be a whole number from 0 to {most}, with a bit for each "
+                f"of: {', '.join(self.actions)}."
+            )
+        return actions.astype(np.uint8)
+
+    def _check_settings(self, config: DataConfig) -> None:
+        if len(config.actions) != len(self.actions):
+            raise RecpodError(f"The model has {len(self.actions)} actions. Give as many.")
+
+
+def _named(prefix: str, tokens: Tokens) -> dict[str, np.ndarray]:
+    arrays = tokens._asdict() | tokens.layout._asdict()
+    return {f"{prefix}_{name}": array for name, array in arrays.items() if name != "layout"}
+
+
+def _from_named(prefix: str, arrays: dict[str, jax.Array]) -> Tokens:
+    layout = Layout(*(arrays[f"{prefix}_{name}"] for name in Layout._fields))
+    items, earlier, signs = (arrays[f"{prefix}_{name}"] for name in ("items", "earlier", "signs"))
+    return Tokens(items, earlier, signs, layout)

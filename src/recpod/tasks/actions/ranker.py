@@ -1,42 +1,19 @@
-"""A loaded model that ranks by actions."""
+"""The Python calls of a loaded model of actions."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from recpod.bundle.format import Bundle
-from recpod.bundle.restoring import restore
 from recpod.errors import RecpodError
-from recpod.keys.ids import keys_of
-from recpod.keys.index import KeyIndex
-from recpod.schema import RESERVED_ROWS, UNKNOWN
-from recpod.tasks.actions.batches import ActionLog
-from recpod.tasks.actions.scorer import ActionScorer, CandidateQuery
-from recpod.tasks.histories.arguments import Asking, Id, Time, ids_of
-from recpod.tasks.next_item.recommender import ITEMS
-from recpod.tasks.rows.scoring.scorer import probabilities
+from recpod.inference.routes import Id
+from recpod.inference.tensors import Query, Tensors
+from recpod.tasks.actions.predictor import ActionPredictor
+from recpod.tasks.histories.arguments import Time, id_row
 
 
-class ActionRanker:
+class ActionRanker(ActionPredictor):
     """Gives the probability of each action on each candidate. `recpod.load` makes one."""
-
-    def __init__(self, bundle: Bundle, run: Path | None = None) -> None:
-        self.bundle, self._asking = bundle, Asking(bundle, run)
-        self.actions: list[str] = bundle.manifest["data"]["actions"]
-        self.has_times, table = "time" in bundle.manifest["columns"], bundle.rows(ITEMS)
-        assert table.keys is not None
-        self.index, vectors = KeyIndex(table.keys, table.index), bundle.vectors(ITEMS)
-        unknown = bundle.reserved(bundle.manifest["tables"][0])["unknown"]
-
-        def lookup(rows: np.ndarray) -> np.ndarray:
-            found = vectors[np.maximum(rows - RESERVED_ROWS, 0)]
-            found[rows < RESERVED_ROWS] = unknown
-            return found
-
-        self.scorer = ActionScorer(restore(bundle, len(self.actions)), lookup)
 
     def rank(
         self,
@@ -53,60 +30,61 @@ class ActionRanker:
         An event's actions are one number: 1 if it met the first condition, plus 2 for the second,
         4 for the third, and so on. The result has `actions` (the conditions), `unknown` (how many
         ids share the vector of rare items), and `items`: each an `id` and its `probabilities`, in
-        falling order of the first. Times are as for `Recommender.recommend`.
+        falling order of the first. A run with titles adds each item's `title`. Times are as for
+        `Recommender.recommend`.
 
             recpod.load("run").rank(["sku-2", "sku-9"], ["sku-1", "sku-7"], [0, 3])
         """
-        ids = ids_of("candidates", candidates)
-        if ids.null_count:
-            raise RecpodError("One of the candidates is an empty id.")
-        request = self.request(ids, history, actions, user, timestamps, request_time)
-        found = probabilities(self.scorer.of_candidates(request))
-        items = zip(ids.to_pylist(), found.tolist(), strict=True)
-        return {
-            "actions": self.actions,
-            "unknown": unknown_ids(request),
-            "items": [
-                {"id": id_, "probabilities": own}
-                for id_, own in sorted(items, key=lambda item: -item[1][0])
-            ],
-        }
+        ids = id_row("candidates", candidates)
+        query = self._query(ids, history, actions, user, timestamps, request_time)
+        ((outputs, parameters),) = self.run([query])
+        pairs = zip(ids[0].tolist(), outputs["probabilities"][0].tolist(), strict=True)
+        items = [{"id": id_, "probabilities": probabilities} for id_, probabilities in pairs]
+        if self.has_titles:
+            titles = self.titles_of(query.content.keys[0]).to_pylist()
+            for item, title in zip(items, titles, strict=True):
+                item["title"] = title
+        items.sort(key=lambda item: -item["probabilities"][0])
+        return {"actions": self.actions, "unknown": parameters["unknown_ids"], "items": items}
 
-    def request(
-        self, candidates: pa.Array, history: Any, actions: Any, user: Any, *times: Any
-    ) -> CandidateQuery:
-        ids, seconds, asked, stored, order = self._asking.read(history, user, *times)
+    def dense_inputs(
+        self,
+        candidates: Sequence[Id],
+        history: Sequence[Id] | None = None,
+        actions: Sequence[int] | None = None,
+        *,
+        user: Id | None = None,
+        timestamps: Sequence[Time] | None = None,
+        request_time: Time | None = None,
+    ) -> dict[str, np.ndarray]:
+        """What the model's ONNX export takes for the arguments of `rank`.
+
+        Its probabilities are `[1, candidates, actions]`, in the order of `candidates`.
+        """
+        ids = id_row("candidates", candidates)
+        return self._dense_inputs(
+            self._query(ids, history, actions, user, timestamps, request_time)
+        )
+
+    def _query(
+        self,
+        candidates: np.ndarray,
+        history: Sequence[Id] | None,
+        actions: Sequence[int] | None,
+        user: Id | None,
+        timestamps: Sequence[Time] | None,
+        request_time: Time | None,
+    ) -> Query:
+        if (candidates == "").any():
+            raise RecpodError("One of the candidates is an empty id.")
+        arrays = self._arguments.to_arrays(history, user, timestamps, request_time)
+        ids = arrays["history"][0]
         if (actions is None) != (history is None) and (user is not None or len(ids)):
             raise RecpodError("Give a history with its actions. A user's are in the run.")
-        own = np.asarray([] if actions is None else actions) if stored is None else stored
-        if own.shape != (len(ids),):
-            raise RecpodError(f"The history has {len(ids)} items, and needs as many actions.")
-        kept, timed = np.asarray(ids.is_valid()), seconds is not None and self.has_times
-        seconds = np.zeros(len(ids), np.int64) if seconds is None else seconds
-        acted = ActionLog(
-            self._rows(ids.drop_null()), self.checked(own[order][kept]), seconds[kept]
-        )
-        return CandidateQuery(
-            acted, timed, None if asked is None else asked[0], self._rows(candidates)
-        )
-
-    def checked(self, actions: np.ndarray) -> np.ndarray:
-        most = 2 ** len(self.actions) - 1
-        whole = actions.dtype.kind in "biu"
-        if actions.size and not (whole and actions.min() >= 0 and actions.max() <= most):
-            raise RecpodError(
-                f"An event's actions must be a whole number from 0 to {most}, with a bit for each "
-                f"of: {', '.join(self.actions)}."
-            )
-        return actions.astype(np.uint8)
-
-    def _rows(self, ids: pa.Array) -> np.ndarray:
-        return item_rows(self.index.find(keys_of(ids)))
-
-
-def item_rows(positions: np.ndarray) -> np.ndarray:
-    return np.where(positions < 0, UNKNOWN, positions + RESERVED_ROWS).astype(np.int32)
-
-
-def unknown_ids(request: CandidateQuery) -> int:
-    return sum(int((rows == UNKNOWN).sum()) for rows in (request.history.rows, request.candidates))
+        if history is not None:
+            codes = np.asarray([] if actions is None else actions)
+            if codes.shape != ids.shape:
+                raise RecpodError(f"The history has {len(ids)} items, and needs as many actions.")
+            arrays["actions"] = np.zeros((1, len(ids)), np.uint8)
+            arrays["actions"][0, ids != ""] = self._checked(codes[ids != ""])
+        return self._parse(Tensors.of(arrays | {"candidates": candidates}))

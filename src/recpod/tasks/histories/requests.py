@@ -1,4 +1,4 @@
-"""The inputs that every model of histories takes."""
+"""The inputs that every model of histories takes. Every way of asking one is read here."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -10,17 +10,44 @@ from recpod.inference import cells
 from recpod.inference.columns import texts
 from recpod.inference.limits import MAX_HISTORIES, MAX_LENGTH, MAX_LISTED, check_rows
 from recpod.inference.tensors import Header, TensorSpec, check_layout, to_array, to_bytes
-from recpod.keys.index import KeyIndex
-from recpod.tasks.histories.arguments import oldest_first
 
-IDS_PER_COST = 2048
-INPUTS = (
+HISTORY_INPUTS = (
     TensorSpec("history", "BYTES", (-1, -1)),
-    TensorSpec("timestamps", "INT64", (-1, -1), optional=True),
+    TensorSpec("timestamps", "INT64", (-1, -1), optional=True, padded_like="history"),
     TensorSpec("request_time", "INT64", (-1, 1), optional=True),
 )
 
 Blobs = dict[str, tuple[Header, bytes]]
+
+
+class Ids(NamedTuple):
+    """A tensor of ids."""
+
+    keys: np.ndarray
+    """Those of the entries that are not padding, in their order."""
+    is_present: np.ndarray
+    """In the tensor's shape: false for padding."""
+
+    def spread(self, values: np.ndarray, padding: int) -> np.ndarray:
+        """A value for each key, in the tensor's shape."""
+        spread = np.full(self.is_present.shape, padding, values.dtype)
+        spread[self.is_present] = values
+        return spread
+
+
+class HistoryRequest(NamedTuple):
+    """Histories end to end, without padding, and each in time order."""
+
+    keys: np.ndarray
+    seconds: np.ndarray | None
+    bounds: np.ndarray
+    request_times: np.ndarray | None
+    sources: np.ndarray
+    """Where each event stood in the flat tensor."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.bounds) - 1
 
 
 def check_shapes(
@@ -34,7 +61,8 @@ def check_shapes(
             f"Input 'history' must be [batch, length], with a length of at most "
             f"{MAX_LENGTH:,}, not {list(shapes['history'])}."
         )
-    check_rows(batch := shapes["history"][0], MAX_HISTORIES)
+    batch = shapes["history"][0]
+    check_rows(batch, MAX_HISTORIES)
     for name, shape in shapes.items():
         fits = shape and shape[:-1] in [(), (1,), (batch,)] and batch * shape[-1] <= MAX_LISTED
         if name in lists and not fits:
@@ -44,58 +72,52 @@ def check_shapes(
             )
 
 
-class Given(NamedTuple):
-    """Its arrays are flat."""
+def read_histories(blobs: Blobs) -> HistoryRequest:
+    """`history` must have two axes."""
+    (_, _, shape), _ = blobs["history"]
+    batch = shape[0]
+    seconds = _read_seconds(blobs, "timestamps", [shape])
+    request_times = _read_seconds(blobs, "request_time", [(batch, 1), (batch,)])
+    if request_times is not None and seconds is None:
+        raise RecpodError("Input 'request_time' needs 'timestamps' too.")
+    keys, is_present = read_ids(*blobs["history"])
+    sources = np.flatnonzero(is_present)
+    bounds = sources.searchsorted(np.arange(batch + 1) * shape[1])
+    if seconds is None:
+        return HistoryRequest(keys, None, bounds, None, sources)
+    seconds = seconds[sources]
+    spans = zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)
+    order = np.concatenate([start + oldest_first(seconds[start:end]) for start, end in spans])
+    return HistoryRequest(keys[order], seconds[order], bounds, request_times, sources[order])
 
-    batch: int
-    length: int
-    times: np.ndarray | None
-    request_times: np.ndarray | None
 
-    @staticmethod
-    def of(blobs: Blobs) -> "Given":
-        """After `check_shapes`."""
-        batch, length = shape = blobs["history"][0][2]
-        times = _seconds(blobs, "timestamps", [shape])
-        request_times = _seconds(blobs, "request_time", [(batch, 1), (batch,)])
-        if request_times is not None and times is None:
-            raise RecpodError("Input 'request_time' needs 'timestamps' too.")
-        return Given(batch, length, times, request_times)
+def oldest_first(times: np.ndarray) -> np.ndarray:
+    """The order of a history's events. Ties keep theirs, reversed if it came newest first."""
+    steps = np.diff(times)
+    if (steps <= 0).all() and steps.any():
+        return np.arange(len(times))[::-1]
+    return np.argsort(times, kind="stable")
 
 
-def find_ids(index: KeyIndex, header: Header, blob: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Flat positions, with -1 for padding and for an unknown id; and which are not padding."""
+def read_ids(header: Header, blob: bytes) -> Ids:
     name, datatype, shape = header
     if datatype != "BYTES":
         array = to_array(header, blob)
         if array.dtype.kind == "i":
-            return index.find(array.ravel()), np.ones(array.size, bool)
+            return Ids(array.ravel().astype(np.int64), np.ones(shape, bool))
         blob = to_bytes(texts(name, array))
-    plain, keys, present = cells.read_ids(np.frombuffer(blob, np.uint8), int(np.prod(shape)))
-    if not plain:
+    is_plain, keys, is_present = cells.read_ids(np.frombuffer(blob, np.uint8), int(np.prod(shape)))
+    if not is_plain:
         to_array(header, blob)  # which names the fault
-    positions = np.full(len(present), -1, np.int32)
-    positions[present] = index.find(keys)
-    return positions, present
+    return Ids(keys, is_present.reshape(shape))
 
 
-def find_lists(index: KeyIndex, header: Header, blob: bytes, batch: int) -> list[np.ndarray]:
-    """`find_ids` of a list for each row, as `[batch, n]`."""
-    shape = header[2]
-    found = find_ids(index, header, blob)
-    return [np.broadcast_to(own.reshape(shape), (batch, shape[-1])) for own in found]
+def for_each_row(lists: np.ndarray, rows: int) -> np.ndarray:
+    """`[rows, n]`, from that or from one list for every row."""
+    return np.broadcast_to(lists, (rows, lists.shape[-1]))
 
 
-def time_order(times: np.ndarray, given: np.ndarray, length: int) -> np.ndarray:
-    """The flat positions that put each row's events in order. `given` is false for padding."""
-    order = np.arange(len(times))
-    for start in range(0, len(times), length or 1):
-        row = slice(start, start + length)
-        order[row] = start + oldest_first(times[row], given[row])
-    return order
-
-
-def _seconds(blobs: Blobs, name: str, shapes: list[tuple[int, ...]]) -> np.ndarray | None:
+def _read_seconds(blobs: Blobs, name: str, shapes: list[tuple[int, ...]]) -> np.ndarray | None:
     if name not in blobs:
         return None
     tensor = to_array(*blobs[name])

@@ -30,9 +30,9 @@ def _latest(block: EventLog) -> pa.Table:
     columns = {"items": block.item_ids.take(block.items), "seconds": block.seconds_at(slice(None))}
     columns["actions"] = block.actions
     lists = {
-        n: pa.LargeListArray.from_arrays(block.starts, c)
-        for n, c in columns.items()
-        if c is not None
+        name: pa.LargeListArray.from_arrays(block.starts, column)
+        for name, column in columns.items()
+        if column is not None
     }
     latest = np.append(np.diff(block.people) != 0, True)
     return pa.table({"user": block.user_ids, **lists}).filter(latest)

@@ -1,54 +1,63 @@
-"""Simple models that every run is compared with."""
+"""The ranks that the models `popularity`, `markov` and `most_frequent` give, found quickly.
 
-from collections.abc import Callable
+Every run is compared with them. Scoring the catalogue for each case, as those models do, would take
+as long as the run's own evaluation, so a kernel visits only the items that a history lifts.
+"""
 
 import numpy as np
-import scipy.optimize
 import scipy.sparse
-import scipy.special
 
 from recpod.data.events.histories import Catalogue, Histories
 from recpod.data.events.log import EventLog
 from recpod.evaluation.metrics.ranks import MISS
 from recpod.io import spool
 from recpod.kernel_cache import kernel
+from recpod.models.counting.markov import MOST_TRANSITIONS, count_transitions
 from recpod.schema import Seen
 
-LOGISTIC_ROWS = 500_000
-"""The logistic regression is fitted on at most so many rows: the latest, or a sample of events."""
-MARKOV_EVENTS = 1 << 22
-
-_PENALTIES = (300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)
+_EXCLUDES, _IGNORES, _LIFTS = -1, 0, 1
+"""What a baseline does with the items of a history."""
 
 
-def count_steps(log: EventLog, train: np.ndarray, catalogue: Catalogue) -> scipy.sparse.csr_array:
-    """How often each item follows each other in the training events, or in a sample of them."""
-    events, places = spool.thin(train, MARKOV_EVENTS), catalogue.index.find(log.item_keys)
+def baseline_names(seen: Seen) -> list[str]:
+    """Where seen items are excluded, `most_frequent` would be `popularity`."""
+    return ["popularity", "markov"] + (["most_frequent"] if seen == "allow" else [])
+
+
+def transitions_of(
+    log: EventLog, train: np.ndarray, catalogue: Catalogue
+) -> scipy.sparse.csr_array:
+    """As `markov` counts them in the training events."""
+    events = spool.thin(train, MOST_TRANSITIONS)
     events = events[events > log.starts[log.users_at(events)]]
-    pairs = places[log.items[np.stack([events - 1, events])]]
-    pairs, size = pairs[:, (pairs >= 0).all(0)], len(catalogue.counts)
-    return scipy.sparse.csr_array((np.ones(pairs.shape[1], np.int64), pairs), (size, size))
+    pairs = catalogue.index.find(log.item_keys)[log.items[np.stack([events - 1, events])]]
+    before, after = pairs[:, (pairs >= 0).all(0)]
+    return count_transitions(before, after, len(catalogue.counts))
 
 
 def counting_ranks(
     histories: Histories,
     targets: np.ndarray,
     counts: np.ndarray,
-    steps: scipy.sparse.csr_array,
+    transitions: scipy.sparse.csr_array,
     seen: Seen,
 ) -> dict[str, np.ndarray]:
-    """The targets' ranks by popularity, by the `steps` from the last item and, where repeats are
-    allowed, by the user's own counts.
-
-    Popularity breaks the others' ties. As for a model, a tie that is left goes against the target.
-    """
-    own, events = -int(seen == "exclude"), (histories.items, histories.starts, histories.ends)
-    ways = {"popularity": (own, 0), "markov": (own, 1)} | ({} if own else {"most_frequent": (1, 0)})
-    chain = (
-        part.astype(np.int64, copy=False) for part in (steps.indptr, steps.indices, steps.data)
-    )
-    given = *events, targets, counts, *chain
-    return {name: _ranks(*given, *weights) for name, weights in ways.items()}
+    """The targets' ranks under each baseline. As for a model, a tie goes against the target."""
+    seen_rule = _EXCLUDES if seen == "exclude" else _IGNORES
+    ways = {
+        "popularity": (seen_rule, False),
+        "markov": (seen_rule, True),
+        "most_frequent": (_LIFTS, False),
+    }
+    events = histories.items, histories.starts, histories.ends
+    matrix = [
+        array.astype(np.int64, copy=False)
+        for array in (transitions.indptr, transitions.indices, transitions.data)
+    ]
+    return {
+        name: _ranks(*events, targets, counts, *matrix, *ways[name])
+        for name in baseline_names(seen)
+    }
 
 
 @kernel
@@ -61,38 +70,44 @@ def _ranks(
     bounds: np.ndarray,
     followers: np.ndarray,
     steps: np.ndarray,
-    by_history: int,
-    by_step: int,
+    history_rule: int,
+    follows_last_item: bool,
 ) -> np.ndarray:
-    """Each event of the history, and each step from its last, lifts an item past all others.
+    """Each event of the history, or each step from its last, lifts an item past all others.
 
     Consecutive cases that extend one history read only their new events.
     """
-    lift, ordered, ranks = counts.max() + 1, np.sort(counts), np.full(len(targets), MISS)
+    lift = counts.max() + 1
+    sorted_counts = np.sort(counts)
+    ranks = np.full(len(targets), MISS)
     # Each distinct item of the history has a slot in the first `held` entries of three arrays.
     slots, held_items = np.full(len(counts), -1), np.empty(len(counts), np.int64)
     held_counts, held_scores = np.empty_like(held_items), np.empty_like(held_items)
-    held, start, done = 0, -1, -1
+    held, start, read_to = 0, -1, -1
     for case, target in enumerate(targets):
-        if starts[case] != start or ends[case] < done:
+        if starts[case] != start or ends[case] < read_to:
             slots[held_items[:held]] = -1
-            held, start, done = 0, starts[case], starts[case]
-        for item in items[done : ends[case] if by_history else done]:
+            held, start, read_to = 0, starts[case], starts[case]
+        for item in items[read_to : read_to if history_rule == _IGNORES else ends[case]]:
             if slots[item] < 0:
                 slots[item], held_items[held] = held, item
                 held_counts[held] = held_scores[held] = counts[item]
                 held += 1
-            held_scores[slots[item]] = -1 if by_history < 0 else held_scores[slots[item]] + lift
-        done = ends[case]
-        if target < 0 or (by_history < 0 and slots[target] >= 0):
+            if history_rule == _EXCLUDES:
+                held_scores[slots[item]] = -1
+            else:
+                held_scores[slots[item]] += lift
+        read_to = ends[case]
+        if target < 0 or (history_rule == _EXCLUDES and slots[target] >= 0):
             continue
         first = stop = 0
-        if by_step and done > start:
-            first, stop = bounds[items[done - 1]], bounds[items[done - 1] + 1]
+        if follows_last_item and read_to > start:
+            last = items[read_to - 1]
+            first, stop = bounds[last], bounds[last + 1]
         score = counts[target] if slots[target] < 0 else held_scores[slots[target]]
         for step in range(first, stop):
             score += lift * steps[step] if followers[step] == target else 0
-        rank = len(counts) - np.searchsorted(ordered, score)
+        rank = len(counts) - np.searchsorted(sorted_counts, score)
         for slot in range(held):
             rank += int(held_scores[slot] >= score) - int(held_counts[slot] >= score)
         for step in range(first, stop):
@@ -101,43 +116,3 @@ def _ranks(
                 rank += int(count + lift * steps[step] >= score) - int(count >= score)
         ranks[case] = rank
     return ranks
-
-
-def logistic_regression(
-    train: scipy.sparse.csr_array,
-    labels: np.ndarray,
-    validation: scipy.sparse.csr_array,
-    validation_labels: np.ndarray,
-) -> Callable[[scipy.sparse.csr_array], np.ndarray]:
-    """What gives rows their logits, with the L2 penalty of the lowest validation log loss."""
-    used = np.unique(train.indices)  # any other column would keep a weight of 0
-    train, validation = train[:, used], validation[:, used]
-    # Scaling by the diagonal of the Hessian lets L-BFGS treat rare and common ids alike.
-    curvature = 0.2 * np.append((train * train).sum(0), len(labels))
-
-    def objective(
-        scaled: np.ndarray, scale: np.ndarray, penalty: float
-    ) -> tuple[float, np.ndarray]:
-        weights = scaled * scale
-        logits = train @ weights[:-1] + weights[-1]
-        errors = scipy.special.expit(logits) - labels
-        gradient = np.append(train.T @ errors + penalty * weights[:-1], errors.sum())
-        return _loss(logits, labels) + penalty / 2 * (weights[:-1] ** 2).sum(), gradient * scale
-
-    best, lowest = np.zeros(train.shape[1] + 1), np.inf
-    for penalty in _PENALTIES:
-        scale = (curvature + penalty) ** -0.5
-        options = {"maxiter": 100, "ftol": 1e-6}
-        found = scipy.optimize.minimize(
-            objective, best / scale, (scale, penalty), "L-BFGS-B", jac=True, options=options
-        )
-        weights = found.x * scale
-        loss = _loss(validation @ weights[:-1] + weights[-1], validation_labels)
-        if loss >= lowest:
-            break
-        best, lowest = weights, loss
-    return lambda rows: rows[:, used] @ best[:-1] + best[-1]
-
-
-def _loss(logits: np.ndarray, labels: np.ndarray) -> float:
-    return float((np.logaddexp(0, logits) - labels * logits).sum())

@@ -1,34 +1,34 @@
-"""Scoring held-out cases, and laying the results out as `metrics.json` has them."""
+"""Ranking held-out events against the whole catalogue, beside the counting baselines."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
+import jax
 import numpy as np
 import pyarrow as pa
 
 from recpod.data.events.histories import Catalogue, Histories
 from recpod.data.events.log import EventLog
-from recpod.data.shuffling import shuffle
 from recpod.data.split import Split
 from recpod.distributed.devices import Devices
-from recpod.errors import RecpodError
-from recpod.evaluation.metrics.clicks import click_metrics
-from recpod.evaluation.metrics.estimate import Estimate
+from recpod.evaluation.evaluate import Evaluator, Scores, SplitResults
 from recpod.evaluation.metrics.ranks import MISS, rank_metrics
 from recpod.io.settings import DataConfig
-from recpod.models.registry import MODELS
-from recpod.schema import Seen
-from recpod.tasks.next_item.baselines import count_steps, counting_ranks
-from recpod.tasks.next_item.recommender import Recommender
+from recpod.models.base import FittedModel, SequenceModel
+from recpod.models.spec import ModelSpec
+from recpod.schema import Layout, Seen
+from recpod.tasks.histories.probing import Probe, time_protocol
+from recpod.tasks.next_item.baselines import baseline_names, counting_ranks, transitions_of
 
-Scores = Mapping[str, Estimate]
 
-
-class Ranks(Protocol):
+class RankScorer(Protocol):
     seen: Seen
 
-    def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray: ...
+    @property
+    def model(self) -> SequenceModel | FittedModel: ...
+
+    def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
+        """Each target's rank from 1, below all it ties with. `MISS` if it is -1 or excluded."""
 
 
 @dataclass(frozen=True)
@@ -43,119 +43,94 @@ class Cases:
     @staticmethod
     def of(log: EventLog, events: np.ndarray, catalogue: Catalogue, timed: bool = True) -> "Cases":
         """`events` rise."""
-        places, users = catalogue.index.find(log.item_keys), log.users_at(events)
-        histories, targets = Histories.before(log, events, places, timed), places[log.items[events]]
+        positions = catalogue.index.find(log.item_keys)
+        targets = positions[log.items[events]]
         counts = np.where(targets < 0, 0, catalogue.counts[targets])
-        return Cases(histories, targets, counts, log.people[users])
+        histories = Histories.before(log, events, positions, timed)
+        return Cases(histories, targets, counts, log.people[log.users_at(events)])
 
-    def ranks(self, scorer: Ranks) -> np.ndarray:
+    def ranks(self, scorer: RankScorer) -> np.ndarray:
         return scorer.ranks(self.histories, self.targets)
 
     def counted(self, ranks: np.ndarray) -> np.ndarray:
         """A target without a training event is a miss, even if its attributes gave it a rank."""
         return np.where(self.counts > 0, ranks, MISS)
 
-    def score(self, scorer: Ranks) -> Scores:
-        return rank_metrics(self.counted(self.ranks(scorer)), self.users)
 
-
-class Judged(NamedTuple):
-    """A sequence model, as far as its evaluation goes."""
-
-    scorer: Ranks
+@dataclass(frozen=True)
+class NextItemEvaluator(Evaluator):
+    log: EventLog
+    config: DataConfig
+    spec: ModelSpec
+    scorer: RankScorer
     catalogue: Catalogue
-    reads_time: bool
-    has_times: bool
+    table_width: int
+    trained_with_times: bool = True
     devices: Devices | None = None
     """If the hosts share the work."""
 
-    @staticmethod
-    def of(loaded: Recommender) -> "Judged":
-        reads = reads_time(*map(loaded.bundle.manifest.get, ("model", "config")))
-        return Judged(loaded.scorer, loaded.catalogue, reads, loaded.has_times)
+    def score(self, positions: np.ndarray) -> Scores:
+        cases = Cases.of(self.log, positions, self.catalogue, self.trained_with_times)
+        return rank_metrics(cases.counted(cases.ranks(self.scorer)), cases.users)
+
+    def test(self, split: Split) -> SplitResults:
+        cases = Cases.of(self.log, split.test, self.catalogue, self.trained_with_times)
+        baseline_ranks = self._baseline_ranks(cases, split)
+        untrained = int((cases.counts == 0).sum())
+        protocol = {
+            "seen": self.scorer.seen,
+            "items_ranked": len(self.catalogue.counts),
+            "targets_not_in_training": untrained,
+            "targets_excluded_as_seen": int((baseline_ranks["popularity"] == MISS).sum())
+            - untrained,
+            "empty_histories": int((cases.histories.lengths == 0).sum()),
+            **time_protocol(self.log, split, self.config, self._reads_time()),
+        }
+        ranks = cases.ranks(self.scorer)
+        parts: dict[str, Scores] = {"test": rank_metrics(cases.counted(ranks), cases.users)}
+        is_new = (cases.counts == 0) & (cases.targets >= 0)
+        if is_new.any():
+            parts["new_items"] = rank_metrics(ranks[is_new], cases.users[is_new])
+            protocol["new_item_cases"] = int(is_new.sum())
+        baselines: dict[str, Scores] = {
+            name: rank_metrics(column, cases.users) for name, column in baseline_ranks.items()
+        }
+        columns = {
+            "position": split.test,
+            "user": cases.users,
+            "rank": cases.counted(ranks),
+            **baseline_ranks,
+            "history_length": cases.histories.lengths,
+            "item_count": cases.counts,
+        }
+        return SplitResults(parts, baselines, protocol, pa.table(columns))
+
+    def _baseline_ranks(self, cases: Cases, split: Split) -> dict[str, np.ndarray]:
+        counts, seen = self.catalogue.counts, self.scorer.seen
+        transitions = transitions_of(self.log, split.train, self.catalogue)
+
+        def rank(share: slice | np.ndarray) -> list[np.ndarray]:
+            histories, targets = cases.histories[share], cases.targets[share]
+            return list(counting_ranks(histories, targets, counts, transitions, seen).values())
+
+        count = len(cases.targets)
+        columns = self.devices.share_out(count, rank) if self.devices else rank(slice(None))
+        return dict(zip(baseline_names(seen), map(cases.counted, columns), strict=True))
+
+    def _reads_time(self) -> bool:
+        model = self.scorer.model
+        if not self.trained_with_times or self.log.times is None:
+            return False
+        if model.reads_time or isinstance(model, FittedModel) or not self.spec.is_plugin:
+            return model.reads_time
+        return probe_of(model, self.table_width).reads_time()
 
 
-def reads_time(name: Any, config: Any) -> bool:
-    """Whether a model can learn from times. A user's own may."""
-    return name not in MODELS or bool(config.get("time_bias") or config.get("repeat_term"))
+def probe_of(model: SequenceModel, table_width: int) -> Probe:
+    return Probe(model, _states, model.max_length, table_width)
 
 
-def time_protocol(log: EventLog, split: Split, config: DataConfig, read: bool) -> dict[str, Any]:
-    return {
-        "ties": config.ties,
-        "tied_target_share": float(log.tied(split.test).mean()),
-        "uses_target_time": read and log.times is not None,
-    }
-
-
-def evaluate_events(
-    judged: Judged, log: EventLog, split: Split, config: DataConfig
-) -> tuple[dict[str, Scores], dict[str, Scores], dict[str, Any], pa.Table]:
-    """The model's scores by part, the baselines', the protocol of both, and each case's ranks."""
-    scorer, catalogue, reads, has_times, devices = judged
-    cases, names = Cases.of(log, split.test, catalogue, has_times), list[str]()
-    counts = catalogue.counts, count_steps(log, split.train, catalogue)
-
-    def count(at: Any) -> list[np.ndarray]:
-        own = counting_ranks(cases.histories[at], cases.targets[at], *counts, scorer.seen)
-        names.extend(own)
-        return list(own.values())
-
-    counted = devices.share_out(len(cases.targets), count) if devices else count(slice(None))
-    ranks = dict(zip(names, map(cases.counted, counted), strict=True))
-    unknown = int((cases.counts == 0).sum())
-    protocol = {
-        **split.protocol,
-        "seen": scorer.seen,
-        "items_ranked": len(catalogue.counts),
-        "test_cases": len(cases.targets),
-        "targets_not_in_training": unknown,
-        "targets_excluded_as_seen": int((ranks["popularity"] == MISS).sum()) - unknown,
-        "empty_histories": int((cases.histories.lengths == 0).sum()),
-        **time_protocol(log, split, config, reads and has_times),
-    }
-    baselines: dict[str, Scores] = {n: rank_metrics(r, cases.users) for n, r in ranks.items()}
-    found = cases.ranks(scorer)
-    parts: dict[str, Scores] = {"test": rank_metrics(cases.counted(found), cases.users)}
-    if (new := (cases.counts == 0) & (cases.targets >= 0)).any():
-        parts["new_items"] = rank_metrics(found[new], cases.users[new])
-        protocol["new_item_cases"] = int(new.sum())
-    columns = {"position": split.test, "user": cases.users, "rank": cases.counted(found), **ranks}
-    columns |= {"history_length": cases.histories.lengths, "item_count": cases.counts}
-    return parts, baselines, protocol, pa.table(columns)
-
-
-def base_rate_scores(rate: float, labels: np.ndarray) -> Scores:
-    """The baseline that gives every row the training share of positives."""
-    return click_metrics(np.full(len(labels), np.log(rate / (1 - rate))), labels)
-
-
-def check_both_labels(
-    positives: int, count: int, column: str, rows: str, flag: str = "--label-col"
-) -> None:
-    if positives in (0, count):
-        found = f"is {positives // count} in all {count:,} of" if count else "has none of"
-        raise RecpodError(
-            f"The label {column!r} {found} {rows}, and needs both values there. Check {flag}, "
-            "give more rows, or shuffle a file that is sorted by label."
-        )
-
-
-def lay_out(parts: Mapping[str, Scores], baselines: Mapping[str, Scores]) -> dict[str, Any]:
-    """Plain values under each part and `baselines`, and their `intervals` in the same shape."""
-
-    def tree(pick: Any) -> dict[str, Any]:
-        def each(groups: Mapping[str, Scores]) -> dict[str, Any]:
-            return {
-                group: {n: pick(e) for n, e in scores.items()} for group, scores in groups.items()
-            }
-
-        return {**each(parts), "baselines": each(baselines)}
-
-    return {**tree(lambda e: e.value), "intervals": tree(lambda e: [e.low, e.high])}
-
-
-def sample(positions: np.ndarray, size: int | None) -> np.ndarray:
-    """At most `size` of the positions: the same ones every time, and in their order."""
-    chosen = shuffle(len(positions), [0])(np.arange(min(len(positions), size or len(positions))))
-    return positions[np.sort(chosen)]
+def _states(
+    model: SequenceModel, vectors: jax.Array, layout: Layout, seeds: jax.Array
+) -> jax.Array:
+    return model.encode(model.encode_items(vectors), layout, seeds)

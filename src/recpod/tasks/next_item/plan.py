@@ -1,258 +1,204 @@
-"""Training on an event log: from the split to the bundle and its scores."""
+"""Training to recommend the next item: from the split to the bundle."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from flax import nnx
 
-from recpod.bundle import heldout
 from recpod.bundle.format import Contents
 from recpod.config import with_defaults
-from recpod.data.dataset import Dataset
-from recpod.data.events.log import EventLog
+from recpod.data.events.histories import Catalogue
 from recpod.data.events.repeats import count_repeats
-from recpod.data.split import split_events
 from recpod.errors import RecpodError
-from recpod.evaluation.findings import Findings, sample_recommendations
-from recpod.evaluation.metrics.ranks import rank_metrics
-from recpod.io import spool
-from recpod.models.counting.popularity import PopularityConfig
-from recpod.models.registry import find_loss, find_model
-from recpod.models.sequence.bert4rec import BERT4RecConfig
-from recpod.models.weights import named_weights
+from recpod.evaluation.evaluate import sample
+from recpod.evaluation.findings import Findings
+from recpod.evaluation.report import sections
+from recpod.keys.ids import check_no_collision, keys_of
+from recpod.keys.index import KeyIndex
+from recpod.models.base import DataStats, Interactions
+from recpod.models.registry import find_loss
 from recpod.schema import RESERVED_ROWS, Seen
-from recpod.tasks import defaults
-from recpod.tasks.items import WEIGHT, WithAttributes
-from recpod.tasks.next_item.batches import Sampling, SequenceBatches
-from recpod.tasks.next_item.catalogue import trained_catalogue, with_new_items
-from recpod.tasks.next_item.evaluator import (
-    Cases,
-    Judged,
-    Ranks,
-    evaluate_events,
-    lay_out,
-    reads_time,
-    sample,
-)
-from recpod.tasks.next_item.objective import NextItem
-from recpod.tasks.next_item.recommender import ITEMS, Recommender
+from recpod.tasks.histories.defaults import history_defaults, history_pace
+from recpod.tasks.histories.plan import HistoryPlan
+from recpod.tasks.histories.probing import refuse_leaks
+from recpod.tasks.histories.task import ITEMS
+from recpod.tasks.next_item.batches import Sampling, SequenceBatches, TrainingEvents
+from recpod.tasks.next_item.evaluator import Cases, NextItemEvaluator, probe_of
+from recpod.tasks.next_item.objective import NextItemObjective
+from recpod.tasks.next_item.predictor import NextItemPredictor
+from recpod.tasks.next_item.report import sample_sections
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.sharded import ShardedScorer
-from recpod.tasks.next_item.training_events import TrainingEvents
-from recpod.training.settings import TrainConfig
+from recpod.tasks.plan import Setup
+from recpod.tasks.predictor import Predictor
 from recpod.training.step import Trained
-from recpod.training.warm_start import watermark as learned
-from recpod.training.warm_start.pretrained import InitialWeights, load_pretrained
-from recpod.training.warm_start.source import LAST_SEEN, SourceRun
 
-_SAMPLED_CASES, _SAMPLED_ITEMS = 2000, 2_000_000
-"""For the report. A job on several devices loads no larger catalogue on one."""
+REPEAT_SHARE = 0.01
+"""People count as repeating items when at least this share of training events are repeats."""
+_MOST_LOADED_ITEMS = 2_000_000
+"""For the report's examples, a job on several devices loads no larger catalogue on one."""
 
 
-class EventTask:
-    """See `Task`."""
+class NextItemPlan(HistoryPlan):
+    main_metric = "ndcg@10"
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        name: str,
-        model: Any,
-        train: TrainConfig,
-        previous: SourceRun | None,
-        everything: bool,
-    ) -> None:
-        assert isinstance(dataset.content, EventLog)
-        self._log, self._previous, self._items = dataset.content, previous, dataset.items
-        log, before = self._log, previous.carried if previous else {}
-        fresh = previous.fresh(learned.learned_events(log, before)) if previous else None
-        self._split = split = split_events(log, dataset.config, fresh)
-        self.heldout = heldout.of_events(log, split.validation)
-        events = spool.where(log.scratch, len(log.items)) if everything else split.train
-        new = events if fresh is None else spool.among(log.scratch, events, fresh.__getitem__)
-        if not len(new):  # more epochs on the same data
-            new, fresh = events, None
-        self._catalogue, seen_at = trained_catalogue(log, new, previous, train.retire)
-        self._rows, given = len(self._catalogue.counts), len(events)
-        stale = previous and previous.protocol.get("trained_on")
-        self._carried = (
-            learned.unchanged(before) if stale else learned.record_events(log, events, before)
-        )
-        self._carried |= {} if seen_at is None else {LAST_SEEN + ITEMS: seen_at}
-        training = TrainingEvents.of(log, events, None if fresh is None else new, self._catalogue)
-        repeats = count_repeats(training.items, training.starts, self._rows) / len(training.items)
-        self.seen: Seen = dataset.config.seen or (
-            "allow" if repeats >= defaults.REPEAT_SHARE else "exclude"
-        )
-        self.data = with_defaults(dataset.config, seen=self.seen, split="last")
-        # Only a cut in time ends all users' training at one moment.
-        ended = everything or self.data.split == "time"
-        self._until = training.until if ended else None
-        self.notes = [
-            f"Split {self.data.split}: {len(new):,} {'new ' * (fresh is not None)}events train, "
-            f"{len(split.validation):,} validate, {len(split.test):,} test.",
-            f"Seen items: {self.seen} ({repeats:.1%} of training events repeat an item).",
-        ]
-        if retired := given - len(training.items):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        trained = self._trained_catalogue()
+        self.keys = {ITEMS: trained.index.keys}
+        events = TrainingEvents.of(self._log, self._events, self._new_events, trained)
+        if retired := len(self._events) - len(events.items):
             self.notes.append(f"{retired:,} old events are left out: their items have no row.")
-        if previous and (absent := learned.absent_users(log, before)):
-            self.notes.append(
-                f"DATA lacks {absent:,} earlier users. Training, --user and --all know only the "
-                "histories in it."
+        self._seen = self._choose_seen_rule(events, len(trained.counts))
+        self._join_items(ITEMS, trained.index.keys, trained.ids[0].as_py())
+        self._catalogue = self._with_added_items(trained)
+        self._interactions: Interactions | None = None
+        if setup.spec.fit:
+            self._interactions = Interactions(
+                events.items, events.seconds, events.starts, trained.counts
             )
-        if (
-            previous
-            and dataset.config.visit_gap
-            and previous.bundle.manifest["trained_until"] is None
-        ):
-            self.notes.append(
-                f"{previous.name} held out the end of each visit, and only that of a user's latest "
-                "counts as new. Start a chain of warm starts with --refit or --split time."
-            )
-        self._name, self.model, self.train = name, model, train
-        self.objective: NextItem | WithAttributes | None = None
-        self._join_items()
-        if not isinstance(model, PopularityConfig):
-            self._plan(name, training)
-        self.pretrained = self._pretrained()
+        else:
+            self._plan_steps(events, trained.counts)
 
-    def validate(self, trained: Trained) -> dict[str, float]:
-        scores = self._watched.score(self._scorer(trained))
-        return {name: scores[name].value for name in ("ndcg@10", "hr@10", "mrr")}
+    def evaluator(self, trained: Trained) -> NextItemEvaluator:
+        served, counts = self._as_served(trained), self._catalogue.counts
+        scorer: ShardedScorer | SequenceScorer
+        if trained.large:
+            scorer = ShardedScorer(served, counts, self._seen)
+        else:
+            vectors = served.read({ITEMS: np.arange(len(counts)) + RESERVED_ROWS})[ITEMS]
+            scorer = SequenceScorer(trained.model, vectors, counts, self._seen)
+        return NextItemEvaluator(
+            self._log,
+            self.data,
+            self.setup.spec,
+            scorer,
+            self._catalogue,
+            self.model.table_width,
+            devices=trained.devices,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {"seen": self._seen, "trained_until": self._trained_until()}
 
     def contents(self, trained: Trained | None) -> Contents:
-        catalogue = self._catalogue
-        counts = np.append(np.zeros(RESERVED_ROWS), catalogue.counts)[:, None].astype(np.float32)
-        dense = named_weights(trained.model) if trained else {}
-        titles = self._items and self._items.titles_of(catalogue.index.keys)
-        columns = {"id": catalogue.ids, "count": catalogue.counts}
-        return Contents(
-            {"seen": self.seen, "trained_until": self._until},
-            {name: weight for name, weight in dense.items() if name != WEIGHT},
-            {ITEMS: catalogue.index.keys},
-            self._with_attributes(trained).read
-            if trained
-            else lambda rows: {ITEMS: counts[rows[ITEMS]]},
-            pa.table(columns if titles is None else columns | {"title": titles}),
-        )
+        """The table of a model without gradients holds each item's count."""
+        fit = self.setup.spec.fit
+        if fit is None:
+            return super().contents(trained)
+        assert self._interactions
+        weights = _checked_weights(self.setup.spec.name, fit(self.model, self._interactions))
+        counts = np.append(np.zeros(RESERVED_ROWS), self._catalogue.counts).astype(np.float32)
+        return self._contents(weights, lambda rows: {ITEMS: counts[rows[ITEMS], None]})
 
-    def carried(self, trained: Trained | None) -> dict[str, np.ndarray]:
-        dense = named_weights(trained.model) if trained else {}
-        return self._carried | ({WEIGHT: np.asarray(dense[WEIGHT])} if WEIGHT in dense else {})
+    def report_sections(
+        self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
+    ) -> list[sections.Section]:
+        baselines = [n for n in findings.scores["baselines"] if n in findings.cases.column_names]
+        by_group = sections.by_group(findings.cases, self.setup.spec.name, baselines)
+        if is_sharded and len(self._catalogue.counts) > _MOST_LOADED_ITEMS:
+            return [by_group]
+        predictor = load()
+        assert isinstance(predictor, NextItemPredictor)
+        return [by_group, *sample_sections(predictor, self._log, self.split.test)]
 
-    def evaluate(self, model: Recommender | Trained, load: Callable[[], Any]) -> Findings:
-        log, split = self._log, self._split
-        if isinstance(model, Trained):
-            reads = reads_time(self._name, asdict(self.model))
-            facts = self._catalogue, reads, log.times is not None
-            judged = Judged(self._scorer(model), *facts, model.devices)
-        else:
-            judged = Judged.of(model)
-        validation = self._cases(split.validation)
-        parts, baselines, protocol, cases = evaluate_events(judged, log, split, self.data)
-        protocol["validation_cases"] = len(validation.targets)
-        protocol |= self._previous.protocol if self._previous else {}
-        parts = {"validation": validation.score(judged.scorer), **parts}
-        if self._previous and not isinstance(model, Trained):
-            old = Recommender(self._previous.bundle)
-            own = Cases.of(log, split.test, old.catalogue, old.has_times)
-            baselines["previous_run"] = rank_metrics(own.counted(own.ranks(old.scorer)), own.users)
-        findings = Findings({"protocol": protocol, **lay_out(parts, baselines)}, cases)
-        if isinstance(model, Trained) and (model.devices.hosts.rank or self._rows > _SAMPLED_ITEMS):
-            return findings
-        loaded, some = load(), sample(split.test, _SAMPLED_CASES)
-        own = Cases.of(log, some, loaded.catalogue, loaded.has_times)
-        return findings._replace(shown=sample_recommendations(loaded, log, some, own.histories))
+    def _trained_catalogue(self) -> Catalogue:
+        """The items that get a row, counted over this run and those before it."""
+        events = self._events if self._new_events is None else self._new_events
+        catalogue, source = Catalogue.of(self._log, events), self.setup.source
+        if source:
+            old = source.bundle.items().select(["id", "count"])
+            new = pa.table({"id": catalogue.ids, "count": catalogue.counts}).cast(old.schema)
+            sums = pa.concat_tables([old, new]).group_by("id").aggregate([("count", "sum")])
+            ids = sums["id"].combine_chunks()
+            keys = keys_of(ids)
+            check_no_collision(ids, keys, "item")
+            catalogue = Catalogue.counted(ids, keys, sums["count_sum"].to_numpy())
+        stays = self._retire(catalogue.index, events)
+        if stays.all():
+            return catalogue
+        index = KeyIndex(catalogue.index.keys[stays])
+        return Catalogue(catalogue.ids.filter(stays), index, catalogue.counts[stays])
 
-    def _join_items(self) -> None:
-        if not (items := self._items):
-            return
-        if isinstance(self.model, PopularityConfig):
-            self._items = items = replace(items, numbers=None, kinds={})
-        self._catalogue = with_new_items(self._catalogue, items)
-        lacking = int((items.index.find(self._catalogue.index.keys) < 0).sum())
-        kinds = ", ".join(f"{name} ({kind})" for name, kind in list(items.kinds.items())[:20])
-        self.notes.append(
-            f"Items: {'titles' if items.titles else 'no titles'}; attributes: {kinds or 'none'}. "
-            f"The file lacks {lacking:,} of the log's, and adds "
-            f"{len(self._catalogue.counts) - self._rows:,} that have no training event."
-        )
+    def _with_added_items(self, trained: Catalogue) -> Catalogue:
+        if self._items is None or not len(self._items.added):
+            return trained
+        ids = pa.concat_arrays([trained.ids, self._items.file.ids.take(self._items.added)])
+        counts = np.pad(trained.counts, (0, len(self._items.added)))
+        return Catalogue(ids, KeyIndex(self._items.keys), counts)
 
-    def _plan(self, name: str, training: TrainingEvents) -> None:
-        log, counts = self._log, self._catalogue.counts[: self._rows]
-        spans = np.diff(training.starts)
-        if (new := training.new) is not None:
-            spans = np.minimum(spans, new + self.model.max_length // 2) * (new > 0)
-        shape = defaults.LogShape(spans, len(counts), log.times is not None, self.seen)
-        if not shape.targets:
+    def _choose_seen_rule(self, events: TrainingEvents, items: int) -> Seen:
+        repeats = count_repeats(events.items, events.starts, items) / len(events.items)
+        seen: Seen = self.data.seen or ("allow" if repeats >= REPEAT_SHARE else "exclude")
+        self.data = with_defaults(self.data, seen=seen)
+        self.notes.append(f"Seen items: {seen} ({repeats:.1%} of training events repeat an item).")
+        return seen
+
+    def _plan_steps(self, events: TrainingEvents, counts: np.ndarray) -> None:
+        spans = self._spans(np.diff(events.starts), events.new_lengths)
+        has_times = self._log.times is not None
+        stats = DataStats(has_times, lengths=spans, items=len(counts), seen=self._seen)
+        if not stats.targets:
             raise RecpodError(
                 "No user has two training events, so there is no next item to learn from. "
                 "Give longer histories, or use --model popularity."
             )
         if self.train.pretrained:  # or a candidate's vector would not be the one given
             self.model = with_defaults(self.model, tied=True)
-        self.model = model = defaults.model_defaults(self.model, shape)
-        self.train = train = defaults.sequence_defaults(self.train, shape)
-        assert model.max_length and train.batch_size and train.negatives
-        own = train.negatives // 4 if self.seen == "allow" else 0
+        self._choose_model(stats)
+        model, create_model = self.model, self._builder()
+        if self.setup.spec.is_plugin:
+            probe = probe_of(create_model(nnx.Rngs(0)), model.table_width)
+            refuse_leaks(self.setup.spec, probe, looks_both_ways=model.masked_share > 0)
+        train = with_defaults(history_defaults(self.train, stats), negatives=256, recency=0.5)
+        assert train.batch_size and train.negatives
+        train = with_defaults(train, loss="full" if len(counts) <= train.negatives else "sampled")
+        assert train.batch_size and train.negatives
+        from_row = train.negatives // 4 if self._seen == "allow" else 0
         batches = SequenceBatches(
-            training.items,
-            training.seconds,
-            training.starts,
+            events.items,
+            events.seconds,
+            events.starts,
             counts,
             length=model.max_length,
             batch_size=train.batch_size,
-            sampling=Sampling() if train.loss == "full" else Sampling(train.negatives, own),
+            sampling=Sampling() if train.loss == "full" else Sampling(train.negatives, from_row),
             recency=bool(model.repeat_term),
             seed=train.seed,
             spans=spans,
-            scratch=log.scratch,
-            masked=model.masked if isinstance(model, BERT4RecConfig) else 0.0,
+            scratch=self._log.scratch,
+            masked=model.masked_share,
             fading=train.recency or 0.0,
             alpha=train.stochastic_length,
         )
-        create = functools.partial(find_model(name).create, model)
-        sizes = len(counts), model.table_width
-        self.objective = NextItem(create, batches, *sizes, self.seen, find_loss(train.criterion))
-        if self._items and self._items.kinds:
-            self.objective = WithAttributes(self.objective, self._items, self._catalogue.index.keys)
-        self._watched = self._cases(sample(self._split.validation, train.validation_size))
-        read = np.minimum(self._watched.histories.lengths, model.max_length).sum()
-        self.train = defaults.sequence_pace(train, batches.steps_per_epoch, read / shape.targets)
+        self.watched = sample(self.split.validation, train.validation_size)
+        histories = Cases.of(self._log, self.watched, self._catalogue).histories
+        watched_events = np.minimum(histories.lengths, model.max_length).sum()
+        self.train = history_pace(train, batches.steps_per_epoch, watched_events / stats.targets)
+        loss = find_loss(train.criterion)
+        objective = NextItemObjective(
+            create_model, batches, len(counts), model.table_width, self._seen, loss
+        )
+        self._set_objective(objective, [ITEMS], {model.width, model.table_width})
 
-    def _pretrained(self) -> InitialWeights:
-        keys, objective = {ITEMS: self._catalogue.index.keys[: self._rows]}, self.objective
-        if not self._previous:
-            widths = {self.model.width, self.model.table_width} if objective else set[int]()
-            return load_pretrained(self.train, keys, widths, ITEMS)
-        starts, weight = self._previous.starts(keys), self._previous.carried.get(WEIGHT)
-        if getattr(weight, "shape", None) != getattr(objective, "shape", None):
-            raise RecpodError(
-                f"{self._previous.name} was trained with other attributes, or with none. Give "
-                "--items and the items. settings as for that run, or train a new one."
-            )
-        if weight is None or not isinstance(objective, WithAttributes):
-            return starts
-        start = starts.starts[ITEMS]  # its vectors are sums, of which a row is one part
+    def _item_listing(self) -> pa.Table:
+        catalogue = self._catalogue
+        listing = pa.table({"id": catalogue.ids, "count": catalogue.counts})
+        titles = self._items.file.titles_of(catalogue.index.keys) if self._items else None
+        return listing if titles is None else listing.append_column("title", titles)
 
-        def rows(part: slice) -> np.ndarray:
-            return start.vectors(part) - objective.mapped(start.rows[part], weight)
 
-        dense = {**starts.dense, f"dense-{WEIGHT}": weight}
-        return replace(starts, starts={ITEMS: start._replace(vectors=rows)}, dense=dense)
+def _checked_weights(model: str, weights: Any) -> dict[str, np.ndarray]:
+    def is_array(value: Any) -> bool:
+        return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim > 0
 
-    def _with_attributes(self, trained: Trained) -> Trained:
-        attributed = self.objective
-        return attributed.summed(trained) if isinstance(attributed, WithAttributes) else trained
-
-    def _scorer(self, trained: Trained) -> Ranks:
-        counts, trained = self._catalogue.counts, self._with_attributes(trained)
-        if trained.large:
-            return ShardedScorer(trained, counts, self.seen)
-        vectors = trained.read({ITEMS: np.arange(len(counts)) + RESERVED_ROWS})[ITEMS]
-        return SequenceScorer(trained.model, vectors, counts, self.seen)
-
-    def _cases(self, events: np.ndarray) -> Cases:
-        return Cases.of(self._log, events, self._catalogue)
+    if not isinstance(weights, Mapping) or not all(
+        isinstance(name, str) and is_array(array) for name, array in weights.items()
+    ):
+        raise RecpodError(
+            f"The `fit` of {model} must return a dict from names to NumPy arrays of numbers, each "
+            "with at least one axis."
+        )
+    return dict(weights)

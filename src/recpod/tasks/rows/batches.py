@@ -33,8 +33,8 @@ class Vocabulary:
     index: KeyIndex
 
     def rows(self, keys: np.ndarray) -> np.ndarray:
-        found = self.index.find(keys)
-        return np.where(found < 0, UNKNOWN, found + RESERVED_ROWS).astype(np.int32)
+        positions = self.index.find(keys)
+        return np.where(positions < 0, UNKNOWN, positions + RESERVED_ROWS).astype(np.int32)
 
 
 def pad_bags(bags: Cells, width: int) -> np.ndarray:
@@ -63,26 +63,32 @@ def encode(
     bags = {t: Spool(rows.scratch, np.int32) for t, pooling in transforms.tables.items() if pooling}
     fields = {"numbers": ("f4", len(transforms.numeric)), "one_hot": ("i4", len(single))}
     fields |= {"firsts": ("i8", len(bags)), "counts": ("i4", len(bags))}
-    kind = np.dtype(
-        [("label", "f4"), *((n, own, (size,)) for n, (own, size) in fields.items())], align=True
+    record_type = np.dtype(
+        [("label", "f4"), *((n, dtype, (size,)) for n, (dtype, size) in fields.items())], align=True
     )
-    records, filled = Spool(rows.scratch, kind), np.zeros(len(bags), np.int64)
+    records, filled = Spool(rows.scratch, record_type), np.zeros(len(bags), np.int64)
     for part in parts(positions, BLOCK):
-        features, block = transforms.apply(rows.features.take(part)), np.zeros(len(part), kind)
+        features, block = (
+            transforms.apply(rows.features.take(part)),
+            np.zeros(len(part), record_type),
+        )
         cells = table_rows(features, vocabularies)
         block["label"], block["numbers"] = rows.labels[part], features.numbers
-        for at, table in enumerate(single):
-            block["one_hot"][:, at] = pad_bags(cells[table], 1)[:, 0]
-        for at, (table, keys) in enumerate(bags.items()):
-            own = cells[table]
-            block["firsts"][:, at], block["counts"][:, at] = filled[at] + own.firsts, own.counts
-            keys.append(own.keys)
-            filled[at] += len(own.keys)
+        for column, table in enumerate(single):
+            block["one_hot"][:, column] = pad_bags(cells[table], 1)[:, 0]
+        for column, (table, keys) in enumerate(bags.items()):
+            table_cells = cells[table]
+            block["firsts"][:, column], block["counts"][:, column] = (
+                filled[column] + table_cells.firsts,
+                table_cells.counts,
+            )
+            keys.append(table_cells.keys)
+            filled[column] += len(table_cells.keys)
         records.append(block)
     whole = records.finish()
     pooled = {
-        table: Cells(keys.finish(), whole["counts"][:, at], whole["firsts"][:, at])
-        for at, (table, keys) in enumerate(bags.items())
+        table: Cells(keys.finish(), whole["counts"][:, column], whole["firsts"][:, column])
+        for column, (table, keys) in enumerate(bags.items())
     }
     return whole["numbers"], whole["one_hot"], pooled, whole["label"]
 
@@ -104,7 +110,7 @@ class RowBatches:
         self._numbers, self._one_hot, self._bags, self._labels = numbers, one_hot, bags, labels
         self._widths = {name: max(int(cells.counts.max()), 1) for name, cells in bags.items()}
         self._order = functools.lru_cache(1)(lambda epoch: shuffle(len(labels), [seed, epoch]))
-        self._penalties = [penalty / _counts(own) for own in one_hot.T] if penalty else []
+        self._penalties = [penalty / _counts(column) for column in one_hot.T] if penalty else []
         self.rows = min(batch_size, len(labels))
         self.steps_per_epoch = -(-len(labels) // self.rows)
 
@@ -113,9 +119,10 @@ class RowBatches:
     ) -> tuple[dict[str, np.ndarray], RowInputs]:
         """Table rows by feature, and the rest of what the loss needs, for a share of its rows."""
         places = np.arange(share.start, share.stop) if share else np.arange(self.rows)
-        epoch, at = divmod(step, self.steps_per_epoch)
-        real = min(self.rows, len(self._labels) - at * self.rows)
-        chosen = self._order(epoch)(at * self.rows + places % real)
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        first = step_in_epoch * self.rows
+        real = min(self.rows, len(self._labels) - first)
+        chosen = self._order(epoch)(first + places % real)
         fetch_ahead(self._labels, chosen)  # and with a label, the rest of its record
         for bags in self._bags.values():
             bags.fetch_ahead(chosen)
@@ -123,7 +130,7 @@ class RowBatches:
         if self._one_hot.shape[1]:
             rows[ONE_HOT] = self._one_hot[chosen]
         weights = (places < real).astype(np.float32)
-        shares = [own[rows[ONE_HOT][:, at]] for at, own in enumerate(self._penalties)]
+        shares = [penalty[rows[ONE_HOT][:, table]] for table, penalty in enumerate(self._penalties)]
         penalties = np.stack(shares, 1) if shares else None
         return rows, RowInputs(weights, self._numbers[chosen], self._labels[chosen], penalties)
 
@@ -131,6 +138,6 @@ class RowBatches:
 def _counts(rows: np.ndarray) -> np.ndarray:
     """How often each row comes, and at least 1."""
     counts = np.zeros(rows.max() + 1, np.int64)
-    for at in slices(len(rows)):
-        np.add.at(counts, rows[at], 1)
+    for part in slices(len(rows)):
+        np.add.at(counts, rows[part], 1)
     return np.maximum(counts, 1).astype(np.float32)

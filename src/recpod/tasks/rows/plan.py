@@ -1,6 +1,6 @@
-"""Training on labelled rows: from the split to the bundle and its scores."""
+"""Training on labelled rows: from the split to the bundle."""
 
-import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
@@ -8,218 +8,226 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import scipy.sparse
 
-from recpod.bundle import heldout
-from recpod.bundle.format import Contents
+from recpod.bundle.heldout import LABEL
 from recpod.config import with_defaults
-from recpod.data.dataset import Dataset
-from recpod.data.rows.labelled import LabelledRows
+from recpod.data.rows.labelled import Cells, LabelledRows, without_empty_rows
 from recpod.data.rows.transforms import Transforms
 from recpod.data.split import split_rows
+from recpod.errors import RecpodError
+from recpod.evaluation.evaluate import sample
 from recpod.evaluation.findings import Findings
-from recpod.evaluation.metrics.clicks import click_metrics
+from recpod.evaluation.labels import check_both_labels
+from recpod.evaluation.report import sections
 from recpod.io import spool
-from recpod.models.registry import find_loss, find_model
-from recpod.models.weights import named_weights
+from recpod.io.cells.values import to_bags, to_ids
+from recpod.keys.index import KeyIndex
+from recpod.models.base import DataStats
+from recpod.models.registry import find_loss
 from recpod.schema import MISSING, UNKNOWN
-from recpod.store.settings import Tiers
-from recpod.tasks import defaults
-from recpod.tasks.next_item.baselines import LOGISTIC_ROWS, logistic_regression
-from recpod.tasks.next_item.evaluator import base_rate_scores, check_both_labels, lay_out, sample
-from recpod.tasks.next_item.objective import Label
-from recpod.tasks.rows.batches import RowBatches, encode, table_rows
-from recpod.tasks.rows.ranker import Ranker
+from recpod.tasks.defaults import NEXT_ITEM_SETTINGS, WARM_EPOCHS, average_over, clip, refuse_unused
+from recpod.tasks.plan import Setup, TrainingPlan
+from recpod.tasks.predictor import Predictor
+from recpod.tasks.rows.batches import RowBatches, Vocabulary, encode
+from recpod.tasks.rows.evaluator import VALIDATION_ROWS, RowEvaluator
+from recpod.tasks.rows.item_column import find_item_column
+from recpod.tasks.rows.objective import RowObjective
 from recpod.tasks.rows.scoring.scorer import RankingScorer
 from recpod.tasks.rows.vocabularies import fit_vocabularies
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Trained
-from recpod.training.warm_start import watermark as learned
-from recpod.training.warm_start.pretrained import load_pretrained
-from recpod.training.warm_start.source import SourceRun
+from recpod.training.warm_start import watermark
 
 _FITTED_ROWS = 1 << 19
 """Means, scales and bucket edges come from at most so many rows, evenly spaced."""
-_SCORED_ROWS = 1 << 17
+_MOST_HELD_OUT_ROWS = 20_000
+_TABLE_RATES = {"sgd": 1.0, "adagrad": 0.02, "rowwise_adagrad": 0.02, "adam": 1e-3}
 
 
-class RowTask:
-    """See `Task`."""
+class RowPlan(TrainingPlan):
+    main_metric = "auc"
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        name: str,
-        model: Any,
-        train: TrainConfig,
-        previous: SourceRun | None,
-        everything: bool,
-    ) -> None:
-        assert isinstance(dataset.content, LabelledRows) and dataset.roles.label
-        self._rows = rows = dataset.content
-        self._spellings, self._previous = dataset.spellings, previous
-        before = previous.carried if previous else {}
-        fresh = previous.fresh(learned.learned_rows(rows, before)) if previous else None
-        split = split_rows(rows, dataset.config, fresh)
-        if everything:
-            whole = (
-                part
-                for own in (split.train, split.validation, split.test)
-                for part in spool.parts(own)
-            )
-            split = replace(split, train=spool.spooled(rows.scratch, np.int64, whole))
-        self._split = split
-        self.data = with_defaults(
-            dataset.config, min_count=defaults.min_count_for(len(split.train))
-        )
-        self.model, train = model, defaults.ranking_defaults(train, max(len(split.train), 1))
-        self._watched = sample(split.validation, train.validation_size)
-        parts = {"training": split.train, "validation": self._watched, "test": split.test}
-        label = dataset.roles.label
-        check_both_labels(dataset.summary["positives"], len(rows.labels), label, "the rows")
-        positives = {part: rows.positives(positions) for part, positions in parts.items()}
-        for part, positions in parts.items():
-            check_both_labels(positives[part], len(positions), label, f"the {part} rows")
-        self._base_rate = positives["training"] / len(split.train)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        rows, source = setup.dataset.content, setup.source
+        assert isinstance(rows, LabelledRows)
+        self._rows, self._roles = rows, setup.dataset.roles
+        self._split_rows()
+        train = self.split.train
+        # At least 2, so that some training rows teach the vector for an unknown id.
+        self.data = with_defaults(self.data, min_count=clip(len(train) / 10_000, 2, 5))
+        self._choose_model(DataStats(rows.times is not None, features=len(self._roles.features)))
+        self.train = _train_defaults(self.train, max(len(train), 1))
+        self.watched = sample(self.split.validation, self.train.validation_size)
+        self._base_rate = self._checked_base_rate()
+        self.heldout = self._held_out_cases(sample(self.split.validation, _MOST_HELD_OUT_ROWS))
+        if source:
+            self._transforms = Transforms.from_json(source.bundle.manifest["transforms"])
+        else:
+            features = rows.features.take(spool.thin(train, _FITTED_ROWS))
+            self._transforms = Transforms.fit(features, self._roles, self.data)
+        self._fit_vocabularies()
+        self._plan_steps()
 
-        kept, separator = sample(split.validation, heldout.MOST_ROWS), self.data.multi_hot_separator
-        self.heldout = heldout.of_rows(dataset.frame, rows, kept, dataset.roles, separator)
+    def evaluator(self, trained: Trained) -> RowEvaluator:
+        served, vocabularies = self._as_served(trained), self._vocabularies
 
-        self._transforms = transforms = (
-            Transforms.from_json(previous.bundle.manifest["transforms"])
-            if previous
-            else Transforms.fit(
-                rows.features.take(spool.thin(split.train, _FITTED_ROWS)), dataset.roles, self.data
-            )
-        )
-        self._vocabularies, self._carried = fit_vocabularies(
-            transforms, rows, split.train, self.data.min_count or 1, previous, train.retire
-        )
-        stale = previous and previous.protocol.get("trained_on")
-        self._carried |= (
-            learned.unchanged(before) if stale else learned.record_rows(rows, split.train, before)
-        )
-        assert train.batch_size
-        pooling, encoded = (
-            transforms.tables,
-            encode(rows, split.train, transforms, self._vocabularies),
-        )
-        batches = RowBatches(
-            *encoded, batch_size=train.batch_size, seed=train.seed, penalty=train.table_penalty
-        )
-        sizes = {table: len(vocabulary.index) for table, vocabulary in self._vocabularies.items()}
-        create = functools.partial(
-            find_model(name).create, model, len(transforms.numeric), len(sizes)
-        )
-        self.objective = Label(
-            create, batches, sizes, pooling, model.width, find_loss(train.criterion)
-        )
-        self.train = defaults.ranking_pace(train, batches.steps_per_epoch)
-        keys = {table: vocabulary.index.keys for table, vocabulary in self._vocabularies.items()}
-        listed = {c.name: keys[c.name] for c in transforms.categorical if not c.hash_buckets}
-        self.pretrained = (
-            previous.starts(keys) if previous else load_pretrained(train, listed, {model.width})
-        )
-        self.notes = [
-            f"Split in {'file' if rows.times is None else 'time'} order: {len(split.train):,} "
-            f"{'new ' * bool(previous)}rows train, {len(split.validation):,} validate, "
-            f"{len(split.test):,} test.",
-            f"{len(sizes)} tables with {sum(sizes.values()):,} rows in all.",
-        ]
-        if fresh is not None and (left := len(fresh) - np.count_nonzero(fresh)):
-            self.notes.append(f"{left:,} rows are not new, and are left out.")
-
-    def validate(self, trained: Trained) -> dict[str, float]:
-        return {name: score.value for name, score in self._score(trained, self._watched).items()}
-
-    def contents(self, trained: Trained | None) -> Contents:
-        assert trained
-        until = self._carried.get(learned.UNTIL)
-        description = {
-            "transforms": self._transforms.to_json(),
-            "base_rate": self._base_rate,
-            "spellings": self._spellings,
-            "trained_until": None if until is None else int(until[0]),
-        }
-        keys = {table: vocabulary.index.keys for table, vocabulary in self._vocabularies.items()}
-        return Contents(description, named_weights(trained.model), keys, trained.read)
-
-    def carried(self, trained: Trained | None) -> dict[str, np.ndarray]:
-        return self._carried
-
-    def evaluate(self, model: Ranker | Trained, load: Callable[[], Any]) -> Findings:
-        split, labels = self._split, self._rows.labels
-        validation = self._score(model, split.validation)
-        logits, unknown = self._logits(model, split.test)
-        test = click_metrics(logits, labels[split.test])
-        cases = pa.table({"position": split.test, "label": labels[split.test], "logit": logits})
-        if isinstance(model, Trained) and model.devices.hosts.rank:
-            return Findings({}, cases)
-        train = split.train[-LOGISTIC_ROWS:]
-        predict = logistic_regression(
-            self._design(train), labels[train], self._design(self._watched), labels[self._watched]
-        )
-        logistic = np.concatenate(
-            [predict(self._design(own)) for own in spool.parts(split.test, _SCORED_ROWS)]
-        )
-        baselines = {
-            "logistic_regression": click_metrics(logistic, labels[split.test]),
-            "base_rate": base_rate_scores(self._base_rate, labels[split.test]),
-        }
-        if self._previous and not isinstance(model, Trained):
-            old = Ranker(self._previous.bundle, Tiers())
-            baselines["previous_run"] = self._score(old, split.test)
-        protocol = {
-            **split.protocol,
-            **(self._previous.protocol if self._previous else {}),
-            "validation_cases": len(split.validation),
-            "test_cases": len(split.test),
-            "unknown_ids": unknown,
-        }
-        scores = lay_out({"validation": validation, "test": test}, baselines)
-        return Findings({"protocol": protocol, **scores}, cases)
-
-    def _score(self, model: Ranker | Trained, rows: np.ndarray) -> dict[str, Any]:
-        return click_metrics(self._logits(model, rows)[0], self._rows.labels[rows])
-
-    def _logits(self, model: Ranker | Trained, rows: np.ndarray) -> tuple[np.ndarray, int]:
-        """With the number of unknown ids."""
-        scorer = self._scorer(model) if isinstance(model, Trained) else model.scorer
-
-        def score(part: np.ndarray) -> Any:
-            def own(at: Any) -> Any:
-                return scorer.score(self._rows.features.take(part[at]))
-
-            if isinstance(model, Trained):
-                return model.devices.share_out(len(part), own)
-            return own(slice(None))
-
-        logits, unknown = zip(*map(score, spool.parts(rows, _SCORED_ROWS)), strict=True)
-        return np.concatenate(logits), sum(int(own.sum()) for own in unknown)
-
-    def _scorer(self, trained: Trained) -> RankingScorer:
-        tables, none = self._vocabularies, np.zeros((0, self.model.width), np.float32)
+        def stacked(rows: dict[str, np.ndarray]) -> np.ndarray:
+            vectors = served.read(rows)
+            no_vectors = np.zeros((0, self.model.width), np.float32)
+            return np.concatenate([no_vectors, *(vectors[table] for table in vocabularies)])
 
         def lookup(keys: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            spans = zip(tables.items(), pairwise(bounds), strict=True)
-            rows = {table: own.rows(keys[first:end]) for (table, own), (first, end) in spans}
-            known = np.concatenate([np.zeros(0, np.int32), *rows.values()]) != UNKNOWN
-            return np.concatenate([none, *map(trained.read(rows).__getitem__, tables)]), known
+            spans = zip(vocabularies, pairwise(bounds), strict=True)
+            rows = {table: vocabularies[table].rows(keys[a:b]) for table, (a, b) in spans}
+            is_known = np.concatenate([np.zeros(0, np.int32), *rows.values()]) != UNKNOWN
+            return stacked(rows), is_known
 
-        missing = trained.read(dict.fromkeys(tables, np.array([MISSING])))
-        vectors = np.concatenate([none, *map(missing.__getitem__, tables)])
-        return RankingScorer(trained.model, self._transforms, lookup, vectors)
+        missing = stacked(dict.fromkeys(vocabularies, np.array([MISSING])))
+        scorer = RankingScorer(trained.model, self._transforms, lookup, missing)
+        return RowEvaluator(
+            self._rows, scorer, self._transforms, vocabularies, self._base_rate, trained.devices
+        )
 
-    def _design(self, rows: np.ndarray) -> scipy.sparse.csr_array:
-        """The same inputs for a linear model: the numbers, and a column for each table row."""
-        features = self._transforms.apply(self._rows.features.take(rows))
-        blocks = [scipy.sparse.csr_array(features.numbers.astype(np.float64))]
-        for table, cells in zip(
-            self.objective.tables, table_rows(features, self._vocabularies).values(), strict=True
-        ):
-            empty = np.flatnonzero(cells.counts == 0)
-            at = np.append(np.repeat(np.arange(len(rows)), cells.counts), empty)
-            columns = np.append(cells.keys, np.full(len(empty), MISSING))
-            entries = (np.ones(len(at)), (at, columns))
-            blocks.append(scipy.sparse.csr_array(entries, shape=(len(rows), table.rows)))
-        return scipy.sparse.hstack(blocks, format="csr")
+    def describe(self) -> dict[str, Any]:
+        until = self._warm_state.get(watermark.UNTIL)
+        return {
+            "transforms": self._transforms.to_json(),
+            "base_rate": self._base_rate,
+            "spellings": self.setup.dataset.spellings,
+            "trained_until": None if until is None else int(until[0]),
+        }
+
+    def report_sections(
+        self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
+    ) -> list[sections.Section]:
+        return [sections.calibration(findings.cases)]
+
+    def _split_rows(self) -> None:
+        rows, source = self._rows, self.setup.source
+        is_fresh = source.fresh(watermark.learned_rows(rows, source.warm_state)) if source else None
+        split = split_rows(rows, self.data, is_fresh)
+        if self.setup.holds_out_nothing:
+            parts = (split.train, split.validation, split.test)
+            blocks = (block for part in parts for block in spool.parts(part))
+            split = replace(split, train=spool.spooled(rows.scratch, np.int64, blocks))
+        self.split = split
+        self.notes.append(
+            f"Split in {'file' if rows.times is None else 'time'} order: {len(split.train):,} "
+            f"{'new rows' if source else 'rows'} train, {len(split.validation):,} validate, "
+            f"{len(split.test):,} test."
+        )
+        if is_fresh is not None and not is_fresh.all():
+            old_rows = len(is_fresh) - np.count_nonzero(is_fresh)
+            self.notes.append(f"{old_rows:,} rows are not new, and are left out.")
+
+    def _checked_base_rate(self) -> float:
+        """The training rows' share of positives. Every part must have both labels."""
+        rows, label = self._rows, str(self._roles.label)
+        positives = self.setup.dataset.summary["positives"]
+        check_both_labels(positives, len(rows.labels), label, "the rows")
+        parts = {"training": self.split.train, "validation": self.watched, "test": self.split.test}
+        for name, part in parts.items():
+            check_both_labels(rows.positives(part), len(part), label, f"the {name} rows")
+        return rows.positives(self.split.train) / len(self.split.train)
+
+    def _fit_vocabularies(self) -> None:
+        rows, train, source = self._rows, self.split.train, self.setup.source
+        item_column = find_item_column(self._roles, self.data, self.setup.dataset.columns)
+        min_count, retire = self.data.min_count or 1, self.train.retire
+        self.keys, self._warm_state, item_keys = fit_vocabularies(
+            self._transforms, rows, train, min_count, source, retire, item_column
+        )
+        before = source.warm_state if source else {}
+        if source and source.learned_everything:
+            self._warm_state |= watermark.unchanged(before)
+        else:
+            self._warm_state |= watermark.record_rows(rows, train, before)
+        total = sum(map(len, self.keys.values()))
+        self.notes.append(f"{len(self.keys)} tables with {total:,} rows in all.")
+        if self.setup.dataset.items and item_column:
+            if item_column not in self._id_tables():
+                raise RecpodError(
+                    f"--items needs a row for each item, but {item_column!r} is hashed. Name only "
+                    "other columns in data.hashed_cols."
+                )
+            examples = self.heldout[item_column].drop_null()[:1].to_pylist()
+            self._join_items(item_column, item_keys, examples[0] if examples else None)
+        self._vocabularies = {
+            table: Vocabulary(KeyIndex(keys)) for table, keys in self.served_keys.items()
+        }
+
+    def _plan_steps(self) -> None:
+        train, transforms = self.train, self._transforms
+        assert train.batch_size
+        numbers, one_hot, bags, labels = encode(
+            self._rows, self.split.train, transforms, self._vocabularies
+        )
+        batches = RowBatches(
+            numbers,
+            one_hot,
+            bags,
+            labels,
+            batch_size=train.batch_size,
+            seed=train.seed,
+            penalty=train.table_penalty,
+        )
+        # These models peak within an epoch or two, so they are validated several times in each.
+        self.train = with_defaults(
+            train,
+            validate_every=max(batches.steps_per_epoch // 8, 20),
+            average=average_over(batches.steps_per_epoch / 4),
+        )
+        objective = RowObjective(
+            self._builder(),
+            batches,
+            {table: len(keys) for table, keys in self.keys.items()},
+            transforms.tables,
+            self.model.width,
+            find_loss(train.criterion),
+        )
+        self._set_objective(objective, self._id_tables(), {self.model.width})
+
+    def _id_tables(self) -> list[str]:
+        """Those whose keys are ids, and not buckets."""
+        return [column.name for column in self._transforms.categorical if not column.hash_buckets]
+
+    def _held_out_cases(self, positions: np.ndarray) -> pa.Table:
+        """Prepared data has no text of its ids, so there an id is its key, to the same effect."""
+        roles, frame = self._roles, self.setup.dataset.frame
+        features = self._rows.features.take(positions)
+        if frame is None:
+            columns = {n: _as_ids(c, n in roles.multi_hot) for n, c in features.cells.items()}
+        else:
+            frame = without_empty_rows(frame, str(roles.label)).take(pa.array(positions))
+            columns = {name: to_ids(frame.column(name)) for name in roles.categorical}
+            for name in roles.multi_hot:
+                ids, counts = to_bags(frame.column(name), self.data.multi_hot_separator)
+                columns[name] = pa.LargeListArray.from_arrays(np.append(0, counts.cumsum()), ids)
+        for name, values in zip(roles.numeric, features.numbers.T, strict=True):
+            columns[name] = pa.array(values, from_pandas=True)
+        return pa.table({**columns, LABEL: self._rows.labels[positions]})
+
+
+def _as_ids(cells: Cells, is_bag: bool) -> pa.Array:
+    ids = pa.array(cells.keys).cast(pa.large_string())
+    if is_bag:
+        return pa.LargeListArray.from_arrays(np.append(0, cells.counts.cumsum()), ids)
+    return ids.take(pa.array(cells.firsts, mask=cells.counts == 0))
+
+
+def _train_defaults(config: TrainConfig, rows: int) -> TrainConfig:
+    refuse_unused(config, "labelled rows", *NEXT_ITEM_SETTINGS, "stochastic_length")
+    config = with_defaults(
+        config,
+        epochs=WARM_EPOCHS if config.warm_start else clip(2e6 / rows, 3, 100),
+        batch_size=1 << clip(math.log2(rows / 400), 5, 11),
+        learning_rate=1e-3 if config.optimizer == "adamw" else 1e-2,
+        weight_decay=0.0,
+        table_optimizer="adagrad",
+        schedule="constant",
+        validation_size=VALIDATION_ROWS,
+        patience=6,
+    )
+    assert config.table_optimizer
+    return with_defaults(config, table_learning_rate=_TABLE_RATES[config.table_optimizer])

@@ -1,4 +1,6 @@
-"""The keys that get a row in a ranking model's tables."""
+"""The keys that get a row in the tables of a model of labelled rows."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -6,8 +8,19 @@ from recpod.data.rows.labelled import BLOCK, LabelledRows
 from recpod.data.rows.transforms import Transforms
 from recpod.io.spool import parts, thin
 from recpod.keys.index import KeyIndex, distinct
-from recpod.tasks.rows.batches import Vocabulary
-from recpod.training.warm_start.source import LAST_SEEN, NEVER, SourceRun, last_seen, staying
+from recpod.training.warm_start import retiring
+from recpod.training.warm_start.source import LAST_SEEN, SourceRun
+
+
+class Vocabularies(NamedTuple):
+    """Each is by table."""
+
+    keys: dict[str, np.ndarray]
+    """Those that get a row, the most frequent first."""
+    last_seen: dict[str, np.ndarray]
+    """For the warm state."""
+    item_keys: np.ndarray
+    """Every key of the item column, the rare ones too."""
 
 
 class _Tally:
@@ -29,7 +42,7 @@ class _Tally:
 
 def _merged(entries: np.ndarray) -> np.ndarray:
     keys, places = distinct(entries[0].copy())
-    merged = np.array([keys, np.zeros_like(keys), np.full_like(keys, NEVER)])
+    merged = np.array([keys, np.zeros_like(keys), np.full_like(keys, retiring.NEVER)])
     np.add.at(merged[1], places, entries[1])
     np.maximum.at(merged[2], places, entries[2])
     return merged
@@ -40,42 +53,36 @@ def fit_vocabularies(
     rows: LabelledRows,
     train: np.ndarray,
     min_count: int,
-    previous: SourceRun | None,
+    source: SourceRun | None,
     retire: str | None,
-) -> tuple[dict[str, Vocabulary], dict[str, np.ndarray]]:
-    """Buckets, of a hash or of a number, all get a row. Ids need `min_count`, or an earlier row.
-
-    The second result is what the run carries.
-    """
+    item_column: str | None,
+) -> Vocabularies:
+    """Buckets, of a hash or of a number, all get a row. Ids need `min_count`, or an earlier row."""
+    retiring.check_can_retire(rows.times is not None, retire)
     buckets = {c.name: len(c.edges) + 1 for c in transforms.numeric if c.edges is not None}
     buckets |= {c.name: c.hash_buckets for c in transforms.categorical if c.hash_buckets}
     tallies = {table: _Tally() for table in transforms.tables}
     for part in parts(train, BLOCK):
-        at = None if rows.times is None else rows.times[part]
+        times = None if rows.times is None else rows.times[part]
         for table, cells in transforms.apply(rows.features.take(part)).cells.items():
-            tallies[table].add(cells.keys, 0 if at is None else at.repeat(cells.counts))
-    times = None if rows.times is None else rows.times[thin(train)]
-    vocabularies, carried = {}, {}
+            tallies[table].add(cells.keys, 0 if times is None else times.repeat(cells.counts))
+    sampled_times = None if rows.times is None else rows.times[thin(train)]
+    vocabularies, last_seen, item_keys = {}, {}, np.zeros(0, np.int64)
     for table in transforms.tables:
         keys, counts, latest = tallies.pop(table).result()
+        if table == item_column:
+            item_keys = keys
         if table in buckets:
             hottest = np.argsort(-np.bincount(keys, counts, buckets[table]), kind="stable")
-            vocabularies[table] = Vocabulary(
-                KeyIndex(previous.keys(table) if previous else hottest)
-            )
+            vocabularies[table] = source.keys(table) if source else hottest
             continue
-        own, counts = keys[counts >= min_count], counts[counts >= min_count]
-        index = KeyIndex(own[np.lexsort((own, -counts))])
-        if previous:
-            old = previous.keys(table)
-            index = KeyIndex(np.append(old, index.keys[~np.isin(index.keys, old)]))
-        if times is None:
-            staying(None, None, retire)
-        else:
-            seen = last_seen(index, keys, latest)
-            seen = np.maximum(seen, previous.seen(table, index)) if previous else seen
-            if not np.all(kept := staying(seen, times, retire)):
-                index, seen = KeyIndex(index.keys[kept]), seen[kept]
-            carried[LAST_SEEN + table] = seen
-        vocabularies[table] = Vocabulary(index)
-    return vocabularies, carried
+        frequent, counts = keys[counts >= min_count], counts[counts >= min_count]
+        index: KeyIndex = retiring.after_old_keys(
+            frequent[np.lexsort((frequent, -counts))], source, table
+        )
+        vocabularies[table] = index.keys
+        if sampled_times is not None:
+            seen = retiring.last_seen(index, keys, latest, source, table)
+            stays = retiring.staying(seen, sampled_times, retire)
+            vocabularies[table], last_seen[LAST_SEEN + table] = index.keys[stays], seen[stays]
+    return Vocabularies(vocabularies, last_seen, item_keys)

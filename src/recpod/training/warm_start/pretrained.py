@@ -55,29 +55,29 @@ def load_pretrained(
         with contextlib.closing(_open(path)) as table:
             if (width := table.width) not in widths:
                 raise RecpodError(f"{path} has width {width}, and model.width is {min(widths)}.")
-            found, checksum = _survey(table, keys[name])
-        if not found.any():
+            is_stored, checksum = _survey(table, keys[name])
+        if not is_stored.any():
             raise RecpodError(
-                f"{path} has none of the {len(found):,} training ids of {name}. Its keys must be "
-                "the ids, as integers or as text."
+                f"{path} has none of the {len(is_stored):,} training ids of {name}. Its keys must "
+                "be the ids, as integers or as text."
             )
-        rows = np.flatnonzero(found) + RESERVED_ROWS
-        vectors = functools.partial(_vectors, path, keys[name][found])
+        rows = np.flatnonzero(is_stored) + RESERVED_ROWS
+        vectors = functools.partial(_vectors, path, keys[name][is_stored])
         loaded.starts[name] = InitialRows(rows, width, config.frozen, vectors)
         loaded.checksums[name] = checksum
         state = "are frozen at" if config.frozen else "start from"
-        loaded.notes.append(f"{len(rows):,} of {len(found):,} ids of {name} {state} {path}.")
+        loaded.notes.append(f"{len(rows):,} of {len(is_stored):,} ids of {name} {state} {path}.")
     return loaded
 
 
 def _survey(table: Table, keys: np.ndarray) -> tuple[np.ndarray, str]:
     """Which keys it has, and a checksum. In parts, since the vectors may not fit on one host."""
-    found, digest = np.empty(len(keys), bool), xxhash.xxh3_64()
+    is_stored, digest = np.empty(len(keys), bool), xxhash.xxh3_64()
     for first in range(0, len(keys), _KEYS_AT_ONCE):
         part = slice(first, first + _KEYS_AT_ONCE)
-        vectors, found[part] = table.lookup(keys[part], return_found=True)
-        digest.update(found[part].tobytes() + vectors[found[part]].tobytes())
-    return found, digest.hexdigest()
+        vectors, is_stored[part] = table.lookup(keys[part], return_found=True)
+        digest.update(is_stored[part].tobytes() + vectors[is_stored[part]].tobytes())
+    return is_stored, digest.hexdigest()
 
 
 def _vectors(path: Path, keys: np.ndarray, part: slice) -> np.ndarray:

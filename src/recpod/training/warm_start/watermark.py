@@ -1,9 +1,10 @@
 """Which events or rows a run has trained on, so that a warm start never holds one of them out.
 
-Its record is carried, and covers the runs before it too.
+The watermark is part of a run's warm state, and covers the runs before it too.
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,70 +16,89 @@ from recpod.keys.ids import keys_of, mix
 from recpod.keys.index import KeyIndex
 from recpod.schema import SECOND
 
-Carried = Mapping[str, np.ndarray]
+WarmState = Mapping[str, np.ndarray]
 UNTIL, _ROWS = "until", "rows"
 _MONTH = 30 * 86400 * SECOND
 _USERS = tuple(f"users/{part}" for part in ("key", "time", "count", "digest"))
-"""Of each user's last trained moment: the number of events trained at it, and a sum of their
-hashes. A log without times has a single moment."""
+"""Where the fields of each user's `_Marks` are stored."""
 
 
-def unchanged(before: Carried) -> dict[str, np.ndarray]:
-    """The record after data of which nothing was new."""
+class _Marks(NamedTuple):
+    """Places in users' histories. A log without times has a single moment."""
+
+    users: np.ndarray  # keys
+    times: np.ndarray
+    counts: np.ndarray  # the user's events at that moment, up to and with this one
+    digests: np.ndarray  # the sum of those events' hashes
+
+    def take(self, positions: np.ndarray) -> "_Marks":
+        return _Marks(*(column[positions] for column in self))
+
+
+def unchanged(before: WarmState) -> dict[str, np.ndarray]:
+    """The watermark after data of which nothing was new."""
     return {name: before[name] for name in (UNTIL, _ROWS, *_USERS) if name in before}
 
 
-def record_events(log: EventLog, trained: np.ndarray, before: Carried) -> dict[str, np.ndarray]:
-    """`trained` rises, and holds the start of each history."""
-    found, hashes = [], mix(log.item_keys)
+def record_events(log: EventLog, trained: np.ndarray, before: WarmState) -> dict[str, np.ndarray]:
+    """Each user's last trained event. `trained` rises, and holds the start of each history."""
+    pieces, item_hashes = [], mix(log.item_keys)
     for first, block in log.blocks():
-        own = trained[slice(*trained.searchsorted([first, first + len(block.items)]))] - first
-        keys, times, places, sums = _by_event(block, hashes)
-        last = own[np.append(np.diff(keys[own]) != 0, True)[: len(own)]]
-        found.append([keys[last], times[last], places[last] + 1, sums[last]])
-    record = list(map(np.concatenate, zip(*found, strict=True)))
+        begin, end = trained.searchsorted([first, first + len(block.items)])
+        marks = _mark_events(block, item_hashes).take(trained[begin:end] - first)
+        pieces.append(marks.take(_last_of_each(marks.users)))
     if _USERS[0] in before:
-        both = [np.append(before[name], own) for name, own in zip(_USERS, record, strict=True)]
-        order = np.lexsort((both[1], both[0]))
-        record = [own[order[np.append(np.diff(both[0][order]) != 0, True)]] for own in both]
-    return dict(zip(_USERS, record, strict=True))
+        pieces.insert(0, _Marks(*(before[name] for name in _USERS)))
+    marks = _Marks(*map(np.concatenate, zip(*pieces, strict=True)))
+    if _USERS[0] in before:
+        marks = marks.take(np.lexsort((marks.times, marks.users)))
+        marks = marks.take(_last_of_each(marks.users))
+    return dict(zip(_USERS, marks, strict=True))
 
 
-def learned_events(log: EventLog, before: Carried) -> np.ndarray:
+def learned_events(log: EventLog, before: WarmState) -> np.ndarray:
     """Without times, a history counts only if it begins as the one that was trained on."""
-    known, until, count, digest = (before[name] for name in _USERS)
-    index, alike, hashes = KeyIndex(known), np.zeros(len(known), bool), mix(log.item_keys)
+    trained = _Marks(*(before[name] for name in _USERS))
+    index, item_hashes = KeyIndex(trained.users), mix(log.item_keys)
+    begins_alike = np.zeros(len(trained.users), bool)
 
     def learned(block: EventLog) -> np.ndarray:
-        keys, times, places, sums = _by_event(block, hashes)
-        tied = ((at := index.find(keys)) >= 0) & (times == until[at])
-        alike[at[tied & (places + 1 == count[at]) & (sums == digest[at])]] = True
-        among_tied = np.where(alike[at], places < count[at], log.times is not None)
-        return (tied & among_tied) | ((at >= 0) & (times < until[at]))
+        events = _mark_events(block, item_hashes)
+        users = index.find(events.users)
+        last = trained.take(users)
+        is_earlier = (users >= 0) & (events.times < last.times)
+        is_tied = (users >= 0) & (events.times == last.times)
+        is_last = is_tied & (events.counts == last.counts) & (events.digests == last.digests)
+        begins_alike[users[is_last]] = True
+        if_tied = np.where(begins_alike[users], events.counts <= last.counts, log.times is not None)
+        return is_earlier | (is_tied & if_tied)
 
     return spooled(log.scratch, bool, (learned(block) for _, block in log.blocks()))
 
 
-def absent_users(log: EventLog, before: Carried) -> int:
+def absent_users(log: EventLog, before: WarmState) -> int:
     return int(np.isin(before[_USERS[0]], keys_of(log.user_ids), invert=True).sum())
 
 
-def record_rows(rows: LabelledRows, trained: np.ndarray, before: Carried) -> dict[str, np.ndarray]:
-    if rows.times is not None:
-        first, last = np.quantile(rows.times[thin(trained, 1 << 16)], [0.01, 0.99], method="lower")
-        limit = min(int(last) + max(int(last) - int(first), _MONTH), 2**63 - 1)
-        times = (rows.times[part] for part in parts(trained))
-        # One date far in the future would make every later row old.
-        latest = [own.max(where=own <= limit, initial=last) for own in times]
-        return {UNTIL: np.append(latest, before.get(UNTIL, rows.times[:0])).max()[None]}
-    count = int(trained.max()) + 1
-    return {_ROWS: np.array([count, _digest(rows, count)], np.uint64)}
+def record_rows(
+    rows: LabelledRows, trained: np.ndarray, before: WarmState
+) -> dict[str, np.ndarray]:
+    if rows.times is None:
+        count = int(trained.max()) + 1
+        return {_ROWS: np.array([count, _digest(rows, count)], np.uint64)}
+    first, last = np.quantile(rows.times[thin(trained, 1 << 16)], [0.01, 0.99], method="lower")
+    # One date far in the future would make every later row old.
+    limit = min(int(last) + max(int(last) - int(first), _MONTH), 2**63 - 1)
+    blocks = (rows.times[part] for part in parts(trained))
+    latest = [times.max(where=times <= limit, initial=last) for times in blocks]
+    return {UNTIL: np.append(latest, before.get(UNTIL, rows.times[:0])).max()[None]}
 
 
-def learned_rows(rows: LabelledRows, before: Carried) -> np.ndarray:
+def learned_rows(rows: LabelledRows, before: WarmState) -> np.ndarray:
     """Without times, the first rows, if they are those that were trained on."""
     if rows.times is not None:
-        return spooled(rows.scratch, bool, (own <= before[UNTIL][0] for own in parts(rows.times)))
+        until = before[UNTIL][0]
+        return spooled(rows.scratch, bool, (times <= until for times in parts(rows.times)))
     count, digest = before[_ROWS].tolist()
     learned = zeros(rows.scratch, bool, len(rows.labels))
     learned[:count] = _digest(rows, count) == digest
@@ -89,12 +109,16 @@ def _digest(rows: LabelledRows, count: int) -> int:
     return xxhash.xxh3_64_intdigest(rows.labels[:count].data)
 
 
-def _by_event(log: EventLog, item_hashes: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Its user's key, its time, its place among that user's at that time, and their sum so far."""
-    keys = keys_of(log.user_ids)[log.users]
-    times = np.zeros(len(keys), np.int64) if log.times is None else log.times
-    begins = np.append(True, (np.diff(keys) != 0) | (np.diff(times) != 0))
-    firsts = np.maximum.accumulate(np.arange(len(keys)) * begins)
+def _mark_events(log: EventLog, item_hashes: np.ndarray) -> _Marks:
+    users = keys_of(log.user_ids)[log.users]
+    times = np.zeros(len(users), np.int64) if log.times is None else log.times
+    events = np.arange(len(users))
+    begins_moment = np.append(True, (np.diff(users) != 0) | (np.diff(times) != 0))
+    firsts = np.maximum.accumulate(events * begins_moment)
     hashes = item_hashes[log.items]
     sums = hashes.cumsum()
-    return keys, times, np.arange(len(keys)) - firsts, sums - sums[firsts] + hashes[firsts]
+    return _Marks(users, times, events - firsts + 1, sums - sums[firsts] + hashes[firsts])
+
+
+def _last_of_each(users: np.ndarray) -> np.ndarray:
+    return np.append(np.diff(users) != 0, True)[: len(users)]

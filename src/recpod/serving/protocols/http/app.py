@@ -11,6 +11,7 @@ import msgspec
 
 from recpod.errors import RecpodError, quote
 from recpod.inference.refusal import RefusedError, explain
+from recpod.inference.routes import JsonRoute
 from recpod.inference.tensors import InferRequest, Result
 from recpod.serving import model_config
 from recpod.serving.control.calls import ControlCalls
@@ -57,6 +58,7 @@ class _Route(NamedTuple):
     level: int
     name: str
     version: str
+    is_scoring: bool
 
 
 class _IndexRequest(msgspec.Struct):
@@ -73,9 +75,7 @@ _ROUTES = [
     (re.compile(f"{pattern}/?"), method, level, handler)
     for pattern, method, level, handler in (
         (f"/v2{_MODEL}/infer", "POST", INFERENCE, "infer"),
-        (f"/v1{_MODEL}/recommend", "POST", INFERENCE, "recommend"),
-        (f"/v1{_MODEL}/rank", "POST", INFERENCE, "rank"),
-        (f"/v1{_MODEL}/candidates", "POST", INFERENCE, "candidates"),
+        *((f"/v1{_MODEL}/{route}", "POST", INFERENCE, "plain") for route in plain.ROUTES),
         ("/v2/health/live", "GET", OPEN, "live"),
         ("/v2/health/ready", "GET", OPEN, "ready"),
         (f"/v2{_MODEL}/ready", "GET", OPEN, "model_ready"),
@@ -95,7 +95,7 @@ _ROUTES = [
         (r"/openapi\.json", "GET", OPEN, "openapi"),
     )
 ]
-_SCORING = {"_infer", "_recommend", "_rank", "_candidates"}
+_SCORING = {"infer", "plain"}
 _LACKING = re.compile(r"/v2/((system|cuda)sharedmemory/.*|logging|(models/[^/]+/)?trace/setting)")
 
 
@@ -111,8 +111,8 @@ class Application:
     def intake_for(self, scope: Scope) -> Intake | None:
         """The intake of the model, if this is an authorized request for scores from one."""
         try:
-            handler, level, name, version = self._route(scope["method"], scope["path"])
-            if handler.__name__ not in _SCORING:
+            _, level, name, version, is_scoring = self._route(scope["method"], scope["path"])
+            if not is_scoring:
                 return None
             if self._worker.settings.token:
                 self._authorize(level, dict(scope["headers"]))
@@ -125,7 +125,7 @@ class Application:
         status = 200
         held = 0
         try:
-            handler, level, name, version = self._route(scope["method"], scope["path"])
+            handler, level, name, version, _ = self._route(scope["method"], scope["path"])
             headers = dict(scope["headers"])
             self._authorize(level, headers)
             bodies.check_size(int(headers.get(b"content-length", 0)))
@@ -171,7 +171,11 @@ class Application:
                     raise RefusedError(405, f"{quote(path)} takes {wanted}, not {method}.")
                 groups = match.groupdict("")
                 name, version = groups.get("name", ""), groups.get("version", "")
-                return _Route(getattr(self, f"_{handler}"), level, name, version)
+                answer = getattr(self, f"_{handler}")
+                if handler == "plain":
+                    route = plain.ROUTES[path.rstrip("/").rpartition("/")[2]]
+                    answer = functools.partial(answer, route)
+                return _Route(answer, level, name, version, handler in _SCORING)
         if _LACKING.fullmatch(path):
             raise RecpodError(f"This is not supported: {metadata.LACKING}")
         raise RefusedError(404, f"There is no route {quote(path)}.")
@@ -210,23 +214,16 @@ class Application:
         )
         return await served.answer(decode, encode, len(call.body), arrived=call.arrived)
 
-    async def _recommend(self, call: Call) -> Reply:
-        return await self._plain(call, "recommend", plain.decode_recommend, plain.encode_recommend)
-
-    async def _rank(self, call: Call) -> Reply:
-        return await self._plain(call, "rank", plain.decode_rank, plain.encode_rank)
-
-    async def _candidates(self, call: Call) -> Reply:
-        coders = plain.decode_candidates, plain.encode_candidates
-        return await self._plain(call, "candidates", *coders)
-
-    async def _plain(self, call: Call, route: str, decode: Any, encode: Any) -> Reply:
-        plain.check_route(served := self._worker.find(call.name, call.version), route)
-        steps = functools.partial(decode, served, call.body), functools.partial(encode, served)
-        if (size := len(call.body)) <= LARGE_BODY:  # padding and a context fill even an empty row
+    async def _plain(self, route: JsonRoute, call: Call) -> Reply:
+        served = self._worker.find(call.name, call.version)
+        plain.check_route(served, route)
+        decode = functools.partial(plain.decode, route, served, call.body)
+        encode = functools.partial(plain.encode, route, served)
+        size = len(call.body)
+        if size <= LARGE_BODY:  # padding and a context fill even an empty row
             rows = call.body.count(b"{")
             size += rows * (size if b'"context"' in call.body else 256)
-        return Reply(await served.answer(*steps, size, arrived=call.arrived))
+        return Reply(await served.answer(decode, encode, size, arrived=call.arrived))
 
     async def _live(self, call: Call) -> object:
         return {"live": True}
@@ -294,7 +291,7 @@ class Application:
         return await self._control.rollback(call.name, None if version is None else int(version))
 
     async def _withdraw(self, call: Call, restore: bool = False) -> Any:
-        plain.check_route(self._worker.find(call.name), "recommend")
+        plain.check_has_items(self._worker.find(call.name))
         items = await self._read(plain.decode_items, call.body)
         unknown = await self._worker.count_unknown(call.name, items)
         return await self._control.withdraw(call.name, items, restore) | {"unknown": unknown}

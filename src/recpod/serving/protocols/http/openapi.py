@@ -26,16 +26,12 @@ class RolledBack(msgspec.Struct):
 
 
 _MODEL, _VERSION = "/v1/models/{name}", "/v1/models/{name}/versions/{version}"
-_RECOMMEND = "The best items after a history.", plain.RecommendRequest, plain.RecommendReply
-_RANK = "Each row's probability.", plain.RankRequest, plain.RankReply
-_CANDIDATES = "Each candidate's actions.", plain.CandidatesRequest, plain.CandidatesReply
-_ROUTES: dict[str, tuple[str, Any, Any]] = {
-    f"{_MODEL}/recommend": _RECOMMEND,
-    f"{_VERSION}/recommend": _RECOMMEND,
-    f"{_MODEL}/rank": _RANK,
-    f"{_VERSION}/rank": _RANK,
-    f"{_MODEL}/candidates": _CANDIDATES,
-    f"{_VERSION}/candidates": _CANDIDATES,
+_ROUTES: dict[str, tuple[str, type | None, type]] = {
+    **{
+        f"{prefix}/{route.name}": (route.summary, route.request, route.reply)
+        for route in plain.ROUTES.values()
+        for prefix in (_MODEL, _VERSION)
+    },
     f"{_MODEL}/withdrawn": ("The items that no request is given.", None, plain.Items),
     f"{_MODEL}/withdraw": ("Give no request these items. Admin.", plain.Items, Withdrawn),
     f"{_MODEL}/restore": ("Undo withdrawing these items. Admin.", plain.Items, Withdrawn),
@@ -48,7 +44,8 @@ _ROUTES: dict[str, tuple[str, Any, Any]] = {
 
 
 def document() -> dict[str, Any]:
-    kinds = [Error, *dict.fromkeys(kind for _, *own in _ROUTES.values() for kind in own if kind)]
+    bodies = (body for _, request, reply in _ROUTES.values() for body in (request, reply))
+    kinds: list[Any] = [Error, *dict.fromkeys(filter(None, bodies))]
     references, schemas = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
@@ -62,7 +59,7 @@ def document() -> dict[str, Any]:
         text = {"in": "path", "required": True, "schema": {"type": "string"}}
         operation = {
             "summary": summary,
-            "operationId": path.rpartition("/")[2] + "_version" * ("version" in names),
+            "operationId": path.rpartition("/")[2] + ("_version" if "version" in names else ""),
             "parameters": [{"name": name, **text} for name in names],
             "responses": {
                 "200": {"description": "Done.", **content[reply]},

@@ -13,7 +13,6 @@ import numpy as np
 
 from recpod.errors import import_extra
 
-FEWEST_ITEMS = 2000
 HEAD = 32
 """The items of highest bias are always shortlisted, so the codes need not stretch to reach them."""
 _ROWS_AT_ONCE = 1 << 16
@@ -83,12 +82,12 @@ class ItemIndex:
         """
         count, depth = self._codes.ntotal, max(k, 10)
         while (size := _RETURNED * max(k, 10) + _DEEPER * depth) < count:
-            found = np.arange(size) if state is None else self._search(state, depth, size)
-            kept = np.flatnonzero(eligible(found))
-            reached = kept[k - 1] + 1 if len(kept) >= k else size + 1
+            nearest = np.arange(size) if state is None else self._search(state, depth, size)
+            eligible_at = np.flatnonzero(eligible(nearest))
+            reached = eligible_at[k - 1] + 1 if len(eligible_at) >= k else size + 1
             if reached <= _DEEPER * depth:
                 return np.append(
-                    found[kept[: _RESCORED * max(k, 10)]], self.head[eligible(self.head)]
+                    nearest[eligible_at[: _RESCORED * max(k, 10)]], self.head[eligible(self.head)]
                 )
             depth = int(reached)
             self.widened += 1
@@ -96,16 +95,16 @@ class ItemIndex:
 
     def _search(self, state: np.ndarray, depth: int, size: int) -> np.ndarray:
         faiss = self._faiss
-        probes, compared = (each * (depth / 10) ** 0.75 for each in self.effort)
+        growth = (depth / 10) ** 0.75
+        probes, compared = self.effort.probes * growth, self.effort.compared * growth
         faiss.omp_set_num_threads(1)  # for this thread; requests are what runs in parallel
         coarse = faiss.SearchParametersIVF(nprobe=min(int(probes), self.lists))
-        how = faiss.IndexRefineSearchParameters(
+        parameters = faiss.IndexRefineSearchParameters(
             k_factor=max(compared / size, 1), base_index_params=coarse
         )
-        found = self._codes.search(
-            _extended(state[None], np.ones(1, np.float32)), size, params=how
-        )[1][0]
-        return found[found >= 0]
+        query = _extended(state[None], np.ones(1, np.float32))
+        _, (items,) = self._codes.search(query, size, params=parameters)
+        return items[items >= 0]
 
 
 def _extended(vectors: np.ndarray, biases: np.ndarray) -> np.ndarray:

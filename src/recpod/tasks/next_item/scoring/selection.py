@@ -7,6 +7,11 @@ import numpy as np
 from recpod.kernel_cache import frozen, kernel
 
 NO_ITEMS = np.zeros(0, np.int32)
+NO_SCORE = np.finfo(np.float32).min
+"""Goes with the empty id that fills a reply when fewer than `k` items are eligible."""
+
+Top = tuple[np.ndarray, np.ndarray]
+"""Each history's best items, and their scores."""
 
 
 class ItemFilter(NamedTuple):
@@ -46,18 +51,19 @@ def _highest(bits: np.ndarray, k: int, barred: np.ndarray) -> np.ndarray:
     """A heap for each row. An entry is a score as an ordered integer, over its inverted column."""
     heaps = np.full((len(bits), k), _NOTHING, np.int64)
     for row in range(len(bits)):
-        heap, own = heaps[row], bits[row]
-        for column in range(len(own)):
-            ordered = np.int64(own[column]) if own[column] >= 0 else -(own[column] & 0x7FFFFFFF)
+        heap, scores = heaps[row], bits[row]
+        for column in range(len(scores)):
+            score = scores[column]
+            ordered = np.int64(score) if score >= 0 else -(score & 0x7FFFFFFF)
             entry = ordered << 32 | (~column & 0xFFFFFFFF)
             if entry <= heap[0] or (len(barred) and barred[column]):
                 continue
-            at = 0
-            while 2 * at + 1 < k:
-                child = 2 * at + 1
+            node = 0
+            while 2 * node + 1 < k:
+                child = 2 * node + 1
                 child += child + 1 < k and heap[child + 1] < heap[child]
                 if heap[child] >= entry:
                     break
-                heap[at], at = heap[child], child
-            heap[at] = entry
+                heap[node], node = heap[child], child
+            heap[node] = entry
     return heaps

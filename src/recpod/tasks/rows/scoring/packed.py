@@ -26,10 +26,16 @@ class Packed(NamedTuple):
     @staticmethod
     def of(features: Features) -> "Packed":
         cells, start = np.empty((len(features), len(features.cells), 2), np.int64), 0
-        for at, own in enumerate(features.cells.values()):
-            cells[:, at, 0], cells[:, at, 1] = start + own.firsts, own.counts
-            start += len(own.keys)
-        keys = [np.zeros(0, np.int64), *(own.keys for own in features.cells.values())]
+        for column, column_cells in enumerate(features.cells.values()):
+            cells[:, column, 0], cells[:, column, 1] = (
+                start + column_cells.firsts,
+                column_cells.counts,
+            )
+            start += len(column_cells.keys)
+        keys = [
+            np.zeros(0, np.int64),
+            *(column_cells.keys for column_cells in features.cells.values()),
+        ]
         return Packed(np.array(features.numbers, order="C"), cells, np.concatenate(keys))
 
     @staticmethod
@@ -40,6 +46,12 @@ class Packed(NamedTuple):
         joined, lengths = np.concatenate(cells), np.array(list(map(len, keys)))
         joined[..., 0] += np.repeat(lengths.cumsum() - lengths, list(map(len, cells)))[:, None]
         return Packed(np.concatenate(numbers), joined, np.concatenate(keys))
+
+    def first_keys(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that have an id in this id column, and the first key of each."""
+        starts, counts = self.cells[:, column].T
+        rows = np.flatnonzero(counts)
+        return rows, self.keys[starts[rows]]
 
     def take(self, rows: slice) -> "Packed":
         return Packed(self.numbers[rows], self.cells[rows], self.keys)
@@ -89,8 +101,8 @@ def transform(
     for column in range(cells.shape[1]):
         for row in range(len(cells)):
             first, counts[table, row] = cells[row, column, 0], cells[row, column, 1]
-            for at in range(first, first + counts[table, row]):
-                wanted[end] = _bucket(keys[at], hashed[column]) if hashed[column] else keys[at]
+            for key in range(first, first + counts[table, row]):
+                wanted[end] = _bucket(keys[key], hashed[column]) if hashed[column] else keys[key]
                 end += 1
         table += 1
         bounds[table] = end
@@ -107,7 +119,7 @@ def _bucket(key: int, buckets: np.uint64) -> np.int64:
 
 @kernel
 def assemble(
-    found: np.ndarray,
+    looked_up: np.ndarray,
     known: np.ndarray,
     counts: np.ndarray,
     missing: np.ndarray,
@@ -115,19 +127,19 @@ def assemble(
     vectors: np.ndarray,
 ) -> np.ndarray:
     """Pool the vectors of `transform`'s keys into `vectors`. Returns each row's unknown ids."""
-    unknown, at, width = np.zeros(counts.shape[1], np.int64), 0, vectors.shape[2]
+    unknown, first_key, width = np.zeros(counts.shape[1], np.int64), 0, vectors.shape[2]
     for table in range(len(counts)):
         for row in range(counts.shape[1]):
             count, out = counts[table, row], vectors[row, table]
-            first = found[at] if count else missing[table]
+            first = looked_up[first_key] if count else missing[table]
             for column in range(width):
                 out[column] = first[column]
-            for other in range(at + 1, at + count):
+            for other in range(first_key + 1, first_key + count):
                 for column in range(width):
-                    out[column] += found[other, column]
+                    out[column] += looked_up[other, column]
             for column in range(width if count > 1 and averaged[table] else 0):
                 out[column] /= np.float32(count)
-            for own in range(at, at + count):
-                unknown[row] += not known[own]
-            at += count
+            for key in range(first_key, first_key + count):
+                unknown[row] += not known[key]
+            first_key += count
     return unknown

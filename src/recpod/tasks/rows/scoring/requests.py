@@ -1,10 +1,8 @@
-"""A ranking model: an input for each raw column, and `probability` out."""
+"""Reading a request's tensors, one for each raw column, into packed rows."""
 
-import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
@@ -19,185 +17,155 @@ from recpod.inference.tensors import (
     Header,
     Preview,
     Query,
-    Result,
     Tensors,
     TensorSpec,
     check_layout,
     count_of,
     to_array,
 )
-from recpod.serving.backends.base import Backend, table_counters
-from recpod.store.settings import is_redis
-from recpod.tasks.rows.ranker import Ranker
+from recpod.io.cells.id_normalization import Spellings
+from recpod.io.roles import Roles
+from recpod.io.settings import DataConfig
 from recpod.tasks.rows.scoring.packed import Packed
-from recpod.tasks.rows.scoring.scorer import BATCH_SIZES, probabilities
 
-PROBABILITY = "recpod_probability"
-"""The reply's column in a request log."""
-_ROLES = {"whole": cells.WHOLE_ID, "boolean": cells.BOOLEAN_ID}
+_ID_FORMS = {"whole": cells.WHOLE_ID, "boolean": cells.BOOLEAN_ID}
 _MOST_PLANS = 1024
 _IDS_PER_COST = 4
 
 
-class RankingBackend(Backend):
-    max_rows, batch_cost = MAX_ROWS, BATCH_SIZES[-1]
+class RowReader:
+    """`list_columns` held lists in training. Any other bag may also be sent as separated text."""
 
-    def __init__(self, model: Ranker) -> None:
-        self.model, self.manifest, roles = model, model.bundle.manifest, model.roles
-        self.computes = not any(is_redis(table.chain.config.ram) for table in model.tables.values())
-        lists = {column["name"] for column in self.manifest["source_columns"] if column["lists"]}
-        self._separated = set(roles.multi_hot) - lists
-        self._separator = model.config.multi_hot_separator
-        self._ids = [*roles.categorical, *roles.multi_hot]
+    def __init__(
+        self, roles: Roles, config: DataConfig, spellings: Spellings, list_columns: Collection[str]
+    ) -> None:
+        self._roles, self._config, self._spellings = roles, config, spellings
+        self._separated = set(roles.multi_hot).difference(list_columns)
+        self._separator = config.multi_hot_separator
+        self.id_columns = [*roles.categorical, *roles.multi_hot]
         self._plans: dict[tuple[Header, ...], tuple[int, np.ndarray | None]] = {}
-        self._unknown = 0
         self.inputs = [
             *(TensorSpec(name, "FP32", (-1, 1)) for name in roles.numeric),
             *(TensorSpec(name, "BYTES", (-1, 1)) for name in roles.categorical),
             *(TensorSpec(name, "BYTES", (-1, -1)) for name in roles.multi_hot),
         ]
-        self.outputs = [TensorSpec("probability", "FP32", (-1, 1))]
 
     def check(self, preview: Preview) -> None:
         rows, _ = self._plan(preview.layout)
-        counts = {name: preview.filled(name) for name in self.model.roles.multi_hot}
+        counts = {name: preview.filled(name) for name in self._roles.multi_hot}
         for name, count in counts.items():
             check_bag(name, -(-count // rows))
         self._check_ids(rows, sum(counts.values()))
 
-    def admit_quickly(self, tensors: Tensors) -> Query | None:
+    def read(self, tensors: Tensors) -> Query:
+        self._check_bags(tensors)
+        return self.read_quickly(tensors) or self.read_plainly(tensors)
+
+    def read_quickly(self, tensors: Tensors) -> Query | None:
+        """By one kernel. None for a request that it cannot read."""
         rows, plan = self._plans.get(tensors.layout) or self._plan(tensors.layout)
         if plan is None:
             return None
-        numbers = np.empty((rows, len(plan) - len(self._ids)), np.float32)
-        places = np.empty((rows, len(self._ids), 2), np.int64)
+        numbers = np.empty((rows, len(plan) - len(self.id_columns)), np.float32)
+        places = np.empty((rows, len(self.id_columns), 2), np.int64)
         data, sizes = np.frombuffer(tensors.data, np.uint8), np.array(tensors.sizes, np.int64)
-        plain, keys = cells.read_rows(data, sizes, plan, numbers, places)
-        return self._work(Packed(numbers, places, keys)) if plain else None
+        is_plain, keys = cells.read_rows(data, sizes, plan, numbers, places)
+        return self._query(Packed(numbers, places, keys)) if is_plain else None
 
-    def admit(self, tensors: Tensors) -> Query:
-        self._check_bags(tensors)
-        return self.admit_quickly(tensors) or self.admit_plainly(tensors)
-
-    def admit_plainly(self, tensors: Tensors) -> Query:
+    def read_plainly(self, tensors: Tensors) -> Query:
         """As `predict` reads a table."""
-        (rows, _), model = self._plan(tensors.layout), self.model
-        columns = {
-            name: self._column(name, array, rows) for name, array in tensors.arrays().items()
-        }
-        features = read_features(request_frame(columns), model.roles, model.config, model.spellings)
-        return self._work(Packed.of(features))
+        rows, _ = self._plan(tensors.layout)
+        columns = {name: self._column(name, a, rows) for name, a in tensors.arrays().items()}
+        features = read_features(request_frame(columns), self._roles, self._config, self._spellings)
+        return self._query(Packed.of(features))
 
-    def run(self, works: Sequence[Query]) -> list[Result]:
-        logits, unknown = self.model.scorer.score(Packed.join([work.content for work in works]))
-        values, totals = probabilities(logits)[:, None], [0, *unknown.cumsum().tolist()]
-        self._unknown += totals[-1]
-        results, first = [], 0
-        for work in works:
-            end = first + work.rows
-            counts = {"unknown_ids": totals[end] - totals[first]}
-            results.append(Result({"probability": values[first:end]}, counts))
-            first = end
-        return results
+    def as_read(self, tensors: Tensors, query: Query) -> dict[str, np.ndarray]:
+        """With numbers that came as text parsed, and separated text split into its ids."""
+        arrays = tensors.arrays()
+        arrays |= zip(self._roles.numeric, query.content.numbers.T, strict=True)
+        for name in self._roles.multi_hot:
+            bags = texts(name, arrays[name]).reshape(query.rows, arrays[name].size // query.rows)
+            if name in self._separated and arrays[name].dtype == object:
+                split = [self._separator.join(bag).split(self._separator) for bag in bags]
+                bags = np.array(list(itertools.zip_longest(*split, fillvalue="")), object).T
+            arrays[name] = bags
+        return arrays
 
     def warm(self) -> Query:
-        one = self.admit(
+        """Compile its kernels. Returns a request of one row."""
+        if self._roles.multi_hot:
+            nothing = np.frombuffer(b"", np.uint8)
+            cells.count_ids(nothing, 0, 0, nothing)
+        return self.read(
             Tensors.of({spec.name: np.zeros((1, 1), np.int64) for spec in self.inputs})
         )
-        if self.model.roles.multi_hot:
-            cells.count_ids(nothing := np.frombuffer(b"", "u1"), 0, 0, nothing)
-        for rows in BATCH_SIZES:
-            self.run([one] * rows)
-        return one
 
-    @functools.cached_property
-    def log_schema(self) -> pa.Schema:
-        kinds = {("FP32", 1): pa.float32(), ("BYTES", 1): pa.string()}
-        bag = pa.list_(pa.string())
-        fields = [
-            (each.name, kinds.get((each.datatype, each.shape[1]), bag)) for each in self.inputs
-        ]
-        return pa.schema([*fields, (PROBABILITY, pa.float32())])
-
-    def logged(self, tensors: Tensors, work: Query, result: Result) -> dict[str, list[Any]]:
-        roles, arrays = self.model.roles, tensors.arrays()
-        columns = dict(zip(roles.numeric, work.content.numbers.T.tolist(), strict=True))
-        for name in roles.categorical:
-            columns[name] = texts(name, arrays[name]).ravel().tolist()
-        for name in roles.multi_hot:
-            bags = (
-                texts(name, arrays[name])
-                .reshape(work.rows, -1 if arrays[name].size else 0)
-                .tolist()
-            )
-            if name in self._separated and arrays[name].dtype == object:
-                bags = [self._separator.join(bag).split(self._separator) for bag in bags]
-            columns[name] = [list(filter(None, bag)) for bag in bags]
-        return {**columns, PROBABILITY: result.outputs["probability"].ravel().tolist()}
-
-    def counters(self) -> dict[tuple[str, ...], int]:
-        return {("unknown_ids",): self._unknown, **table_counters(self.model.tables)}
-
-    def close(self, retired: bool) -> None:
-        for table in self.model.tables.values():
-            table.chain.close(removed=retired)
-
-    def _work(self, packed: Packed) -> Query:
+    def _query(self, packed: Packed) -> Query:
         """Long bags cost more than their rows say, and each id takes a vector's memory."""
         rows, ids = len(packed.numbers), len(packed.keys)
         self._check_ids(rows, ids)
-        return Query(rows, max(rows, ids // _IDS_PER_COST // max(len(self._ids), 1)), packed)
+        return Query(rows, max(rows, ids // _IDS_PER_COST // max(len(self.id_columns), 1)), packed)
 
     def _check_ids(self, rows: int, ids: int) -> None:
-        check_extra_ids(ids - rows * len(self._ids))
+        check_extra_ids(ids - rows * len(self.id_columns))
 
     def _check_bags(self, tensors: Tensors) -> None:
         """Counting ids takes no memory, and reading them takes eight bytes each or more."""
-        (rows, _), data, total = self._plan(tensors.layout), np.frombuffer(tensors.data, "u1"), 0
+        rows, _ = self._plan(tensors.layout)
+        data, total = np.frombuffer(tensors.data, np.uint8), 0
         ends = itertools.accumulate(tensors.sizes)
         for header, size, end in zip(tensors.layout, tensors.sizes, ends, strict=True):
-            if (name := header[0]) not in self.model.roles.multi_hot:
+            name, datatype, _ = header
+            if name not in self._roles.multi_hot:
                 continue
             blob, per_row = data[end - size : end], count_of(header) // rows
-            if header[1] == "BYTES":
+            if datatype == "BYTES":
                 separator = self._separator.encode() if name in self._separated else b""
                 ids, most = cells.count_ids(blob, rows, per_row, np.frombuffer(separator, "u1"))
             else:
                 numbers = to_array(header, blob.data).reshape(rows, per_row)  # type: ignore[arg-type]
                 counts = np.count_nonzero(numbers == numbers, axis=1)  # NaN is padding
                 ids, most = int(counts.sum()), int(counts.max())
+            total += ids
             check_bag(name, most)
-            self._check_ids(rows, total := total + ids)
+            self._check_ids(rows, total)
 
     def _plan(self, layout: tuple[Header, ...]) -> tuple[int, np.ndarray | None]:
         """The number of rows, and how the kernel reads such a request, if it can."""
         check_layout(layout, self.inputs)
-        roles, rows = self.model.roles, (*layout[0][2], 1)[0]
-        check_rows(rows, self.max_rows)
-        plan, plain = np.empty((len(layout), 6), np.int64), True
-        for own, (name, datatype, shape) in zip(plan, layout, strict=True):
-            per_row, dtype, bag = math.prod(shape[1:]), DTYPES[datatype], name in roles.multi_hot
-            if shape[:1] != (rows,) or len(shape) > 2 or not (bag or per_row == 1):
-                wanted = f"[{rows}, {'n' if bag else 1}]"
-                raise RecpodError(f"Input {name!r} must be {wanted}, not {list(shape)}.")
-            text, separator = datatype == "BYTES", self._separator.encode()
-            split = text and name in self._separated
-            if name in roles.numeric:
-                place = roles.numeric.index(name), cells.NUMBER
-            else:
-                place = self._ids.index(name), _ROLES.get(self.model.spellings.get(name), cells.ID)
-            form = cells.KINDS.index(dtype.kind), 4 if text else dtype.itemsize, per_row
-            own[:] = *form, *place, separator[0] if split else -1
-            plain &= datatype not in ("FP16", "BF16") and not (text and name in roles.numeric)
-            plain &= not split or len(separator) == 1
+        _, _, first_shape = layout[0]
+        rows = first_shape[0] if first_shape else 1
+        check_rows(rows, MAX_ROWS)
+        steps = [self._plan_tensor(header, rows) for header in layout]
+        plan = None if None in steps else np.array(steps, np.int64)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        self._plans[layout] = found = rows, plan if plain else None
-        return found
+        self._plans[layout] = rows, plan
+        return rows, plan
+
+    def _plan_tensor(self, header: Header, rows: int) -> tuple[int, ...] | None:
+        """A row of the plan that `cells.read_rows` takes."""
+        name, datatype, shape = header
+        per_row, is_bag = math.prod(shape[1:]), name in self._roles.multi_hot
+        if shape[:1] != (rows,) or len(shape) > 2 or not (is_bag or per_row == 1):
+            wanted = f"[{rows}, {'n' if is_bag else 1}]"
+            raise RecpodError(f"Input {name!r} must be {wanted}, not {list(shape)}.")
+        is_text, is_number = datatype == "BYTES", name in self._roles.numeric
+        separator = self._separator.encode() if is_text and name in self._separated else b""
+        if datatype in ("FP16", "BF16") or (is_text and is_number) or len(separator) > 1:
+            return None
+        if is_number:
+            column, form = self._roles.numeric.index(name), cells.NUMBER
+        else:
+            column = self.id_columns.index(name)
+            form = _ID_FORMS.get(self._spellings.get(name, ""), cells.ID)
+        dtype = DTYPES[datatype]
+        size = 4 if is_text else dtype.itemsize
+        kind = cells.KINDS.index(dtype.kind)
+        return kind, size, per_row, column, form, separator[0] if separator else -1
 
     def _column(self, name: str, tensor: np.ndarray, rows: int) -> pa.Array:
-        """A column that was separated text in training may also be sent that way."""
-        if name not in self.model.roles.multi_hot:
+        if name not in self._roles.multi_hot:
             return flat(tensor)
         tensor = tensor.reshape(rows, tensor.size // rows)
         if tensor.dtype == object and name in self._separated:

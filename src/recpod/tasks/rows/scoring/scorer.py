@@ -18,7 +18,7 @@ _MANY_TABLES = 256
 """With more, only one block of rows has its vectors in memory at a time."""
 
 Lookup = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
-"""From all tables' keys end to end, and their bounds: the vectors, and a found mask."""
+"""From all tables' keys end to end, and their bounds: the vectors, and which keys have one."""
 
 
 class RankingScorer:
@@ -27,9 +27,11 @@ class RankingScorer:
     def __init__(
         self, model: RankingModel, transforms: Transforms, lookup: Lookup, missing: np.ndarray
     ) -> None:
-        self.model, self._program = model, Program(_logits, model)
-        self._transforms, self._lookup, self._missing = as_arrays(transforms), lookup, missing
-        self._averaged = np.array([each == "mean" for each in transforms.tables.values()], bool)
+        self.model: RankingModel = jax.device_put(model)
+        self._lookup, self._missing = lookup, missing
+        self._program = Program(_logits, self.model)
+        self._transforms = as_arrays(transforms)
+        self._averaged = np.array([p == "mean" for p in transforms.tables.values()], bool)
 
     def score(self, raw: Features | Packed) -> tuple[np.ndarray, np.ndarray]:
         """Each row's logit, and how many of its ids have no vector of their own."""
@@ -39,14 +41,13 @@ class RankingScorer:
         at_once = BATCH_SIZES[-1] if len(self._missing) > _MANY_TABLES else _ROWS_AT_ONCE
         for first in range(0, count, at_once):
             part = slice(first, first + at_once)
-            own = logits[part]
-            spans = [
-                slice(r.start, r.start + size) for r, size in blocks(len(own), BATCH_SIZES, _SLACK)
-            ]
+            part_logits = logits[part]
+            padded_blocks = blocks(len(part_logits), BATCH_SIZES, _SLACK)
+            spans = [slice(block.start, block.start + size) for block, size in padded_blocks]
             numbers, vectors, unknown[part] = self.inputs(packed.take(part), spans[-1].stop)
             for span in spans:
                 padded = np.asarray(self._program(numbers[span], vectors[span]))
-                own[span] = padded[: len(own[span])]
+                part_logits[span] = padded[: len(part_logits[span])]
         check_finite(np.isfinite(logits).all())
         return logits, unknown
 
@@ -56,12 +57,10 @@ class RankingScorer:
         numbers = np.zeros((size, columns), np.float32)
         vectors = np.zeros((size, *self._missing.shape), np.float32)
         counts = np.empty((len(self._missing), rows), np.int64)
-        found = self._lookup(*transform(*packed, *self._transforms, numbers, counts))
-        return numbers, vectors, assemble(*found, counts, self._missing, self._averaged, vectors)
-
-
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits))
+        keys, bounds = transform(*packed, *self._transforms, numbers, counts)
+        looked_up, is_known = self._lookup(keys, bounds)
+        unknown = assemble(looked_up, is_known, counts, self._missing, self._averaged, vectors)
+        return numbers, vectors, unknown
 
 
 def _logits(model: RankingModel, numbers: jax.Array, vectors: jax.Array) -> jax.Array:

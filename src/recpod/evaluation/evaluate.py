@@ -1,0 +1,74 @@
+"""Evaluating a model on a split, and laying the scores out as `metrics.json` has them."""
+
+import abc
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from recpod.data.shuffling import shuffle
+from recpod.data.split import Split
+from recpod.evaluation.findings import Findings
+from recpod.evaluation.metrics.estimate import Estimate
+
+Scores = Mapping[str, Estimate]
+
+
+class SplitResults(NamedTuple):
+    """What is known once a split's test part has been scored."""
+
+    parts: dict[str, Scores]
+    """The model's scores: on `test`, and perhaps on subsets of it."""
+    baselines: dict[str, Scores]
+    protocol: dict[str, Any]
+    cases: pa.Table
+
+
+class Evaluator(abc.ABC):
+    """One model on one data set. If the hosts share the model, all of them must make each call."""
+
+    @abc.abstractmethod
+    def score(self, positions: np.ndarray) -> Scores:
+        """The model's metrics on these held-out events or rows."""
+
+    @abc.abstractmethod
+    def test(self, split: Split) -> SplitResults:
+        """Only the first host's result has all of the baselines."""
+
+
+def evaluate(
+    evaluator: Evaluator,
+    split: Split,
+    *,
+    with_validation: bool,
+    previous_run: Evaluator | None = None,
+) -> Findings:
+    """`previous_run` has the model that a warm start began from, which is one more baseline."""
+    parts, baselines, protocol, cases = evaluator.test(split)
+    protocol = {**split.protocol, "test_cases": len(split.test), **protocol}
+    if with_validation:
+        parts = {"validation": evaluator.score(split.validation), **parts}
+        protocol["validation_cases"] = len(split.validation)
+    if previous_run:
+        baselines["previous_run"] = previous_run.score(split.test)
+
+    def laid_out(show: Callable[[Estimate], Any]) -> dict[str, Any]:
+        return {**_shown(parts, show), "baselines": _shown(baselines, show)}
+
+    values = laid_out(lambda estimate: estimate.value)
+    intervals = laid_out(lambda estimate: [estimate.low, estimate.high])
+    return Findings({"protocol": protocol, **values, "intervals": intervals}, cases)
+
+
+def _shown(groups: Mapping[str, Scores], show: Callable[[Estimate], Any]) -> dict[str, Any]:
+    return {
+        group: {metric: show(estimate) for metric, estimate in scores.items()}
+        for group, scores in groups.items()
+    }
+
+
+def sample(positions: np.ndarray, size: int | None) -> np.ndarray:
+    """At most `size` of the positions: the same ones every time, and in their order."""
+    count = min(len(positions), size or len(positions))
+    return positions[np.sort(shuffle(len(positions), [0])(np.arange(count)))]

@@ -1,0 +1,74 @@
+"""What a plain JSON route is: its bodies, and how they become tensors and back."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from recpod.errors import RecpodError, quote
+from recpod.inference.json_outline import Outline
+from recpod.inference.limits import MAX_VALUES
+from recpod.inference.tensors import Header, Result, Tensors, TensorSpec, from_values
+
+Id = str | int
+Timeout = Annotated[float, Meta(gt=0, le=86400, description="Seconds to the deadline.")]
+RequestId = Annotated[str, Meta(description="Goes to the reply and the request log.")]
+WITHDRAWN_AT = "withdrawn_at"
+"""A reply's parameter: the flat positions of the request's items that are withdrawn."""
+
+
+def about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class JsonRoute(abc.ABC):
+    """`POST /v1/models/MODEL/<name>`. Its `request` has the fields `id` and `timeout`."""
+
+    name: str
+    summary: str
+    request: type[msgspec.Struct]
+    reply: type[msgspec.Struct]
+
+    @abc.abstractmethod
+    def check(self, members: list[Outline], most_rows: int) -> None:
+        """Refuse a large body that is past a limit, before it is decoded."""
+
+    @abc.abstractmethod
+    def to_tensors(self, body: Any, inputs: Sequence[TensorSpec], most_rows: int) -> Tensors:
+        """`body` is a `request`."""
+
+    @abc.abstractmethod
+    def reply_fields(self, result: Result) -> dict[str, Any]:
+        """Those of the `reply`, except for `model`, `version` and `id`."""
+
+
+def check_lengths(members: list[Outline], longest: Mapping[str, int]) -> None:
+    for member in members:
+        most = longest.get(member.name, MAX_VALUES)
+        if member.length > most:
+            raise RecpodError(
+                f"{member.name!r} may have at most {most:,} entries, not {member.length:,}."
+            )
+
+
+def encode_values(values: Mapping[Header, list[Any]]) -> dict[Header, bytes]:
+    for (name, _, _), cells in values.items():
+        if cells and isinstance(cells[0], list):  # which `from_values` would take for a row
+            raise RecpodError(f"The column {name!r} takes one value, not {quote(cells[0])}.")
+    return {header: from_values(header, cells) for header, cells in values.items()}
+
+
+def tensors_of(blobs: Mapping[Header, bytes]) -> Tensors:
+    return Tensors.joined(tuple(blobs), list(blobs.values()))
+
+
+def best_first(probabilities: np.ndarray, result: Result) -> list[int]:
+    """The positions of `probabilities` in falling order, without those of withdrawn items."""
+    order = np.argsort(-probabilities, kind="stable")
+    if WITHDRAWN_AT in result.parameters:
+        withdrawn = np.array(str(result.parameters[WITHDRAWN_AT]).split(","), int)
+        order = order[~np.isin(order, withdrawn)]
+    return order.tolist()

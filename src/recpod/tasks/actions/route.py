@@ -1,0 +1,78 @@
+"""The plain JSON route `candidates`, which answers as the command `rank` does."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from recpod.inference.json_outline import Outline
+from recpod.inference.limits import MAX_LENGTH, MAX_LISTED
+from recpod.inference.routes import (
+    Id,
+    JsonRoute,
+    RequestId,
+    Timeout,
+    about,
+    best_first,
+    check_lengths,
+    encode_values,
+    tensors_of,
+)
+from recpod.inference.tensors import Result, Tensors, TensorSpec
+from recpod.tasks.histories.route import (
+    LONGEST_HISTORY,
+    History,
+    RequestTime,
+    Timestamps,
+    history_values,
+)
+
+
+class CandidatesRequest(msgspec.Struct, forbid_unknown_fields=True):
+    candidates: list[Id]
+    history: History
+    actions: Annotated[
+        list[Annotated[int, Meta(ge=0, le=255)]],
+        about("For each item: 1 for the first action, plus 2 for the second, and so on."),
+    ]
+    timestamps: Timestamps = None
+    request_time: RequestTime = None
+    id: RequestId = ""
+    timeout: Timeout | None = None
+
+
+class CandidatesReply(msgspec.Struct, omit_defaults=True):
+    model: str
+    version: str
+    probabilities: Annotated[list[list[float]], about("For each candidate, each action's.")]
+    order: Annotated[
+        list[int],
+        about("Their positions from 0, best first by the first action. None is withdrawn."),
+    ]
+    unknown: Annotated[int, about("Ids that have no vector of their own.")]
+    id: str = ""
+
+
+class CandidatesRoute(JsonRoute):
+    name = "candidates"
+    summary = "The probability of each action on each candidate, as `recpod rank` gives it."
+    request, reply = CandidatesRequest, CandidatesReply
+
+    def check(self, members: list[Outline], most_rows: int) -> None:
+        check_lengths(members, LONGEST_HISTORY | {"actions": MAX_LENGTH, "candidates": MAX_LISTED})
+
+    def to_tensors(
+        self, body: CandidatesRequest, inputs: Sequence[TensorSpec], most_rows: int
+    ) -> Tensors:
+        values = history_values(body, "candidates")
+        values["actions", "INT32", (1, len(body.actions))] = body.actions
+        return tensors_of(encode_values(values))
+
+    def reply_fields(self, result: Result) -> dict[str, Any]:
+        probabilities = result.outputs["probabilities"][0]
+        return {
+            "probabilities": probabilities.tolist(),
+            "order": best_first(probabilities[:, 0], result),
+            "unknown": result.parameters["unknown_ids"],
+        }

@@ -1,0 +1,68 @@
+"""What every loaded model of histories has."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from recpod.bundle.format import Bundle
+from recpod.bundle.restoring import reading_config
+from recpod.data.dataset import load_dataset
+from recpod.data.events.log import EventLog
+from recpod.data.split import split_events
+from recpod.inference.limits import MAX_HISTORIES
+from recpod.io.settings import DataConfig
+from recpod.models.registry import find_model
+from recpod.store.settings import Tiers
+from recpod.store.table import Table
+from recpod.tasks.histories.arguments import HistoryArguments
+from recpod.tasks.histories.task import ITEMS
+from recpod.tasks.predictor import OtherData, Predictor, Settings
+
+
+class ItemTable(Protocol):
+    """The items' float32 vectors, by their positions in the table."""
+
+    def __getitem__(self, positions: Any, /) -> np.ndarray: ...
+
+
+class TieredItemTable:
+    """The items of a request come through the parameter server's tiers.
+
+    A slice is a pass over the catalogue. It reads the bundle's file, and so evicts no cached row.
+    """
+
+    def __init__(self, table: Table, keys: np.ndarray, file: ItemTable) -> None:
+        self._table, self._keys, self._file = table, keys, file
+
+    def __getitem__(self, positions: slice | np.ndarray) -> np.ndarray:
+        if isinstance(positions, slice):
+            return self._file[positions]
+        distinct, inverse = np.unique(positions, return_inverse=True)
+        return self._table.lookup(self._keys[distinct])[inverse.reshape(positions.shape)]
+
+
+class HistoryPredictor(Predictor):
+    max_rows = MAX_HISTORIES
+    item_table = ITEMS
+
+    def __init__(self, bundle: Bundle, tiers: Tiers, run: Path | None) -> None:
+        super().__init__(bundle, tiers)
+        self.has_times = "time" in bundle.manifest["columns"]
+        self._spec = find_model(bundle.manifest["model"])
+        self._arguments = HistoryArguments(bundle, run)
+        self._index = bundle.index(ITEMS)
+        self._vectors: ItemTable = bundle.vectors(ITEMS)
+        if tiers != Tiers():
+            self._vectors = TieredItemTable(self.tables[ITEMS], self._index.keys, self._vectors)
+
+    def read_other_data(self, data: Any, settings: Settings) -> OtherData:
+        config = reading_config(self.bundle, settings)
+        self._check_settings(config)
+        dataset = load_dataset(data, config, "events")
+        log = dataset.content
+        assert isinstance(log, EventLog)
+        return OtherData(log, config, dataset.summary, split_events(log, config))
+
+    def _check_settings(self, config: DataConfig) -> None:
+        """Refuse `data.` settings that the trained model cannot follow."""

@@ -1,0 +1,41 @@
+"""What a run's report shows of the lists that some test cases would be given."""
+
+import numpy as np
+import pyarrow as pa
+
+from recpod.data.events.log import EventLog
+from recpod.evaluation.evaluate import sample
+from recpod.evaluation.metrics.ranks import CUTOFF
+from recpod.evaluation.report import sections
+from recpod.keys.ids import keys_of
+from recpod.tasks.next_item.evaluator import Cases
+from recpod.tasks.next_item.predictor import NextItemPredictor
+
+_SAMPLED_CASES, _SHOWN_USERS = 2000, 5
+
+
+def sample_sections(
+    predictor: NextItemPredictor, log: EventLog, test: np.ndarray
+) -> list[sections.Section]:
+    """How much of the catalogue the lists cover, and a few users' lists."""
+    targets, catalogue = sample(test, _SAMPLED_CASES), predictor.catalogue
+    histories = Cases.of(log, targets, catalogue, predictor.has_times).histories
+    lists, _ = predictor.scorer.top(histories, CUTOFF)
+
+    def named(ids: pa.Array) -> list[str]:
+        titles = predictor.titles_of(keys_of(ids)).to_pylist()
+        pairs = zip(ids.to_pylist(), titles, strict=True)
+        return [f"{title} ({id_})" if title else id_ for id_, title in pairs]
+
+    users, examples = log.users_at(targets), []
+    _, first_cases = np.unique(log.people[users], return_index=True)
+    for case in np.sort(np.random.default_rng(0).permutation(first_cases)[:_SHOWN_USERS]):
+        user, target = users[case], targets[case]
+        events = slice(max(log.starts[user], target - CUTOFF), target + 1)
+        *history, chosen = named(log.item_ids.take(log.items[events]))
+        recommended = named(catalogue.ids.take(lists[case][lists[case] >= 0]))
+        examples.append(sections.Example(log.user_ids[user].as_py(), history, chosen, recommended))
+    listed, items = lists[lists >= 0], len(catalogue.ids)
+    popular_share = float((listed < -(-items // 100)).sum() / max(len(listed), 1))
+    coverage = sections.Coverage(len(lists), len(np.unique(listed)), items, popular_share)
+    return [sections.coverage(coverage), sections.examples(examples)]

@@ -1,0 +1,78 @@
+"""Scoring the catalogue with a model that was fitted without gradients."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from recpod.data.events.histories import Histories
+from recpod.errors import RecpodError
+from recpod.evaluation.metrics.ranks import MISS
+from recpod.inference.programs import check_finite
+from recpod.models.base import FittedModel, History
+from recpod.schema import Seen
+from recpod.tasks.next_item.scoring.selection import ItemFilter, Top, best_of
+
+
+class FittedScorer:
+    """`SequenceScorer`'s calls, with the same rules for seen items and for an empty history."""
+
+    index = None
+    max_length = 1
+    """Of the history that it is timed with. It reads all of a real one."""
+
+    def __init__(self, name: str, model: FittedModel, counts: np.ndarray, seen: Seen) -> None:
+        self.model, self.seen = model, seen
+        self._name, self._counts = name, counts
+
+    def top(
+        self,
+        histories: Histories,
+        k: int,
+        filters: Sequence[ItemFilter] | None = None,
+        withdrawn: np.ndarray | None = None,
+    ) -> Top:
+        shape = len(histories), min(k, len(self._counts))
+        items, best = np.empty(shape, np.int32), np.empty(shape, np.float32)
+        for row, (allowed, blocked) in enumerate(filters or [ItemFilter()] * len(histories)):
+            scores = self._scores(histories, row).astype(np.float32)
+            scores[blocked] = -np.inf
+            if allowed is not None:
+                is_allowed = np.zeros(len(scores), bool)
+                is_allowed[allowed] = True
+                scores[~is_allowed] = -np.inf
+            items[row], best[row] = best_of(scores[None], shape[1], withdrawn)
+        return items, best
+
+    def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
+        ranks = np.full(len(targets), MISS)
+        for row in np.flatnonzero(targets >= 0).tolist():
+            scores = self._scores(histories, row)
+            if scores[targets[row]] > -np.inf:
+                ranks[row] = np.count_nonzero(scores >= scores[targets[row]])
+        return ranks
+
+    def warm(self) -> None:
+        self.top(Histories.of(np.zeros(1, np.int32), None, np.array([0]), np.array([1])), 1)
+
+    def _scores(self, histories: Histories, row: int) -> np.ndarray:
+        """A new array, with -inf for the items that are excluded as seen."""
+        events = slice(histories.starts[row], histories.ends[row])
+        items = histories.items[events]
+        if not len(items):
+            return self._counts.astype(np.float64)
+        seconds = request_time = None
+        if self.model.reads_time and histories.has_times[row]:
+            seconds = histories.times[events].copy()
+        if self.model.reads_time and histories.has_request_time[row]:
+            request_time = int(histories.request_times[row])
+        # Copies, since a view's base would hold the user's later events.
+        scores = np.array(self.model.score(History(items.copy(), seconds, request_time)), float)
+        if scores.shape != self._counts.shape:
+            raise RecpodError(
+                f"The `score` of {self._name} must return one number for each of the "
+                f"{len(self._counts):,} items, not an array of the shape {list(scores.shape)}."
+            )
+        check_finite(abs(scores).max() <= np.finfo(np.float32).max)
+        if self.seen == "exclude":
+            scores[items] = -np.inf
+        return scores

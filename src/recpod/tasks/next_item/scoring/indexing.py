@@ -1,0 +1,67 @@
+"""Building an index of the catalogue, choosing its effort, and measuring its recall."""
+
+import itertools
+import logging
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from recpod.data.events.histories import Histories
+from recpod.errors import RecpodError
+from recpod.evaluation.metrics.ranks import CUTOFF
+from recpod.tasks.next_item.scoring.scorer import SequenceScorer
+from recpod.tasks.next_item.scoring.search import Effort, ItemIndex
+
+log = logging.getLogger(__name__)
+AIM, LOWEST_RECALL = 0.98, 0.9
+_MOST_CASES, _FEWEST_CASES = 1000, 20
+_CODES_PER_COMPARISON = 100
+"""Comparing one item closely takes about as long as reading so many items' 4-bit codes."""
+
+
+def build_index(exact: SequenceScorer, histories: Histories, file: Path) -> dict[str, Any]:
+    """The effort is chosen on half of the histories, and the recall measured on the other half."""
+    known = np.flatnonzero(histories.lengths > 0)[:_MOST_CASES]
+    if len(known) < _FEWEST_CASES:
+        raise RecpodError(
+            f"Measuring an index needs {_FEWEST_CASES} held-out histories, not {len(known)}."
+        )
+    count = len(exact.counts)
+    log.info(f"Indexing {count:,} items.")
+    index = ItemIndex.build(
+        lambda items: exact.model.encode_items(jnp.asarray(exact.vectors[items])), count
+    )
+    indexed = SequenceScorer(exact.model, exact.vectors, exact.counts, exact.seen, index)
+    choosing, testing = (histories[half] for half in np.array_split(known, 2))
+    best, _ = exact.top(choosing, CUTOFF)
+    for effort in _efforts(index.lists, count):
+        index.effort = effort
+        if _recall(indexed, choosing, best) >= AIM:
+            break
+    recall = _recall(indexed, testing, exact.top(testing, CUTOFF)[0])
+    if recall < LOWEST_RECALL:
+        raise RecpodError(
+            f"The index finds only {recall:.1%} of the best items. Export without --index."
+        )
+    log.info(
+        f"Recall@{CUTOFF} is {recall:.3f}, on {len(testing):,} validation histories. It reads "
+        f"{index.effort.probes:,} of {index.lists:,} lists, and compares {index.effort.compared:,} "
+        "items closely."
+    )
+    return index.save(file) | {"recall": recall, "cases": len(testing)}
+
+
+def _efforts(lists: int, count: int) -> list[Effort]:
+    """The cheapest first."""
+    probes = {max(lists >> halvings, 1) for halvings in range(9)}
+    efforts = itertools.starmap(Effort, itertools.product(probes, (256, 1024, 2048, 4096, 16384)))
+    return sorted(
+        efforts, key=lambda e: count * e.probes / lists + _CODES_PER_COMPARISON * e.compared
+    )
+
+
+def _recall(scorer: SequenceScorer, histories: Histories, best: np.ndarray) -> float:
+    listed, _ = scorer.top(histories, CUTOFF)
+    return float((best[:, :, None] == listed[:, None]).any(2)[best >= 0].mean())

@@ -1,0 +1,43 @@
+"""The task of recommending the next item."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from recpod.tasks.histories.task import HistoryTask
+from recpod.tasks.next_item.route import RecommendRoute
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import pyarrow as pa
+
+    from recpod.bundle.format import Bundle
+    from recpod.evaluation.metrics.estimate import Estimate
+    from recpod.store.settings import Tiers
+    from recpod.tasks.plan import Setup, TrainingPlan
+    from recpod.tasks.predictor import Predictor
+
+
+class NextItemTask(HistoryTask):
+    name = "next_item"
+    purpose = "recommends items"
+    call = "recommend"
+    route = RecommendRoute()
+    default_model = "hstu"
+    reads_actions = False
+
+    def plan(self, setup: Setup) -> TrainingPlan:
+        from recpod.tasks.next_item.plan import NextItemPlan
+
+        return NextItemPlan(setup)
+
+    def predictor(self, bundle: Bundle, tiers: Tiers, run: Path | None) -> Predictor:
+        from recpod.tasks.next_item.recommender import Recommender
+
+        return Recommender(bundle, tiers, run)
+
+    def differences(self, cases: pa.Table, base: pa.Table) -> dict[str, Estimate]:
+        from recpod.evaluation import differences
+
+        return differences.of_ranks(cases, base)

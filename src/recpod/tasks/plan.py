@@ -1,0 +1,177 @@
+"""A training plan: one data set and one model, split, and with every setting chosen."""
+
+import abc
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from flax import nnx
+
+from recpod.bundle.format import Contents
+from recpod.config import build
+from recpod.data.dataset import Dataset
+from recpod.data.split import Split
+from recpod.errors import RecpodError
+from recpod.evaluation.evaluate import Evaluator
+from recpod.evaluation.findings import Findings
+from recpod.evaluation.report.sections import Section
+from recpod.models.base import DataStats, Weights
+from recpod.models.spec import ModelSpec
+from recpod.models.weights import named_weights
+from recpod.tasks.items import ATTRIBUTE_MAP, JoinedItems, WithAttributes
+from recpod.tasks.predictor import Predictor
+from recpod.training.settings import TrainConfig
+from recpod.training.step import Objective, Trained
+from recpod.training.warm_start.pretrained import InitialWeights, load_pretrained, model_width
+from recpod.training.warm_start.source import TRAINED_ROWS, SourceRun
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a plan is made from."""
+
+    dataset: Dataset
+    spec: ModelSpec
+    model: Any
+    """The `model.` settings."""
+    train: TrainConfig
+    source: SourceRun | None = None
+    model_is_chosen: bool = False
+    """Whether `model` is an earlier run's, in which None is a choice too."""
+    width_is_asked: bool = False
+    holds_out_nothing: bool = False
+
+
+class TrainingPlan(abc.ABC):
+    """A subclass's constructor splits the data and sets the attributes below. It then calls
+    `_join_items`, and for a model with gradients `_set_objective`."""
+
+    main_metric: str
+    """What validation watches. Higher is better."""
+    split: Split
+    heldout: pa.Table
+    """See `recpod.bundle.heldout`."""
+    watched: np.ndarray
+    """The validation cases that the loop scores."""
+    keys: dict[str, np.ndarray]
+    """For each table, the keys that have a row to train, in the order of the rows."""
+
+    def __init__(self, setup: Setup, only_table: str | None = None) -> None:
+        """`only_table` names the table of a model that has just one."""
+        self.setup, self._only_table = setup, only_table
+        self.data, self.model, self.train = setup.dataset.config, setup.model, setup.train
+        self.notes: list[str] = []
+        """What was chosen, for the user."""
+        self.objective: Objective | None = None
+        """None for a model without gradients."""
+        self.initial = InitialWeights({}, {}, [])
+        self._warm_state: dict[str, np.ndarray] = {}
+        self._items: JoinedItems | None = None
+        width = model_width(setup.train, only_table)
+        if width and setup.spec.fit:
+            raise RecpodError(f"{setup.spec.name} has no vectors, so it takes no train.pretrained.")
+        if width and not setup.width_is_asked:
+            self.model = build(type(self.model), vars(self.model) | {"width": width}, "model")
+
+    @abc.abstractmethod
+    def evaluator(self, trained: Trained) -> Evaluator:
+        """For the model as it is in training, where the hosts may share its tables."""
+
+    @abc.abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The task's own entries in the bundle's manifest."""
+
+    @abc.abstractmethod
+    def report_sections(
+        self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
+    ) -> list[Section]:
+        """`load` gives the exported model. If it `is_sharded`, one host may not hold it."""
+
+    def validate(self, trained: Trained) -> dict[str, float]:
+        """The metrics that the loop shows. The first is the one that it watches."""
+        scores = self.evaluator(trained).score(self.watched)
+        names = [self.main_metric, *scores]
+        return {name: scores[name].value for name in names}
+
+    def contents(self, trained: Trained | None) -> Contents:
+        """The bundle. A model without gradients has nothing `trained`."""
+        assert trained
+        weights = named_weights(trained.model)
+        weights.pop(ATTRIBUTE_MAP, None)
+        return self._contents(weights, self._as_served(trained).read)
+
+    def warm_state(self, trained: Trained | None) -> dict[str, np.ndarray]:
+        """What a warm start needs besides the bundle and the checkpoint."""
+        if not (trained and isinstance(self.objective, WithAttributes)):
+            return self._warm_state
+        table = self.objective.table
+        return self._warm_state | {
+            ATTRIBUTE_MAP: np.asarray(named_weights(trained.model)[ATTRIBUTE_MAP]),
+            TRAINED_ROWS + table: np.array([len(self.keys[table])]),
+        }
+
+    def write_run_files(self, run: Path) -> list[str]:
+        """Write what the run keeps beside its bundle and never exports. Returns their names."""
+        return []
+
+    @property
+    def served_keys(self) -> dict[str, np.ndarray]:
+        """`keys`, and after them the items that are known only by their attributes."""
+        return self.keys | ({self._items.table: self._items.keys} if self._items else {})
+
+    def _choose_model(self, stats: DataStats) -> None:
+        if not self.setup.model_is_chosen:
+            self.model = self.setup.spec.defaults(self.model, stats)
+
+    def _builder(self) -> Callable[[nnx.Rngs], Any]:
+        spec, config, schema = self.setup.spec, self.model, self.setup.dataset.schema
+        return lambda rngs: spec.build(config, schema, rngs)
+
+    def _join_items(self, table: str, data_keys: np.ndarray, example_id: str | None) -> None:
+        """`data_keys` are all of the data's items, of which `table` has the frequent ones."""
+        file = self.setup.dataset.items
+        if file is None:
+            return
+        if self.setup.spec.fit:
+            file = replace(file, numbers=None, kinds={})
+        self._items = JoinedItems.of(file, table, self.keys[table], data_keys, example_id)
+        self.notes.append(self._items.describe())
+
+    def _set_objective(
+        self, objective: Objective, id_tables: Collection[str], widths: set[int]
+    ) -> None:
+        """Pretrained vectors can go into the `id_tables`, if they have one of these `widths`."""
+        if self._items and self._items.file.kinds:
+            objective = WithAttributes(objective, self._items)
+        self.objective, source = objective, self.setup.source
+        if source is None:
+            keys = {table: self.keys[table] for table in id_tables}
+            self.initial = load_pretrained(self.train, keys, widths, self._only_table)
+            return
+        self.initial = source.initial_weights(self.keys)
+        old_map = source.warm_state.get(ATTRIBUTE_MAP)
+        old_shape = None if old_map is None else old_map.shape
+        if old_shape != (objective.map_shape if isinstance(objective, WithAttributes) else None):
+            raise RecpodError(
+                f"{source.name} was trained with other attributes, or with none. Give --items and "
+                "the items. settings as for that run, or train a new one."
+            )
+        if isinstance(objective, WithAttributes):
+            self.initial = objective.continued(self.initial, source.warm_state[ATTRIBUTE_MAP])
+
+    def _as_served(self, trained: Trained) -> Trained:
+        """With the vectors that the bundle will hold, for all of `served_keys`."""
+        if isinstance(self.objective, WithAttributes):
+            return self.objective.summed(trained)
+        return trained
+
+    def _contents(self, weights: Weights, read: Callable[..., Any]) -> Contents:
+        return Contents(self.describe(), weights, self.served_keys, read, self._item_listing())
+
+    def _item_listing(self) -> pa.Table | None:
+        if self._items is None or self._items.file.titles is None:
+            return None
+        return pa.table({"id": self._items.file.ids, "title": self._items.file.titles})

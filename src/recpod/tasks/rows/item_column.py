@@ -1,0 +1,21 @@
+"""Which column of labelled rows is the item: that of an item file, and of withdrawals."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from recpod.io import column_names
+from recpod.io.roles import Roles
+from recpod.io.settings import DataConfig
+
+
+def find_item_column(
+    roles: Roles, config: DataConfig, columns: Sequence[Mapping[str, Any]]
+) -> str | None:
+    """The column of ids that `data.item_col` names, or else the only one whose name suggests it."""
+    named, names = config.item_col, [column["name"] for column in columns]
+    if named is None:
+        suggested = column_names.candidates("item", list(roles.categorical))
+        return suggested[0] if len(suggested) == 1 else None
+    if named not in names and named.isdecimal() and int(named) < len(names):
+        named = names[int(named)]
+    return named if named in roles.categorical else None

@@ -1,0 +1,222 @@
+"""A loaded model of labelled rows: an input for each raw column, and `probability` out."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+
+from recpod.bundle.format import Bundle
+from recpod.bundle.heldout import LABEL
+from recpod.bundle.restoring import reading_config, restore, stored_roles
+from recpod.data import prepared
+from recpod.data.dataset import load_dataset, read_content
+from recpod.data.events.log import EventLog
+from recpod.data.rows.labelled import LabelledRows, read_features
+from recpod.data.rows.transforms import Transforms
+from recpod.data.split import Split, split_rows
+from recpod.errors import RecpodError, suggest
+from recpod.evaluation.labels import check_both_labels, probabilities, reply_metrics
+from recpod.inference.exchanges import REPLY
+from recpod.inference.limits import MAX_ROWS
+from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec
+from recpod.io import sources
+from recpod.io.frame import Frame
+from recpod.io.settings import DataConfig
+from recpod.store.kernels.group import Group
+from recpod.store.settings import Tiers
+from recpod.tasks.predictor import (
+    BatchRequest,
+    DenseGraph,
+    OtherData,
+    Predictor,
+    Settings,
+    Verdict,
+    withdrawn_parameters,
+)
+from recpod.tasks.rows.batches import Vocabulary
+from recpod.tasks.rows.evaluator import RowEvaluator
+from recpod.tasks.rows.item_column import find_item_column
+from recpod.tasks.rows.scoring.packed import Packed
+from recpod.tasks.rows.scoring.requests import RowReader
+from recpod.tasks.rows.scoring.scorer import BATCH_SIZES, RankingScorer
+
+log = logging.getLogger(__name__)
+
+
+class RowPredictor(Predictor):
+    outputs = (TensorSpec("probability", "FP32", (-1, 1)),)
+    max_rows = MAX_ROWS
+    batch_cost = BATCH_SIZES[-1]
+
+    def __init__(self, bundle: Bundle, tiers: Tiers) -> None:
+        super().__init__(bundle, tiers)
+        manifest = bundle.manifest
+        self.roles, self.config = stored_roles(bundle), reading_config(bundle, None)
+        self._spellings, self._width = manifest["spellings"], manifest["config"]["width"]
+        self._transforms = transforms = Transforms.from_json(manifest["transforms"])
+        self.item_table = find_item_column(self.roles, self.config, manifest["source_columns"])
+        list_columns = [column["name"] for column in manifest["source_columns"] if column["lists"]]
+        self.reader = RowReader(self.roles, self.config, self._spellings, list_columns)
+        self.inputs = self.reader.inputs
+        self.batch_columns = ["probability", "title"] if self.has_titles else ["probability"]
+        group = Group([self.tables[name] for name in transforms.tables], self._width)
+        missing = np.array([self._missing_vectors[name] for name in transforms.tables], np.float32)
+        model = restore(bundle)
+        self.scorer = RankingScorer(
+            model, transforms, group.lookup, missing.reshape(-1, self._width)
+        )
+
+    def check(self, preview: Preview) -> None:
+        self.reader.check(preview)
+
+    def parse(self, tensors: Tensors) -> Query:
+        return self.reader.read(tensors)
+
+    def parse_quickly(self, tensors: Tensors) -> Query | None:
+        return self.reader.read_quickly(tensors)
+
+    def run(self, queries: Sequence[Query]) -> list[Result]:
+        packed = Packed.join([query.content for query in queries])
+        logits, unknown = self.scorer.score(packed)
+        values, unknown_before = probabilities(logits)[:, None], [0, *unknown.cumsum().tolist()]
+        is_withdrawn = self._is_withdrawn(packed)
+        if is_withdrawn is not None:
+            values[is_withdrawn] = 0
+        results, first = [], 0
+        for query in queries:
+            end = first + query.rows
+            parameters = {"unknown_ids": unknown_before[end] - unknown_before[first]}
+            if is_withdrawn is not None:
+                parameters |= withdrawn_parameters(is_withdrawn[first:end])
+            results.append(Result({"probability": values[first:end]}, parameters))
+            first = end
+        return results
+
+    def warm(self) -> Query:
+        one_row = self.reader.warm()
+        for rows in BATCH_SIZES:
+            self.run([one_row] * rows)
+        return one_row
+
+    def inputs_as_read(self, tensors: Tensors, query: Query) -> dict[str, np.ndarray]:
+        return self.reader.as_read(tensors, query)
+
+    def knows(self, keys: np.ndarray) -> np.ndarray:
+        """In a hashed column, every id has a vector."""
+        hashed = [column.name for column in self._transforms.categorical if column.hash_buckets]
+        return np.ones(len(keys), bool) if self.item_table in hashed else super().knows(keys)
+
+    def read_other_data(self, data: Any, settings: Settings) -> OtherData:
+        """New rows are all scored. Of the data that it was trained on, only the test rows are."""
+        config, roles = reading_config(self.bundle, settings), self.roles
+        assert roles.label
+        if prepared.find(data):
+            dataset = load_dataset(data, config, "rows", roles, self._spellings)
+            rows, summary = dataset.content, dataset.summary
+        else:
+            frame = self._read_frame(data, config, roles.label)
+            present = replace(roles, time=roles.time if roles.time in frame.names else None)
+            rows, summary, _, _ = read_content(frame, present, config, self._spellings)
+            summary["fingerprint"] = rows.fingerprint()
+        assert isinstance(rows, LabelledRows)
+        if summary["fingerprint"] == self.bundle.manifest["fingerprint"]:
+            split = split_rows(rows, self.config)
+        else:
+            none = np.zeros(0, np.int64)
+            split = Split(none, none, np.arange(len(rows.labels)), {"split": "none: every row"})
+        check_both_labels(rows.positives(split.test), len(split.test), roles.label, "the rows")
+        return OtherData(rows, config, summary, split)
+
+    def evaluator(self, content: EventLog | LabelledRows, config: DataConfig) -> RowEvaluator:
+        assert isinstance(content, LabelledRows)
+        vocabularies = {table: Vocabulary(self.bundle.index(table)) for table in self.tables}
+        base_rate = self.bundle.manifest["base_rate"]
+        return RowEvaluator(content, self.scorer, self._transforms, vocabularies, base_rate)
+
+    def metrics(self, exchanges: pa.Table) -> dict[str, float]:
+        served, labels = exchanges[REPLY + "probability"].to_numpy(), exchanges[LABEL].to_numpy()
+        return reply_metrics(served[:, None], labels[:, None])
+
+    def check_replies(self, exchanges: pa.Table, tolerance: float) -> Iterator[Verdict]:
+        """Offline, the rows are read as `predict` reads a table."""
+        packed = self.read_rows(exchanges.select([spec.name for spec in self.inputs]))
+        ((outputs, _),) = self.run([Query(len(exchanges), 0, packed)])
+        replies = exchanges[REPLY + "probability"].to_pylist()
+        for offline, served in zip(outputs["probability"].ravel().tolist(), replies, strict=True):
+            difference = math.inf if served is None else abs(offline - served)
+            yield Verdict(difference, f"the probability is {served}, and offline {offline}.")
+
+    def score_batch(self, request: BatchRequest) -> Iterator[pa.Table]:
+        packed = self.read_rows(request.data, request.settings)
+        logits, unknown = self.scorer.score(packed)
+        if unknown.any():
+            log.info(f"{unknown.sum():,} ids were rare or absent in training, and share a vector.")
+        columns = [probabilities(logits)]
+        if self.has_titles:
+            rows, keys = self._items_of(packed)
+            places = np.full(len(logits), -1)
+            places[rows] = np.arange(len(rows))
+            columns.append(self.titles_of(keys).take(pa.array(places, mask=places < 0)))
+        yield pa.table(columns, self.batch_columns)
+
+    def dense_graph(self) -> DenseGraph:
+        (batch,) = jax.export.symbolic_shape("batch")
+        shapes = {
+            "numbers": (batch, len(self.roles.numeric)),
+            "vectors": (batch, len(self.tables), self._width),
+        }
+
+        def probability(**inputs: jax.Array) -> jax.Array:
+            numbers, vectors = (inputs[n] if n in inputs else jnp.zeros(shapes[n]) for n in shapes)
+            return jax.nn.sigmoid(self.scorer.model(numbers, vectors))[:, None]
+
+        inputs = {
+            n: jax.ShapeDtypeStruct(shape, np.float32) for n, shape in shapes.items() if shape[1]
+        }
+        return DenseGraph(probability, inputs, "probability", MAX_ROWS)
+
+    def read_rows(self, data: Any, settings: Settings = None) -> Packed:
+        """The features of every row of `data`. One that cannot be read is an error."""
+        config = replace(reading_config(self.bundle, settings), skip_bad=False)
+        frame = self._read_frame(data, config)
+        return Packed.of(read_features(frame, self.roles, config, self._spellings))
+
+    def _read_frame(self, data: Any, config: DataConfig, *also_needed: str) -> Frame:
+        """`data` under the column names of training. It must have the features."""
+        names = [column["name"] for column in self.bundle.manifest["source_columns"]]
+        frame = sources.read(data, replace(config, layout="table"), names)
+        for layout in (names, [name for name in names if name != self.roles.label]):
+            if not frame.named and len(layout) == len(frame.names):
+                frame = replace(frame, table=frame.table.rename_columns(layout), named=True)
+        if not frame.named:
+            raise RecpodError(
+                f"{frame.source} has no header and {len(frame.names)} columns, and the training "
+                f"data had {len(names)}. Keep those columns, with or without the label."
+            )
+        for name in (*self.roles.features, *also_needed):
+            if not frame.has(name):
+                hint = suggest(name, frame.names)
+                raise RecpodError(f"{frame.source} lacks the model's column {name!r}. {hint}")
+            if name in frame.lacking:
+                raise RecpodError(f"{frame.lacking[name]} lacks the model's column {name!r}.")
+        return frame
+
+    def _items_of(self, packed: Packed) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that have an item, and its key."""
+        assert self.item_table
+        return packed.first_keys(self.reader.id_columns.index(self.item_table))
+
+    def _is_withdrawn(self, packed: Packed) -> np.ndarray | None:
+        withdrawn = self._withdrawn
+        if withdrawn is None or self.item_table is None:
+            return None
+        rows, keys = self._items_of(packed)
+        is_withdrawn = np.zeros(len(packed.numbers), bool)
+        is_withdrawn[rows] = withdrawn.find(keys) >= 0
+        return is_withdrawn

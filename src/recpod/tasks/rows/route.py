@@ -1,0 +1,132 @@
+"""The plain JSON route `rank`, which answers as the command `predict` does."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+from recpod.errors import RecpodError, quote, suggest
+from recpod.inference.json_outline import Outline
+from recpod.inference.limits import MAX_BODY, MAX_VALUES, check_bag, check_extra_ids, check_rows
+from recpod.inference.routes import (
+    Id,
+    JsonRoute,
+    RequestId,
+    Timeout,
+    about,
+    best_first,
+    encode_values,
+    tensors_of,
+)
+from recpod.inference.tensors import MAX_ELEMENTS, Header, Result, Tensors, TensorSpec, join_texts
+
+Cell = str | int | float | bool | list[Id] | None
+
+
+class RankRequest(msgspec.Struct, forbid_unknown_fields=True):
+    rows: Annotated[list[dict[str, Cell]], about("Raw values by column. null is a missing one.")]
+    context: Annotated[dict[str, Cell], about("Values for every row that lacks them.")] = {}
+    id: RequestId = ""
+    timeout: Timeout | None = None
+
+
+class RankReply(msgspec.Struct, omit_defaults=True):
+    model: str
+    version: str
+    probabilities: Annotated[list[float], about("One for each row, in their order.")]
+    order: Annotated[
+        list[int],
+        about("The rows' positions from 0, the most probable first. None has a withdrawn item."),
+    ]
+    unknown: Annotated[int, about("Ids that have no vector of their own.")]
+    id: str = ""
+
+
+class RankRoute(JsonRoute):
+    name = "rank"
+    summary = "Each row's probability, as `recpod predict` gives it."
+    request, reply = RankRequest, RankReply
+
+    def check(self, members: list[Outline], most_rows: int) -> None:
+        for member in members:
+            if member.name == "rows":
+                check_rows(member.length, most_rows)
+            check_bag(member.name, member.longest)
+            check_extra_ids(member.extra)
+
+    def to_tensors(
+        self, body: RankRequest, inputs: Sequence[TensorSpec], most_rows: int
+    ) -> Tensors:
+        rows = len(body.rows)
+        check_rows(rows, most_rows)
+        context_bytes = rows * len(msgspec.json.encode(body.context))
+        if context_bytes > MAX_BODY or rows * len(inputs) > MAX_VALUES:
+            raise RecpodError(
+                f"With the context in each, the rows are over {MAX_BODY >> 20} MiB or "
+                f"{MAX_VALUES:,} cells. Send fewer rows at once."
+            )
+        names = {spec.name for spec in inputs}
+        for name in set(body.context).union(*body.rows) - names:
+            raise RecpodError(
+                f"The model has no column {quote(name)}. {suggest(name[:256], sorted(names))}"
+            )
+        values: dict[Header, list[Any]] = {}
+        bags = {}
+        for spec in inputs:
+            cells = _cells(body, spec.name)
+            if spec.shape[1] < 0:
+                bags[spec.name] = [cell if isinstance(cell, list) else [cell] for cell in cells]
+            elif spec.datatype == "FP32" and not any(isinstance(cell, str) for cell in cells):
+                numbers = [int(cell) if type(cell) is bool else cell for cell in cells]
+                values[spec.name, "FP64", (rows, 1)] = numbers
+            else:
+                values[spec.name, "BYTES", (rows, 1)] = list(map(_text, cells))
+        bag_blobs = _encode_bags(bags, rows)
+        return tensors_of(encode_values(values) | bag_blobs)
+
+    def reply_fields(self, result: Result) -> dict[str, Any]:
+        probabilities = result.outputs["probability"].ravel()
+        return {
+            "probabilities": probabilities.tolist(),
+            "order": best_first(probabilities, result),
+            "unknown": result.parameters["unknown_ids"],
+        }
+
+
+def _cells(body: RankRequest, name: str) -> list[Cell]:
+    try:
+        return [row[name] if name in row else body.context[name] for row in body.rows]
+    except KeyError:
+        first = next(number for number, row in enumerate(body.rows) if name not in row)
+        raise RecpodError(f"Row {first} lacks {name!r}. Give null for a missing value.") from None
+
+
+def _encode_bags(columns: dict[str, list[list[Any]]], rows: int) -> dict[Header, bytes]:
+    """Each multi-hot column as a padded tensor. All are measured before any is made."""
+    widths = {name: max(map(len, bags)) for name, bags in columns.items()}
+    for name, width in widths.items():
+        check_bag(name, width)
+    check_extra_ids(sum(sum(map(len, bags)) - rows for bags in columns.values()))
+    if rows * sum(widths.values()) > MAX_ELEMENTS:
+        raise RecpodError(
+            f"Padded to each column's longest, the bags have over {MAX_ELEMENTS:,} elements. "
+            "Send fewer rows at once."
+        )
+    blobs: dict[Header, bytes] = {}
+    for name, width in widths.items():
+        padded = (join_texts(map(_text, b)) + bytes(4 * (width - len(b))) for b in columns[name])
+        blobs[name, "BYTES", (rows, width)] = b"".join(padded)
+    return blobs
+
+
+def _text(cell: Any) -> Any:
+    """As a table's cell is read: a whole float is the integer. A list is left, to be refused."""
+    if isinstance(cell, float):
+        if abs(cell) >= 2**53:
+            raise RecpodError(f"{cell} is a float too large to be an exact id. Send it as text.")
+        if cell != cell:
+            return ""
+        return str(int(cell)) if cell.is_integer() else str(cell)
+    if isinstance(cell, int):
+        return str(cell).lower()
+    return "" if cell is None else cell

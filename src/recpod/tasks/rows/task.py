@@ -1,0 +1,75 @@
+"""The task of predicting the label of a row."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from recpod.errors import RecpodError
+from recpod.tasks.base import Task
+from recpod.tasks.histories.task import takes_no_actions
+from recpod.tasks.rows.route import RankRoute
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import pyarrow as pa
+
+    from recpod.bundle.format import Bundle
+    from recpod.data.dataset import Dataset
+    from recpod.evaluation.metrics.estimate import Estimate
+    from recpod.io.settings import DataConfig
+    from recpod.store.settings import Tiers
+    from recpod.tasks.plan import Setup, TrainingPlan
+    from recpod.tasks.predictor import Predictor
+
+
+class RowTask(Task):
+    name = "rows"
+    purpose = "scores labelled rows"
+    call = "predict"
+    route = RankRoute()
+    default_model = "dlrm"
+    fixed_data_settings = (
+        *(f"{role}_cols" for role in ("categorical", "numeric", "multi_hot", "ignore", "hashed")),
+        *("label_col", "time_col", "hash_buckets", "numeric_buckets", "pooling"),
+    )
+
+    def suits(self, dataset: Dataset) -> bool:
+        return not any(field.of == "user" for field in dataset.schema)
+
+    def read(self, data: Any, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
+        from recpod.bundle.restoring import stored_roles
+        from recpod.data.dataset import load_dataset
+
+        if config.actions:
+            raise takes_no_actions(model, self)
+        if earlier is None:
+            return load_dataset(data, config, "rows")
+        roles, spellings = stored_roles(earlier), earlier.manifest["spellings"]
+        return load_dataset(data, config, "rows", roles, spellings)
+
+    def item_column(self, dataset: Dataset) -> str:
+        from recpod.tasks.rows.item_column import find_item_column
+
+        column = find_item_column(dataset.roles, dataset.config, dataset.columns)
+        if column is None:
+            raise RecpodError(
+                "--items needs to know which column of the rows is the item's id. Name it with "
+                "--item-col."
+            )
+        return column
+
+    def plan(self, setup: Setup) -> TrainingPlan:
+        from recpod.tasks.rows.plan import RowPlan
+
+        return RowPlan(setup)
+
+    def predictor(self, bundle: Bundle, tiers: Tiers, run: Path | None) -> Predictor:
+        from recpod.tasks.rows.ranker import Ranker
+
+        return Ranker(bundle, tiers)
+
+    def differences(self, cases: pa.Table, base: pa.Table) -> dict[str, Estimate]:
+        from recpod.evaluation import differences
+
+        return differences.of_labels(cases, base)
