@@ -236,11 +236,12 @@ def test_a_host_that_fails_is_named_and_nothing_starts(network, project):
 @pytest.mark.slow
 def test_setup_gives_a_host_this_environment(project, tmp_path_factory):
     """Not in a namespace, where no package index can be reached."""
-    there = ["--local=2", f"--dir={tmp_path_factory.mktemp('there')}"]
+    folder = tmp_path_factory.mktemp("there")
+    there = ["--local=2", f"--dir={folder}"]
     done = cli("pod", "setup", *there)
     assert done.returncode == 0, done.stderr
     assert (
-        "/there0/.venv/lib"
+        f"/{folder.name}/.venv/lib"
         in cli("pod", "run", *there, "python", "-c", "import recpod; print(recpod)").stdout
     )
     ours, theirs = (
