@@ -17,7 +17,7 @@ import numpy as np
 import dlrm
 import hstu
 from harness import HERE, KEEP_HEAP, print_table
-from recpod.embedding.plan import Load, make_plan
+from recpod.embedding.plan import TableLoad, make_plan
 from recpod.io.synthetic import zipf
 from scaling_kills import kills
 
@@ -142,22 +142,22 @@ def on_paper(devices: int, batch: int) -> dict[str, int]:
     from recpod.embedding.banks.bank import Bank
     from recpod.embedding.banks.stack import Stack
     from recpod.embedding.optimizers import ROW_OPTIMIZERS
-    from recpod.embedding.sharded import bytes_a_step, capacity_for
+    from recpod.embedding.sharded import bytes_per_step, capacity_for
     from recpod.schema import TableShape
 
     random, width = np.random.default_rng(0), dlrm.SHAPE["width"]
     tables = [TableShape(str(at), rows, width) for at, rows in enumerate(dlrm.TABLES)]
     stack = Stack(0, width, 0.02, ROW_OPTIMIZERS["rowwise_adagrad"], 0)
     samples = [{t: np.unique(zipf(random, batch, t.rows)) for t in tables} for _ in range(8)]
-    loads = {t.name: Load(t.rows, stack.row_bytes, len(samples[0][t])) for t in tables}
+    loads = {t.name: TableLoad(t.rows, stack.row_bytes, len(samples[0][t])) for t in tables}
     bank, routes = Bank(tables, stack, plan := make_plan(loads, devices)), []
     for sample in samples:
         rows = np.concatenate([ids + bank.first_row[t.name] for t, ids in sample.items()])
         homes, places = bank.locate(rows)
         routes.append(bank.route(homes[homes >= 0], places[homes >= 0], len(rows))[0])
     return {
-        "distinct rows": round(sum(load.asked for load in loads.values())),
-        "bytes for tables": bytes_a_step(bank, capacity_for(routes)),
+        "distinct rows": round(sum(load.rows_per_step for load in loads.values())),
+        "bytes for tables": bytes_per_step(bank, capacity_for(routes)),
         "table bytes on a chip": plan.device_bytes,
     }
 

@@ -59,9 +59,9 @@ def traffic(job: dict[str, Any]) -> dict[str, Any]:
     dense = sum(4 * np.prod(x.shape) for x in stepper.layout.shapes["dense"].values())
     return {
         "counted": (carried() - before) / steps / hosts.count,
-        "tables": stepper.backend.bytes_a_step,
+        "tables": stepper.backend.bytes_per_step,
         "dense": int(2 * dense * (hosts.count - 1) / hosts.count),
-        "distinct": sum(load.asked for load in stepper.backend.plan.loads.values()),
+        "distinct": sum(load.rows_per_step for load in stepper.backend.plan.loads.values()),
     }
 
 

@@ -50,7 +50,9 @@ def table_copies(on, embedding, width, starts=None):
     shapes, (name, bank) = backend.shapes(), next(iter(backend._banks.items()))
     transfer, nowhere = backend._transfers[name], np.zeros(0, np.int64)
     route, values = bank.route(nowhere, nowhere, 64)[0], bank.stack.blank(64)
-    stepping = devices.each(step, SPLIT, SPLIT, donate_argnums=0, out_shardings=backend.held)
+    stepping = devices.each(
+        step, SPLIT, SPLIT, donate_argnums=0, out_shardings=backend.state_sharding
+    )
     with targeting(Target("tpu", "kernel")):
         programs = [
             stepping.lower(shapes, devices.split_shapes(backend.prepare([rows])[0])),

@@ -7,13 +7,13 @@ from recpod import RecpodError
 from recpod.embedding.banks.bank import EVERY_DEVICE, Bank
 from recpod.embedding.banks.stack import Stack
 from recpod.embedding.optimizers import ROW_OPTIMIZERS
-from recpod.embedding.plan import Load, make_plan
+from recpod.embedding.plan import TableLoad, make_plan
 from recpod.schema import TableShape
 
 LOADS = {
-    "user": Load(10_000_000, 128, 2000),
-    "country": Load(200, 128, 90),
-    **{f"rare{index}": Load(50_000, 128, 20) for index in range(4)},
+    "user": TableLoad(10_000_000, 128, 2000),
+    "country": TableLoad(200, 128, 90),
+    **{f"rare{index}": TableLoad(50_000, 128, 20) for index in range(4)},
 }
 
 
@@ -36,7 +36,7 @@ def test_a_named_wish_wins_over_a_general_one():
 
 
 def test_a_busy_table_is_split_if_copies_would_not_fit():
-    loads = {"items": Load(1000, 1000, 1000)}
+    loads = {"items": TableLoad(1000, 1000, 1000)}
     assert make_plan(loads, 4).placements["items"].kind == "replicated"
     assert make_plan(loads, 4, memory=300_000).placements["items"].kind == "rows"
     with pytest.raises(
@@ -70,7 +70,7 @@ def test_a_wrong_wish_is_named(wish, message):
 def test_every_row_has_a_place_of_its_own(sizes_and_kinds, devices):
     tables = [TableShape(str(index), rows, 2) for index, (rows, _) in enumerate(sizes_and_kinds)]
     wishes = [f"{index}={kind}" for index, (_, kind) in enumerate(sizes_and_kinds)]
-    plan = make_plan({table.name: Load(table.rows, 8, 1) for table in tables}, devices, wishes)
+    plan = make_plan({table.name: TableLoad(table.rows, 8, 1) for table in tables}, devices, wishes)
     bank = Bank(tables, Stack(0, 2, 1, ROW_OPTIMIZERS["sgd"], 0), plan)
     homes, places = bank.locate(np.arange(bank.rows))
     assert 8 * bank.stack.rows == plan.device_bytes and places.max() < bank.stack.rows

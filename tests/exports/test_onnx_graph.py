@@ -8,7 +8,8 @@ from flax import nnx
 from recpod import RecpodError
 from recpod.data.events.packing import make_layout
 from recpod.exports.onnx_graph import to_onnx
-from recpod.models.sequence.hstu_rank import HSTURank, HSTURankConfig, Tokens
+from recpod.models.sequence.action_encoder import Tokens
+from recpod.models.sequence.hstu_rank import HSTURank, HSTURankConfig
 from recpod.ops.target import PORTABLE, targeting
 
 (OPEN_SIZE,) = jax.export.symbolic_shape("n")
@@ -25,6 +26,14 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
+def recurrence(x, reverse):
+    def step(state, row):
+        return jnp.tanh(state @ normal(4, 4) + row * x[:, 1]), 2 * state
+
+    last, states = jax.lax.scan(step, x[:, 0], x.swapaxes(0, 1), reverse=reverse)
+    return states.swapaxes(0, 1) + last[:, None]
+
+
 COMMON_OPERATIONS = {
     "activations": lambda x: jax.nn.gelu(x) + jax.nn.gelu(x, False) + jax.nn.elu(x),
     "softmax": lambda x: jax.nn.softmax(x) + jax.nn.log_softmax(x, 1) + jax.nn.softplus(x),
@@ -39,6 +48,7 @@ COMMON_OPERATIONS = {
     "merged batch": lambda x: jnp.where(x.reshape(-1, 4) > 0, 1.0, 2.0).reshape(x.shape),
     "masks": lambda x: jnp.where(x > 0, x > 1, x < -1).astype(jnp.float32),
     "remat": lambda x: jax.checkpoint(jnp.tanh)(x),
+    "recurrence": lambda x: sum(recurrence(x, reverse) for reverse in (False, True)),
 }
 
 
@@ -52,7 +62,10 @@ def test_what_models_commonly_use_runs_as_in_jax(name):
     ("function", "message"),
     [
         (lambda x: jnp.sort(x), "JAX's sort"),
-        (lambda x: jax.lax.scan(lambda state, row: (state + row, state), x[:, 0], x.T)[0], "scan"),
+        (
+            lambda x: jax.lax.scan(lambda state, row: (state + row.sum(), None), 0.0, x)[0],
+            "a scan over",
+        ),
         (lambda x: x.astype(jnp.int32) & 3, "op_type:And"),
     ],
 )
@@ -80,7 +93,7 @@ def test_hstu_rank_scores_any_number_of_candidates_after_a_history(time_bias):
 
     def logits(**arrays):
         candidates, history = structure.unflatten([arrays[name] for name in inputs])
-        return model.rank(model.remember(history), history.layout.times, candidates)
+        return model.rank(model.remember(history), candidates)
 
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.items()}
     shapes["input0"] = jax.ShapeDtypeStruct((1, OPEN_SIZE, 10), np.float32)

@@ -16,7 +16,7 @@ from recpod.ops.attention_check import (
     verify_kernel,
     with_gradients,
 )
-from recpod.ops.block import Weights, hstu_block
+from recpod.ops.block import BlockWeights, hstu_block
 from recpod.ops.dropout import Dropout
 from recpod.ops.pallas import gpu as attention_gpu
 from recpod.ops.pallas import tpu as attention_tpu
@@ -132,6 +132,8 @@ def test_time_buckets_are_the_published_ones_even_for_large_times():
 
 def test_the_cpu_kernel_passes_a_nan_on():
     (x, *_, by_position, _), layout = made_up((1, 4, 1, 4), np.float32)
-    weights = Weights(np.ones((4, 4, 4)), np.ones((4, 4)), np.ones(4), by_position * np.nan, None)
+    weights = BlockWeights(
+        np.ones((4, 4, 4)), np.ones((4, 4)), np.ones(4), by_position * np.nan, None
+    )
     with targeting(CPU):
         assert np.isnan(hstu_block(x[:, :, 0], weights, 1, layout, Dropout(0, None), "")).all()

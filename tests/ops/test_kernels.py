@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from recpod.ops.dropout import Dropout
 from recpod.ops.interaction import interaction, plain_interaction
-from recpod.ops.norms import layer_norm, unit
+from recpod.ops.norms import l2_normalize, layer_norm
 from recpod.ops.scan import causal_convolution, selective_scan
 from recpod.ops.scores import SoftmaxInputs, total_softmax_loss
 from recpod.ops.sums import NO_ROW, sum_by_row
@@ -57,7 +57,7 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("norm", [layer_norm, functools.partial(unit, divisor=0.1)])
+@pytest.mark.parametrize("norm", [layer_norm, functools.partial(l2_normalize, divisor=0.1)])
 @pytest.mark.parametrize("shape", [(3, 5, 3), (70, 50), (4099, 65)])
 def test_the_norm_kernels_equal_the_reference(norm, shape):
     assert_as_without_kernels(norm, (normal(*shape),))

@@ -29,11 +29,13 @@ FILE = Path(__file__).with_name("surface.txt")
 PAGE = Path(__file__).parents[2] / "docs/python.md"
 METHODS = {
     Recommender: "recommend recommend_all dense_inputs",
-    ActionRanker: "rank",
+    ActionRanker: "rank dense_inputs",
     Ranker: "predict dense_inputs",
     Server: "wait stop",
     Remat: "__init__ wrap actions",
     plugins.Encoder: "mix",
+    plugins.ActionEncoder: "mix",
+    plugins.FittedModel: "fit score",
     plugins.Dropout: "at",
     pod.Pod: "run train setup sync logs check status holders kill",
     store.Store: "from_hps add table names remove close apply follow",

@@ -29,7 +29,7 @@ from recpod.ops.target import Target, targeting
 from recpod.schema import RESERVED_ROWS
 from recpod.store import Tiers
 from recpod.training.runner import run_steps
-from recpod.training.step import Stepper, Trained
+from recpod.training.step import Stepper, TrainedModel
 from recpod.workflows.job import make_job
 from samples import LIKES, cycle_log, devices_of, rated_log, shop_rows, weights_of
 
@@ -220,7 +220,7 @@ def test_hosts_that_share_its_tables_evaluate_it_as_its_bundle_does(name, run):
                 vectors[entry["name"]] = np.vstack([*first, rows[:]])[wanted[entry["name"]]]
         return vectors
 
-    served = Trained(loaded.scorer.model, read, Devices(), large=True)
+    served = TrainedModel(loaded.scorer.model, read, Devices(), large=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "_as_served", lambda trained: trained)  # the sums are in the bundle
         scores = evaluate(plan.evaluator(served), plan.split, with_validation=True).scores

@@ -15,7 +15,7 @@ from recpod.config import gather
 from recpod.fs.folder import Folder
 from recpod.fs.mirror import cache_folder
 from recpod.hardware.settings import HardwareConfig
-from recpod.training.checkpoint.parts import Parts
+from recpod.training.checkpoint.parts import CheckpointFiles
 from recpod.training.step import Stepper
 from recpod.training.warm_start.retiring import staying
 from recpod.workflows.job import make_job
@@ -80,7 +80,7 @@ def test_before_its_first_step_it_is_the_old_model_with_the_old_optimizers(days)
     stepper = Stepper(plan.objective, plan.train, HardwareConfig(), first.starts, None, first.dense)
     state, parts = (
         stepper.init(),
-        Parts(Folder(days[0]), recpod.evaluate(days[0])["refit"]["steps"]),
+        CheckpointFiles(Folder(days[0]), recpod.evaluate(days[0])["refit"]["steps"]),
     )
     old = {kind: parts.read(name) for kind, _, name in parts.read_manifest()["parts"]}
     found = stepper.backend.dump(state["tables"], "bank0", range(len(old["bank0"]["slot0"])))

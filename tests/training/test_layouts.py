@@ -13,7 +13,7 @@ from recpod.distributed.hosts import Hosts
 from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import DataConfig
 from recpod.tasks.histories.task import ITEMS
-from recpod.tasks.next_item.scoring import sharded as spread_ranks
+from recpod.tasks.next_item.scoring import sharded
 from recpod.training.checkpoint import saving
 from recpod.training.checkpoint.restoring import find_checkpoints, restore
 from recpod.training.run_folder import RunFolder
@@ -119,15 +119,15 @@ def test_micro_batches_double_until_the_step_fits():
 
 @pytest.mark.parametrize("seen", ["allow", "exclude"])
 def test_ranks_from_blocks_of_the_catalogue_equal_the_scorers(seen, monkeypatch):
-    for name, size in {"_CASES": 16, "_ITEMS": 40, "_CASES_A_HOST": 70}.items():
-        monkeypatch.setattr(spread_ranks, name, size)
+    for name, size in {"_CASES": 16, "_ITEMS": 40, "_CASES_PER_HOST": 70}.items():
+        monkeypatch.setattr(sharded, name, size)
     plan, trained = task_of("sampled"), on_one_device("sampled")[0]
     read = trained.read  # half of the items tie with another
     trained = trained._replace(read=lambda rows: read({ITEMS: rows[ITEMS] // 2 * 2}))
     monkeypatch.setattr(plan, "seen", seen)
     cases = plan._watched
     targets = np.where(np.arange(len(cases.targets)) % 9, cases.targets, -1)
-    spread = spread_ranks.ShardedScorer(trained, plan._catalogue.counts, seen)
+    spread = sharded.ShardedScorer(trained, plan._catalogue.counts, seen)
     wanted = plan._scorer(trained).ranks(cases.histories, targets)
     assert spread.ranks(cases.histories, targets).tolist() == wanted.tolist()
     assert len(set(wanted)) > 10

@@ -112,7 +112,7 @@ def _trained(devices: Devices, embedding: Literal["sparsecore", "sharded"]) -> l
         return backend.update(state, prepared, gradients, step, jnp.float32(0.01)), vectors
 
     program = devices.each(
-        advance, (SPLIT, SPLIT, COPIED), SPLIT, out_shardings=(backend.held, None)
+        advance, (SPLIT, SPLIT, COPIED), SPLIT, out_shardings=(backend.state_sharding, None)
     )
     state = backend.init(0)
     results: list[np.ndarray] = []

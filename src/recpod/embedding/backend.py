@@ -46,11 +46,11 @@ class EmbeddingBackend(Protocol[Prepared]):
     """
 
     stored: Mapping[str, StoredBank]
-    held: StateSharding
+    state_sharding: StateSharding
     """How a compiled program must lay out the state's arrays when it gives them back."""
 
     @property
-    def bytes_a_step(self) -> int:
+    def bytes_per_step(self) -> int:
         """How many bytes one device sends to the others in a step."""
 
     def describe(self) -> list[str]:

@@ -90,7 +90,7 @@ class HostBackend(BankedBackend):
         ]
 
     @property
-    def bytes_a_step(self) -> int:
+    def bytes_per_step(self) -> int:
         sums = sum(4 * window.stack.rows * window.stack.width for window in self._windows.values())
         return round(2 * sums * (1 - 1 / self._devices.count))
 

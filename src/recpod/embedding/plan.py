@@ -15,11 +15,11 @@ _SMALL_SHARE = 1 / 16
 """A table stays whole if its bytes and its traffic are below this part of a device's share."""
 
 
-class Load(NamedTuple):
+class TableLoad(NamedTuple):
     rows: int
     row_bytes: int
     """This includes the optimizer's state and any average."""
-    asked: float
+    rows_per_step: float
     """Distinct rows that one device asks for in a step."""
 
     @property
@@ -35,7 +35,7 @@ class Placement(NamedTuple):
 
 class ShardingPlan(NamedTuple):
     devices: int
-    loads: Mapping[str, Load]
+    loads: Mapping[str, TableLoad]
     placements: Mapping[str, Placement]
 
     @property
@@ -63,13 +63,13 @@ class ShardingPlan(NamedTuple):
             where = {"rows": "split by rows", "whole": f"whole on device {device}"}.get(kind, kind)
             lines.append(
                 f"  {name:{width}}  {load.rows:>13,} rows  {size_text(load.bytes):>9}  "
-                f"{load.asked:>9,.0f} a step  {where}"
+                f"{load.rows_per_step:>9,.0f} a step  {where}"
             )
         return lines
 
 
 def make_plan(
-    loads: Mapping[str, Load],
+    loads: Mapping[str, TableLoad],
     devices: int,
     wishes: Iterable[str] = (),
     memory: int | None = None,
@@ -104,13 +104,15 @@ def make_plan(
 _Wishes = dict[str, tuple[PlacementKind, int | None]]
 
 
-def _place(loads: Mapping[str, Load], devices: int, wanted: _Wishes) -> ShardingPlan:
+def _place(loads: Mapping[str, TableLoad], devices: int, wanted: _Wishes) -> ShardingPlan:
     """Whole tables go, the heaviest first, to the device that has the least so far."""
-    copied = {name for name, load in loads.items() if load.rows <= _REPLICATE_UP_TO * load.asked}
+    copied = {
+        name for name, load in loads.items() if load.rows <= _REPLICATE_UP_TO * load.rows_per_step
+    }
     others = [load for name, load in loads.items() if name not in copied]
-    size, traffic = sum(load.bytes for load in others), sum(load.asked for load in others)
+    size, traffic = sum(load.bytes for load in others), sum(load.rows_per_step for load in others)
     weights = {
-        name: devices * max(load.bytes / (size or 1), load.asked / (traffic or 1))
+        name: devices * max(load.bytes / (size or 1), load.rows_per_step / (traffic or 1))
         for name, load in loads.items()
     }
     placements: dict[str, Placement] = {}
@@ -130,7 +132,7 @@ def _place(loads: Mapping[str, Load], devices: int, wanted: _Wishes) -> Sharding
     return ShardingPlan(devices, loads, placements)
 
 
-def _parse_wishes(wishes: Iterable[str], tables: Mapping[str, Load], devices: int) -> _Wishes:
+def _parse_wishes(wishes: Iterable[str], tables: Mapping[str, TableLoad], devices: int) -> _Wishes:
     general: _Wishes = {}
     named: _Wishes = {}
     for wish in wishes:

@@ -64,7 +64,7 @@ class ShardedBackend(BankedBackend):
         make_plan(loads, devices.count, hardware.placement, memory, split=True)
         batches = sample() if devices.count > 1 else ()
         for table, asked in _mean_distinct_rows(features, batches).items():
-            loads[table] = loads[table]._replace(asked=asked)
+            loads[table] = loads[table]._replace(rows_per_step=asked)
         self.plan = make_plan(loads, devices.count, hardware.placement, memory)
         banks = {name: Bank(group, stack, self.plan) for name, (group, stack) in stacked.items()}
         super().__init__(banks, features, starts or {}, devices)
@@ -75,12 +75,14 @@ class ShardedBackend(BankedBackend):
             self._capacities[name] = hardware.exchange_rows or capacity_for(routes)
 
     def describe(self) -> list[str]:
-        sent = size_text(self.bytes_a_step)
+        sent = size_text(self.bytes_per_step)
         return [*self.plan.describe(), f"A device sends about {sent} of table rows in a step."]
 
     @property
-    def bytes_a_step(self) -> int:
-        return sum(bytes_a_step(bank, self._capacities[name]) for name, bank in self._banks.items())
+    def bytes_per_step(self) -> int:
+        return sum(
+            bytes_per_step(bank, self._capacities[name]) for name, bank in self._banks.items()
+        )
 
     def prepare(self, batches: Sequence[Rows]) -> list[ShardedBatch]:
         return list(map(self._prepare, batches))
@@ -178,7 +180,7 @@ def _mean_distinct_rows(features: Sequence[Feature], batches: Sequence[Rows]) ->
     return asked
 
 
-def bytes_a_step(bank: Bank, capacity: int) -> int:
+def bytes_per_step(bank: Bank, capacity: int) -> int:
     """What one device sends if one round is enough: rows and vectors, and an all-reduce."""
     others = bank.devices - 1
     exchanged = others * capacity if bank.rows > bank.copied else 0

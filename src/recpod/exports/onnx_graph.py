@@ -113,6 +113,10 @@ def _scalar(equation: JaxprEqn, number: float) -> np.ndarray:
     return np.array(number, _result(equation).dtype)
 
 
+def _count_of_equal_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+
 def _needed_equations(jaxpr: Any) -> list[JaxprEqn]:
     """The equations that the results depend on, in their order."""
     needed = {variable for variable in jaxpr.outvars if not isinstance(variable, Literal)}
@@ -206,6 +210,25 @@ class _Graph:
         if not hasattr(self, f"_on_{name}"):
             raise _unsupported(f"JAX's {name}")
         return getattr(self, f"_on_{name}")(equation, *inputs)
+
+    def _on_scan(self, equation: JaxprEqn, *inputs: Value) -> list[Value]:
+        """Unrolled. What is scanned over, or stacked, has one more axis than the body sees."""
+        body, length = equation.params["jaxpr"], equation.params["length"]
+        if is_symbolic_dim(length):
+            raise _unsupported("a scan over an axis whose size is not fixed")
+        inner = getattr(body, "jaxpr", body)
+        fixed = _count_of_equal_rank(equation.invars, inner.invars)
+        carried = _count_of_equal_rank(equation.outvars, inner.outvars)
+        named: list[Value] = [self.name(value) for value in inputs]  # so a weight is stored once
+        constants, carry = named[: fixed - carried], named[fixed - carried : fixed]
+        outputs = {}
+        for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            slices = [self.node("Gather", x, np.array(step, np.int64)) for x in named[fixed:]]
+            results = self.run(body, [*constants, *carry, *slices])
+            carry = results[:carried]
+            outputs[step] = [self.node("Unsqueeze", y, _integers([0])) for y in results[carried:]]
+        by_output = zip(*(outputs[step] for step in range(length)), strict=True)
+        return [*carry, *(self.node("Concat", *steps, axis=0) for steps in by_output)]
 
     def _on_rsqrt(self, equation: JaxprEqn, x: Value) -> str:
         return self.node("Reciprocal", self.node("Sqrt", x))

@@ -13,7 +13,7 @@ import numpy as np
 
 from recpod.errors import RecpodError, quote
 from recpod.ops.attention import attention, plain_attention
-from recpod.ops.block import Weights, hstu_block
+from recpod.ops.block import BlockWeights, hstu_block
 from recpod.ops.dropout import Dropout
 from recpod.ops.target import PORTABLE, Target, targeting
 from recpod.schema import LOW_SECONDS, UNTIMED_BUCKET, Layout
@@ -48,7 +48,7 @@ def target_error(target: Target, floats: Any, layout: Layout) -> float:
 
     def block(on: Target, x: jax.Array, *rest: Any) -> jax.Array:
         with targeting(on):
-            return hstu_block(x, Weights(*rest[:-1]), heads, rest[-1], drop, "block")
+            return hstu_block(x, BlockWeights(*rest[:-1]), heads, rest[-1], drop, "block")
 
     floats = floats[0].reshape(rows, length, width), *weights, *floats[3:]
     return largest_error(partial(block, target), floats, layout, partial(block, PORTABLE))

@@ -20,7 +20,7 @@ _Arrays = tuple[jax.Array, ...]
 _Residuals = tuple[_Arrays, _Arrays, jax.Array]
 
 
-class Weights(NamedTuple):
+class BlockWeights(NamedTuple):
     uvqk: jax.Array  # [4, width, width]
     out: jax.Array
     out_bias: jax.Array
@@ -29,7 +29,7 @@ class Weights(NamedTuple):
 
 
 def hstu_block(
-    x: jax.Array, weights: Weights, heads: int, layout: Layout, drop: Dropout, name: str
+    x: jax.Array, weights: BlockWeights, heads: int, layout: Layout, drop: Dropout, name: str
 ) -> jax.Array:
     """`x` and the result are `[rows, length, width]`. Remat knows the block by its `name`."""
     if len(weights.by_position) < x.shape[1]:  # the kernels check no bounds
@@ -46,7 +46,7 @@ def hstu_block(
 
 def around_attention(
     x: jax.Array,
-    weights: Weights,
+    weights: BlockWeights,
     heads: int,
     attend: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
     drop: Dropout,
@@ -61,7 +61,7 @@ def around_attention(
     return x + (drop(u * layer_norm(mixed)) @ weights.out + weights.out_bias)
 
 
-def projections(x: jax.Array, weights: Weights, name: str) -> list[jax.Array]:
+def projections(x: jax.Array, weights: BlockWeights, name: str) -> list[jax.Array]:
     """The block's U, V, Q and K, in that order."""
     normed = layer_norm(x)
     return [
@@ -70,7 +70,9 @@ def projections(x: jax.Array, weights: Weights, name: str) -> list[jax.Array]:
     ]
 
 
-def _on_cpu(x: jax.Array, weights: Weights, heads: int, layout: Layout, drop: Dropout) -> jax.Array:
+def _on_cpu(
+    x: jax.Array, weights: BlockWeights, heads: int, layout: Layout, drop: Dropout
+) -> jax.Array:
     if weights.by_time is None:
         weights = weights._replace(by_time=jnp.zeros(0))
     positions = jnp.clip(layout.positions, 0, jnp.arange(x.shape[1]))

@@ -22,7 +22,7 @@ def layer_norm(x: jax.Array) -> jax.Array:
     return _apply(_Norm(True, 1e-6 * x.shape[-1], x.shape[-1] ** 0.5), x)
 
 
-def unit(x: jax.Array, divisor: float = 1) -> jax.Array:
+def l2_normalize(x: jax.Array, divisor: float = 1) -> jax.Array:
     """Each vector, scaled to the length `1 / divisor`."""
     return _apply(_Norm(False, 1e-12, 1 / divisor), x)
 

@@ -131,7 +131,7 @@ def _estimate(stepper: Stepper, flops: int, dense_state: int) -> dict[str, Any] 
     if not chip.peaks:
         return None
     gradients = sum(x.size * 4 for x in jax.tree.leaves(stepper.layout.shapes["dense"]))
-    rows = stepper.backend.bytes_a_step
+    rows = stepper.backend.bytes_per_step
     within = (2 * gradients + rows) * (1 - 1 / devices)
     across = (2 * gradients / devices + rows) * (1 - 1 / slices)
     seconds = {

@@ -17,7 +17,7 @@ from recpod.errors import RecpodError, quote
 from recpod.keys.ids import mix
 from recpod.schema import RESERVED_ROWS, UNKNOWN, AnyArray, Feature
 from recpod.training.feed import Batches
-from recpod.training.step import Objective, Trained
+from recpod.training.step import Objective, TrainedModel
 from recpod.training.warm_start.pretrained import InitialWeights
 
 ATTRIBUTE_MAP = "attributes"
@@ -129,7 +129,7 @@ class WithAttributes:
             summed[name] = sums if columns == _ALL else vectors[name].at[:, columns].set(sums)
         return self._plain.loss(model, summed, inputs.plain)
 
-    def summed(self, trained: Trained) -> Trained:
+    def summed(self, trained: TrainedModel) -> TrainedModel:
         """The model with the sums as its item table, the added items' included."""
         weight, size = np.asarray(getattr(trained.model, ATTRIBUTE_MAP)[...]), self._shape.rows
 

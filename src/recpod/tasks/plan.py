@@ -24,7 +24,7 @@ from recpod.models.weights import named_weights
 from recpod.tasks.items import ATTRIBUTE_MAP, JoinedItems, WithAttributes
 from recpod.tasks.predictor import Predictor
 from recpod.training.settings import TrainConfig
-from recpod.training.step import Objective, Trained
+from recpod.training.step import Objective, TrainedModel
 from recpod.training.warm_start.pretrained import InitialWeights, load_pretrained, model_width
 from recpod.training.warm_start.source import TRAINED_ROWS, SourceRun
 
@@ -77,7 +77,7 @@ class TrainingPlan(abc.ABC):
             self.model = build(type(self.model), vars(self.model) | {"width": width}, "model")
 
     @abc.abstractmethod
-    def evaluator(self, trained: Trained) -> Evaluator:
+    def evaluator(self, trained: TrainedModel) -> Evaluator:
         """For the model as it is in training, where the hosts may share its tables."""
 
     @abc.abstractmethod
@@ -90,20 +90,20 @@ class TrainingPlan(abc.ABC):
     ) -> list[Section]:
         """`load` gives the exported model. If it `is_sharded`, one host may not hold it."""
 
-    def validate(self, trained: Trained) -> dict[str, float]:
+    def validate(self, trained: TrainedModel) -> dict[str, float]:
         """The metrics that the loop shows. The first is the one that it watches."""
         scores = self.evaluator(trained).score(self.watched)
         names = [self.main_metric, *scores]
         return {name: scores[name].value for name in names}
 
-    def contents(self, trained: Trained | None) -> Contents:
+    def contents(self, trained: TrainedModel | None) -> Contents:
         """The bundle. A model without gradients has nothing `trained`."""
         assert trained
         weights = named_weights(trained.model)
         weights.pop(ATTRIBUTE_MAP, None)
         return self._contents(weights, self._as_served(trained).read)
 
-    def warm_state(self, trained: Trained | None) -> dict[str, np.ndarray]:
+    def warm_state(self, trained: TrainedModel | None) -> dict[str, np.ndarray]:
         """What a warm start needs besides the bundle and the checkpoint."""
         if not (trained and isinstance(self.objective, WithAttributes)):
             return self._warm_state
@@ -162,7 +162,7 @@ class TrainingPlan(abc.ABC):
         if isinstance(objective, WithAttributes):
             self.initial = objective.continued(self.initial, source.warm_state[ATTRIBUTE_MAP])
 
-    def _as_served(self, trained: Trained) -> Trained:
+    def _as_served(self, trained: TrainedModel) -> TrainedModel:
         """With the vectors that the bundle will hold, for all of `served_keys`."""
         if isinstance(self.objective, WithAttributes):
             return self.objective.summed(trained)

@@ -15,14 +15,14 @@ from recpod.training.progress import Progress, show_progress
 from recpod.training.run_folder import RunFolder
 from recpod.training.runner import run_steps
 from recpod.training.settings import TrainConfig
-from recpod.training.step import Stepper, Trained, TrainState
-from recpod.training.stopping import Stop
+from recpod.training.step import Stepper, TrainedModel, TrainState
+from recpod.training.stopping import StopRequest
 
 log = logging.getLogger(__name__)
 
 _LOSS_POINTS = 100
 
-Validate = Callable[[Trained], dict[str, float]]
+Validate = Callable[[TrainedModel], dict[str, float]]
 """Validation metrics. The first one is watched, and higher is better."""
 
 
@@ -42,7 +42,11 @@ class LoopRecord:
 
 
 def fit(
-    stepper: Stepper, validate: Validate | int, config: TrainConfig, run: RunFolder, stop: Stop
+    stepper: Stepper,
+    validate: Validate | int,
+    config: TrainConfig,
+    run: RunFolder,
+    stop: StopRequest,
 ) -> tuple[TrainState, LoopRecord, int]:
     """The state that validated best, the record, and the step that this job began from.
 
@@ -65,7 +69,7 @@ def fit(
         save_at = time.monotonic() + config.checkpoint_seconds
 
         def pause() -> bool:
-            return stop.asked or saver.failed or time.monotonic() >= save_at
+            return stop.requested or saver.failed or time.monotonic() >= save_at
 
         while record.step < last and record.stale < config.patience:
             until = min((record.step // config.validate_every + 1) * config.validate_every, last)
@@ -76,7 +80,7 @@ def fit(
             elif record.step == last:
                 record.best_step = last
             record.seconds = time.monotonic() - began
-            by_host = hosts.gather("a pause", (pause(), stop.asked))
+            by_host = hosts.gather("a pause", (pause(), stop.requested))
             due, stopped = zip(*by_host, strict=True)
             ended = record.step == last or record.stale >= config.patience
             if ended or record.step == record.best_step or any(due) or any(stopped):

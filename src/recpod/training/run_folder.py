@@ -69,7 +69,7 @@ class RunFolder:
     def keeps(self) -> bool:
         return self.keepers[self.hosts.rank] == self.hosts.rank
 
-    def earlier(self) -> dict[str, Any] | None:
+    def existing_record(self) -> dict[str, Any] | None:
         """The record of the run that any host has here, or None if the folder is free."""
         return next(filter(None, self.hosts.gather("reading the run", self._local_record())), None)
 
@@ -167,7 +167,10 @@ class RunFolder:
 def _check_same_run(folder: Folder, earlier: dict[str, Any], wanted: dict[str, Any]) -> None:
     """Refuse to go on with a run of other data or other settings."""
     remedy = "Give --out another folder, or delete this one."
-    before, now = flat(earlier["settings"]), flat(json.loads(json.dumps(wanted["settings"])))
+    before, now = (
+        settings_by_name(earlier["settings"]),
+        settings_by_name(json.loads(json.dumps(wanted["settings"]))),
+    )
     if earlier["model"] != wanted["model"]:
         raise RecpodError(f"{folder} holds a run of {earlier['model']}. {remedy}")
     if earlier["fingerprint"] != wanted["fingerprint"]:
@@ -177,7 +180,7 @@ def _check_same_run(folder: Folder, earlier: dict[str, Any], wanted: dict[str, A
         raise RecpodError(f"{folder} holds a run whose {'; '.join(changed[:3])}. {remedy}")
 
 
-def flat(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def settings_by_name(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The settings by dotted name, without the one that changes nothing that is learned."""
     named = {f"{section}.{n}": v for section, values in settings.items() for n, v in values.items()}
     named.pop("train.checkpoint_seconds", None)

@@ -76,7 +76,7 @@ StepFunction = Callable[[TrainState, DeviceBatch, jax.Array], tuple[TrainState, 
 """One device's part of a step. The array is 1 if that device's host asks for a pause."""
 
 
-class Trained(NamedTuple, Generic[Model]):
+class TrainedModel(NamedTuple, Generic[Model]):
     """The model as it is evaluated and exported: with averaged weights if those are kept."""
 
     model: Model
@@ -204,7 +204,9 @@ class Stepper(Generic[Model]):
         dense = self.layout.placed_shapes()
         specs = self.layout.specs | {"tables": SPLIT}
         state = dense | {"tables": self.backend.shapes()}
-        shardings = jax.tree.map(lambda like: like.sharding, dense) | {"tables": self.backend.held}
+        shardings = jax.tree.map(lambda like: like.sharding, dense) | {
+            "tables": self.backend.state_sharding
+        }
         program = self.devices.each(
             functools.partial(function or self._step),  # a new one, which JAX has not traced
             (specs, SPLIT, SPLIT),
@@ -243,13 +245,13 @@ class Stepper(Generic[Model]):
             self.micro_batches = min(2 * self.micro_batches, self._rows_each)
             before = needed
 
-    def trained(self, state: TrainState) -> Trained[Model]:
+    def trained(self, state: TrainState) -> TrainedModel[Model]:
         dense = self.layout.fetch(state, "average" if self._average else "dense")
         step = int(state["step"])
         unbias = np.float32(1 - self._average**step)
         model = self._abstract_model.fill({name: weight / unbias for name, weight in dense.items()})
         read = functools.partial(self.backend.read, state["tables"], step)
-        return Trained(model, read, self.devices, self._large)
+        return TrainedModel(model, read, self.devices, self._large)
 
     def _fitting_parts(self) -> int:
         """The fewest micro-batches whose logits are within the default limit."""

@@ -9,12 +9,12 @@ from recpod.errors import TrainingStoppedError
 from recpod.sigterm import on_sigterm
 
 
-class Stop:
+class StopRequest:
     def __init__(self) -> None:
-        self.asked = self._deferred = False
+        self.requested = self._deferred = False
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator["Stop"]:
+    def listening(self) -> Iterator["StopRequest"]:
         """Handle SIGTERM, but only on the main thread, and if the program has no handler for it."""
         main = threading.current_thread() is threading.main_thread()
         if not main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
@@ -31,12 +31,12 @@ class Stop:
             yield
         finally:
             self._deferred = False
-        if self.asked:
+        if self.requested:
             self._raise()
 
     def _handle(self) -> None:
-        is_first = not self.asked
-        self.asked = True
+        is_first = not self.requested
+        self.requested = True
         if is_first and not self._deferred:
             self._raise()
 

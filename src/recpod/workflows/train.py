@@ -32,9 +32,9 @@ from recpod.tasks.plan import TrainingPlan
 from recpod.tasks.registry import load, predictor_of
 from recpod.training.loop import LoopRecord, fit
 from recpod.training.profiling import profile
-from recpod.training.run_folder import FORMAT, RunFolder, flat, write_json
-from recpod.training.step import Stepper, Trained
-from recpod.training.stopping import Stop
+from recpod.training.run_folder import FORMAT, RunFolder, settings_by_name, write_json
+from recpod.training.step import Stepper, TrainedModel
+from recpod.training.stopping import StopRequest
 from recpod.training.warm_start.source import WARM_STATE
 from recpod.workflows.job import TrainingJob, make_job
 
@@ -61,12 +61,14 @@ def train(
     profiled: bool,
 ) -> dict[str, Any]:
     """Nothing is written until the data and every setting have been checked."""
-    with Stop().listening() as stop, hosts.together(), contextlib.ExitStack() as stack:
+    with StopRequest().listening() as stop, hosts.together(), contextlib.ExitStack() as stack:
         hardware, run = hardware_settings(sections), RunFolder(out, hosts)
-        job = make_job(data, model, sections, run.earlier(), items)
+        job = make_job(data, model, sections, run.existing_record(), items)
         record = job.record
         facts = {"the model": record["model"], "data with the fingerprint": record["fingerprint"]}
-        facts |= {"--profile": profiled} | flat(record["settings"] | {"hardware": asdict(hardware)})
+        facts |= {"--profile": profiled} | settings_by_name(
+            record["settings"] | {"hardware": asdict(hardware)}
+        )
         hosts.agree("reading the data", facts, "Give every host the same command and data.")
         stepper = _make_stepper(job.plan, hardware, run, profiled)
         if stepper:
@@ -122,7 +124,7 @@ def _finish(run: RunFolder, metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 def _train_and_score(
-    job: TrainingJob, stepper: Stepper | None, run: RunFolder, stop: Stop
+    job: TrainingJob, stepper: Stepper | None, run: RunFolder, stop: StopRequest
 ) -> dict[str, Any]:
     """Train, export and evaluate. Only the first host's metrics are whole."""
     hosts, plan, setup = run.hosts, job.plan, job.plan.setup
@@ -163,7 +165,7 @@ def _train_and_score(
 
 
 def _refit(
-    job: TrainingJob, hardware: HardwareConfig, epochs: float, run: RunFolder, stop: Stop
+    job: TrainingJob, hardware: HardwareConfig, epochs: float, run: RunFolder, stop: StopRequest
 ) -> dict[str, Any]:
     log.info("Refitting on all rows, for as many epochs as validated best.")
     for line in job.plan.initial.notes:
@@ -200,8 +202,12 @@ def _make_stepper(
 
 
 def _learn(
-    job: TrainingJob, stepper: Stepper | None, run: RunFolder, stop: Stop, steps: int | None = None
-) -> tuple[Trained | None, LoopRecord, dict[str, Any]]:
+    job: TrainingJob,
+    stepper: Stepper | None,
+    run: RunFolder,
+    stop: StopRequest,
+    steps: int | None = None,
+) -> tuple[TrainedModel | None, LoopRecord, dict[str, Any]]:
     """With `steps`, just so many, and no validation."""
     plan, trained, record, resumed_from = job.plan, None, LoopRecord(), 0
     if stepper:
@@ -224,7 +230,7 @@ def _learn(
     return trained, record, progress
 
 
-def _export(job: TrainingJob, trained: Trained | None, run: RunFolder, refitted: bool) -> None:
+def _export(job: TrainingJob, trained: TrainedModel | None, run: RunFolder, refitted: bool) -> None:
     """The first host writes, a part of a table at a time, and the others give it their rows."""
     plan, record = job
     hosts, files, setup = run.hosts, run.files, plan.setup

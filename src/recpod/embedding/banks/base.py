@@ -20,7 +20,7 @@ from recpod.embedding.banks.bank import Bank
 from recpod.embedding.banks.stack import Stack, StackState
 from recpod.embedding.banks.transfer import DeviceTransfer
 from recpod.embedding.optimizers import ROW_OPTIMIZERS, OptimizerName
-from recpod.embedding.plan import Load
+from recpod.embedding.plan import TableLoad
 from recpod.keys.index import distinct
 from recpod.ops import dropout
 from recpod.ops.pooling import pooling_weights
@@ -50,10 +50,10 @@ def stack_tables(
     return stacked
 
 
-def table_loads(stacked: StackedTables) -> dict[str, Load]:
+def table_loads(stacked: StackedTables) -> dict[str, TableLoad]:
     """Each table's size, before any batch has shown its traffic."""
     return {
-        table.name: Load(table.rows, stack.held_bytes, 0)
+        table.name: TableLoad(table.rows, stack.held_bytes, 0)
         for tables, stack in stacked.values()
         for table in tables
     }
@@ -100,15 +100,17 @@ class BankedBackend:
         sharding: StateSharding | None = None,
     ) -> None:
         self._banks, self._features, self._starts, self._devices = banks, features, starts, devices
-        self.held = sharding or jax.NamedSharding(devices.mesh, SPLIT)
+        self.state_sharding = sharding or jax.NamedSharding(devices.mesh, SPLIT)
         self._bank_of = {table: name for name, bank in banks.items() for table in bank.first_row}
         self._transfers: Mapping[str, RowAccess] = {
-            name: DeviceTransfer(bank, devices, self.held) for name, bank in banks.items()
+            name: DeviceTransfer(bank, devices, self.state_sharding) for name, bank in banks.items()
         }
         self.stored: Mapping[str, StoredBank] = {
             name: StoredBank(bank.rows, bank.stack.row_bytes) for name, bank in banks.items()
         }
-        self._create = devices.each(self._random_state, (COPIED,), SPLIT, out_shardings=self.held)
+        self._create = devices.each(
+            self._random_state, (COPIED,), SPLIT, out_shardings=self.state_sharding
+        )
 
     def init(self, seed: int, starts: bool = True) -> TableState:
         state = self._random(np.uint32(seed))
@@ -121,7 +123,7 @@ class BankedBackend:
     def shapes(self) -> TableShapes:
         def joined(on_device: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             shape = (self._devices.count * on_device.shape[0], *on_device.shape[1:])
-            return jax.ShapeDtypeStruct(shape, on_device.dtype, sharding=self.held)
+            return jax.ShapeDtypeStruct(shape, on_device.dtype, sharding=self.state_sharding)
 
         empty = {name: jax.eval_shape(self._stack(name).empty) for name in self._banks}
         return jax.tree.map(joined, empty)

@@ -90,7 +90,7 @@ class SparseCoreBackend(BankedBackend):
         return lines
 
     @property
-    def bytes_a_step(self) -> int:
+    def bytes_per_step(self) -> int:
         """This is for a batch that reaches the limits."""
         total = 0
         for name, bank in self._core_banks.items():

@@ -15,7 +15,7 @@ from recpod.config import bounded, with_defaults
 from recpod.errors import RecpodError
 from recpod.models.base import DataStats, ItemVectors, ModelConfig, SequenceModel
 from recpod.ops.dropout import Dropout
-from recpod.ops.norms import unit
+from recpod.ops.norms import l2_normalize
 from recpod.ops.scan import causal_convolution
 from recpod.schema import REPEAT_SIGNALS, Layout
 
@@ -116,13 +116,15 @@ class Encoder(SequenceModel):
     def encode_items(self, vectors: jax.Array) -> ItemVectors:
         vector, bias = vectors[..., : self.width], vectors[..., -1]
         candidate = vector if self.tied else vector + vectors[..., self.width : -1]
-        return ItemVectors(vector * self.width**0.5, unit(candidate, self.temperature), bias)
+        return ItemVectors(
+            vector * self.width**0.5, l2_normalize(candidate, self.temperature), bias
+        )
 
     def encode(
         self, events: ItemVectors, layout: Layout, seeds: jax.Array | None = None
     ) -> jax.Array:
         states = self.mix(events.as_event, layout, Dropout(self.rate, seeds))
-        return unit(checkpoint_name(states, "states"))
+        return l2_normalize(checkpoint_name(states, "states"))
 
     def repeat_weights(self, states: jax.Array) -> jax.Array | None:
         if self.repeat_term is None:

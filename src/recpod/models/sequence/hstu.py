@@ -10,7 +10,7 @@ from recpod.config import bounded, with_defaults
 from recpod.errors import RecpodError
 from recpod.models.base import DataStats
 from recpod.models.sequence.encoder import AttentionConfig, Encoder, Positions, Recent, StackConfig
-from recpod.ops.block import Weights, hstu_block
+from recpod.ops.block import BlockWeights, hstu_block
 from recpod.ops.dropout import Dropout
 from recpod.schema import UNTIMED_BUCKET, Layout
 
@@ -50,9 +50,9 @@ class Block(nnx.Module):
         self.time_bias = nnx.Param(_small(rngs(), (UNTIMED_BUCKET + 1,))) if time_bias else None
 
     @property
-    def weights(self) -> Weights:
+    def weights(self) -> BlockWeights:
         time_bias = None if self.time_bias is None else self.time_bias[...]
-        return Weights(
+        return BlockWeights(
             self.uvqk[...], self.out[...], self.out_bias[...], self.position_bias[...], time_bias
         )
 

@@ -28,7 +28,7 @@ from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.plan import Setup
 from recpod.tasks.predictor import Predictor
 from recpod.training.settings import TrainConfig
-from recpod.training.step import Trained
+from recpod.training.step import TrainedModel
 from recpod.training.warm_start.retiring import after_old_keys
 
 
@@ -54,7 +54,7 @@ class ActionPlan(HistoryPlan):
         self._index = KeyIndex(self.served_keys[ITEMS])
         self._plan_steps()
 
-    def evaluator(self, trained: Trained) -> ActionEvaluator:
+    def evaluator(self, trained: TrainedModel) -> ActionEvaluator:
         served = self._as_served(trained)
         return ActionEvaluator(
             self._log,

@@ -33,7 +33,7 @@ from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.sharded import ShardedScorer
 from recpod.tasks.plan import Setup
 from recpod.tasks.predictor import Predictor
-from recpod.training.step import Trained
+from recpod.training.step import TrainedModel
 
 REPEAT_SHARE = 0.01
 """People count as repeating items when at least this share of training events are repeats."""
@@ -62,7 +62,7 @@ class NextItemPlan(HistoryPlan):
         else:
             self._plan_steps(events, trained.counts)
 
-    def evaluator(self, trained: Trained) -> NextItemEvaluator:
+    def evaluator(self, trained: TrainedModel) -> NextItemEvaluator:
         served, counts = self._as_served(trained), self._catalogue.counts
         scorer: ShardedScorer | SequenceScorer
         if trained.large:
@@ -83,7 +83,7 @@ class NextItemPlan(HistoryPlan):
     def describe(self) -> dict[str, Any]:
         return {"seen": self._seen, "trained_until": self._trained_until()}
 
-    def contents(self, trained: Trained | None) -> Contents:
+    def contents(self, trained: TrainedModel | None) -> Contents:
         """The table of a model without gradients holds each item's count."""
         fit = self.setup.spec.fit
         if fit is None:

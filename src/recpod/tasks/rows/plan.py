@@ -35,7 +35,7 @@ from recpod.tasks.rows.objective import RowObjective
 from recpod.tasks.rows.scoring.scorer import RankingScorer
 from recpod.tasks.rows.vocabularies import fit_vocabularies
 from recpod.training.settings import TrainConfig
-from recpod.training.step import Trained
+from recpod.training.step import TrainedModel
 from recpod.training.warm_start import watermark
 
 _FITTED_ROWS = 1 << 19
@@ -69,7 +69,7 @@ class RowPlan(TrainingPlan):
         self._fit_vocabularies()
         self._plan_steps()
 
-    def evaluator(self, trained: Trained) -> RowEvaluator:
+    def evaluator(self, trained: TrainedModel) -> RowEvaluator:
         served, vocabularies = self._as_served(trained), self._vocabularies
 
         def stacked(rows: dict[str, np.ndarray]) -> np.ndarray:

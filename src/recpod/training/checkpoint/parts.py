@@ -31,7 +31,7 @@ class DamagedError(RecpodError):
     """The bytes are wrong, as opposed to out of reach."""
 
 
-class Parts:
+class CheckpointFiles:
     """The files of one step's checkpoint."""
 
     def __init__(self, files: Folder, step: int) -> None:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from recpod.errors import RecpodError
-from recpod.training.checkpoint.parts import DENSE, MANIFEST, Arrays, DamagedError, Parts
+from recpod.training.checkpoint.parts import DENSE, MANIFEST, Arrays, CheckpointFiles, DamagedError
 from recpod.training.checkpoint.saving import steps_in
 from recpod.training.dense import named_leaves
 from recpod.training.run_folder import RunFolder
@@ -84,7 +84,7 @@ def _gather_checkpoints(run: RunFolder) -> tuple[dict[int, Checkpoint], dict[int
         else:
             whole[step] = Checkpoint(step, manifest["record"], parts, keepers)
     for step in listing.keys() - {step for step, _ in holders}:
-        Parts(run.files, step).remove()  # it was never finished
+        CheckpointFiles(run.files, step).remove()  # it was never finished
     return whole, problems
 
 
@@ -134,7 +134,7 @@ def _read(
 ) -> Arrays | None:
     """A part's arrays. If it is damaged, or a copy is left to try, the cause goes in `failures`."""
     try:
-        return Parts(run.files, checkpoint.step).read(part.file)
+        return CheckpointFiles(run.files, checkpoint.step).read(part.file)
     except RecpodError as error:
         has_another_copy = attempt + 1 < len(checkpoint.keepers[part.file])
         if not has_another_copy and not isinstance(error, DamagedError):
@@ -164,7 +164,7 @@ def _local_listing(run: RunFolder) -> dict[int, tuple[_Manifest | None, set[str]
     """For each step in this host's folder, its manifest if it has one, and its files."""
     listing = {}
     for step in steps_in(run):
-        parts = Parts(run.files, step)
+        parts = CheckpointFiles(run.files, step)
         names = set(run.files.names(parts.folder))
         manifest: _Manifest | None
         try:

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from recpod.training.checkpoint.parts import DENSE, Parts
+from recpod.training.checkpoint.parts import DENSE, CheckpointFiles
 from recpod.training.dense import named_leaves
 from recpod.training.run_folder import RunFolder
 from recpod.training.step import Stepper, TrainState
@@ -48,7 +48,7 @@ class Saver:
         """
         self.wait()
         stepper, step = self._stepper, int(state["step"])
-        parts = Parts(self._run.files, step)
+        parts = CheckpointFiles(self._run.files, step)
         layout = stepper.layout
         dense = named_leaves({name: layout.fetch(state, name) for name in layout.shapes})
         if len(set(self._run.keepers)) > 1:  # different CPUs may round their copies differently
@@ -114,13 +114,15 @@ class Saver:
             raise RuntimeError("two hosts' copies of a checkpoint's part differ")
         if run.keeps:
             run.check_held()
-            Parts(run.files, step).write_manifest({"record": first_record, "parts": parts})
+            CheckpointFiles(run.files, step).write_manifest(
+                {"record": first_record, "parts": parts}
+            )
         self._hosts.gather("writing a checkpoint")
         if run.keeps:
             for other in steps_in(run):
                 if other != step and not keep(other):
-                    Parts(run.files, other).remove()
-            Parts(run.files, step).remove_all_but({name for *_, name in parts})
+                    CheckpointFiles(run.files, other).remove()
+            CheckpointFiles(run.files, step).remove_all_but({name for *_, name in parts})
         self._hosts.gather("writing a checkpoint")
 
 

@@ -20,7 +20,7 @@ from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
 from recpod.keys.index import KeyIndex
 from recpod.schema import MISSING, RESERVED_ROWS, UNKNOWN
-from recpod.training.checkpoint.parts import DENSE, MANIFEST, Parts
+from recpod.training.checkpoint.parts import DENSE, MANIFEST, CheckpointFiles
 from recpod.training.run_folder import read_json
 from recpod.training.warm_start.pretrained import InitialWeights
 
@@ -51,7 +51,9 @@ class SourceRun:
         if not metrics["train"]["steps"] or self._settings["train"]["frozen"]:
             raise RecpodError(f"{name} only counts, or has frozen tables. Train a new run.")
         self.protocol: dict[str, Any] = {"warm_start": True}
-        self._checkpoint = Parts(self._files, metrics.get("refit", metrics["train"])["best_step"])
+        self._checkpoint = CheckpointFiles(
+            self._files, metrics.get("refit", metrics["train"])["best_step"]
+        )
         self._read_part = functools.lru_cache(1)(self._checkpoint.read)  # tables may share a file
         try:
             self.warm_state = safetensors.numpy.load(local.read(WARM_STATE))

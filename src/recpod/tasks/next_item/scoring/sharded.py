@@ -10,11 +10,11 @@ from recpod.models.base import SequenceModel
 from recpod.schema import RESERVED_ROWS, Repeats, Seen
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer, score_items
-from recpod.training.step import Trained
+from recpod.training.step import TrainedModel
 
 _CASES, _ITEMS = 256, 4096
 """A block of scores."""
-_CASES_A_HOST = 1024
+_CASES_PER_HOST = 1024
 
 
 class _FetchedItems:
@@ -33,7 +33,7 @@ class ShardedScorer:
     """`SequenceScorer.ranks`. Each host encodes a share of the histories, and then counts, for all
     of them, the items of its own part of the catalogue that score as high as the target."""
 
-    def __init__(self, trained: Trained, counts: np.ndarray, seen: Seen) -> None:
+    def __init__(self, trained: TrainedModel, counts: np.ndarray, seen: Seen) -> None:
         self._trained, self.seen = trained, seen
         self._fetched = _FetchedItems(self._read(np.zeros(1, np.int64)))
         self._scorer = SequenceScorer(trained.model, self._fetched, counts, seen)
@@ -42,7 +42,7 @@ class ShardedScorer:
         self._size = max(min(_ITEMS, len(counts)), _CASES)
 
     def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
-        size = _CASES_A_HOST * self._trained.devices.hosts.count
+        size = _CASES_PER_HOST * self._trained.devices.hosts.count
         parts = (slice(first, first + size) for first in range(0, len(targets), size))
         return np.concatenate([self._ranks(histories[part], targets[part]) for part in parts])
 
@@ -51,11 +51,11 @@ class ShardedScorer:
         states, target_scores = devices.share_out(
             len(targets), lambda share: self._encode(histories[share], targets[share].clip(0))
         )
-        items_a_host = -(-items // devices.hosts.count)
-        first = items_a_host * devices.hosts.rank
-        stop = min(first + items_a_host, items)
+        items_per_host = -(-items // devices.hosts.count)
+        first = items_per_host * devices.hosts.rank
+        stop = min(first + items_per_host, items)
         above = np.zeros(len(targets), np.int64)
-        for start in range(first, first + items_a_host, self._size):
+        for start in range(first, first + items_per_host, self._size):
             block = np.arange(start, start + self._size).clip(max=items - 1)
             vectors = self._read(block)  # even past the end, since every host must read together
             real = max(stop - start, 0)
