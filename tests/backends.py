@@ -81,8 +81,8 @@ def check_updates(kind, optimizer, decay, count, **hardware):
     """Devices share ids, and in every third step nearly all ids belong to one device."""
     random, devices = np.random.default_rng(0), devices_of(count, **hardware)
     backend, plain = backend_on(count, optimizer, decay, kind=kind, **hardware), backend_on(1)
-    update = devices.each(backend.update, (SPLIT, SPLIT, SPLIT, COPIED, COPIED), SPLIT)
-    state, lookup = backend.init(1), devices.each(backend.lookup, SPLIT, SPLIT)
+    update = devices.per_device(backend.update, (SPLIT, SPLIT, SPLIT, COPIED, COPIED), SPLIT)
+    state, lookup = backend.init(1), devices.per_device(backend.lookup, SPLIT, SPLIT)
     dense = {name: Dense(w, optimizer) for name, w in read_all(plain, plain.init(1)).items()}
     for step in range(6):
         rows = random_rows(random, 6000 if step % 3 else 50, count if step % 3 == 2 else 1)
@@ -141,7 +141,7 @@ def check_moves(kind, count, **hardware):
 
         devices = devices_of(count)
         prepared = devices.split(backend.prepare(shares_of(rows, count)))
-        return devices.each(step, SPLIT, SPLIT)(backend.enter(state, prepared), prepared)
+        return devices.per_device(step, SPLIT, SPLIT)(backend.enter(state, prepared), prepared)
 
     jax.tree.map(
         np.testing.assert_array_equal, moved(backend, backend.init(1), plain), plain.init(1)

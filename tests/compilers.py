@@ -14,7 +14,7 @@ from recpod.distributed.devices import SPLIT, Devices
 from recpod.embedding.choice import find_backend
 from recpod.hardware.accelerators import find_accelerator
 from recpod.hardware.settings import HardwareConfig
-from recpod.hardware.virtual_devices import compiling_environment, imagined_devices, missing_extra
+from recpod.hardware.virtual_devices import compiling_environment, missing_extra, virtual_devices
 from recpod.ops.target import Target, targeting
 from recpod.planning import hlo
 from recpod.schema import Feature, TableShape
@@ -22,18 +22,18 @@ from recpod.training.compiling import compile_step
 
 
 @functools.cache
-def imagined(name, slices=1):
+def virtual(name, slices=1):
     accelerator = find_accelerator(name, slices)
     if extra := missing_extra(accelerator.chip.platform):
         pytest.skip(f"the {extra} extra is not installed")
     logs = tempfile.mkdtemp(dir=os.environ["RECPOD_HOME"])
     with mock.patch.dict(os.environ, compiling_environment(accelerator, logs)):
-        return Devices(None, imagined_devices(accelerator), imagined=accelerator)
+        return Devices(None, virtual_devices(accelerator), virtual=accelerator)
 
 
 def table_copies(on, embedding, width, starts=None):
     """In a lookup whose vectors are used as bfloat16, an update, a start, a restore and a save."""
-    devices, hardware = imagined(on), HardwareConfig(embedding=embedding)
+    devices, hardware = virtual(on), HardwareConfig(embedding=embedding)
     rows = {"f": np.arange(512) * 7919}
     backend = find_backend(hardware, devices.accelerator, "adam")(
         *([TableShape("t", 8_000_000, width)], [Feature("f", ("t",))], "adam", 0.9),
@@ -50,7 +50,7 @@ def table_copies(on, embedding, width, starts=None):
     shapes, (name, bank) = backend.shapes(), next(iter(backend._banks.items()))
     transfer, nowhere = backend._transfers[name], np.zeros(0, np.int64)
     route, values = bank.route(nowhere, nowhere, 64)[0], bank.stack.blank(64)
-    stepping = devices.each(
+    stepping = devices.per_device(
         step, SPLIT, SPLIT, donate_argnums=0, out_shardings=backend.state_sharding
     )
     with targeting(Target("tpu", "kernel")):

@@ -105,6 +105,7 @@ def test_no_modules_import_each_other():
     assert circles == []
 
 
-def test_the_tasks_are_known_without_loading_jax():
-    code = "import sys, recpod.serving.server, recpod.tasks.signature; exit('jax' in sys.modules)"
+def test_the_server_and_a_plain_export_load_without_jax_or_onnx():
+    code = "import sys, recpod.serving.server, recpod.exports.version\n"
+    code += "sys.exit('jax' in sys.modules or 'onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=600).returncode == 0

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 from recpod.errors import RecpodError, suggest
 from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
-from recpod.messages import speaking
+from recpod.messages import showing_logs
 
 if TYPE_CHECKING:
     import numpy as np
@@ -70,7 +70,7 @@ def inspect(
     target = None if rejects is None else check_target(_path(rejects), COLUMNS, data)
     flags = _reading_settings(where, skip_bad or bool(target))
     sections = gather(config, settings or {}, flags, _column_settings(columns))
-    with speaking():
+    with showing_logs():
         dataset = load_dataset(data, build(DataConfig, sections["data"], "data"))
     if target:
         write_rows(target, [as_table(dataset.rejects)])
@@ -108,7 +108,7 @@ def prepare(
     sections = gather(config, settings or {}, flags, _column_settings(columns))
     reading = build(DataConfig, sections["data"], "data")
     limits = budget.Budget(memory, workers, reading.shapes_events)
-    with speaking(quiet):
+    with showing_logs(quiet):
         return job.prepare(data, Path(out).expanduser(), reading, limits)
 
 
@@ -151,7 +151,7 @@ def train(
     from recpod.config import gather
     from recpod.distributed import startup
 
-    with speaking(quiet):
+    with showing_logs(quiet):
         hosts = startup.join()  # first, so that a slow import is not taken for a missing host
     from recpod.workflows import presets
     from recpod.workflows.train import train as train_run
@@ -166,7 +166,7 @@ def train(
     }
     flags = {name: value for name, value in flags.items() if value is not None}
     flags |= _reading_settings(where, skip_bad, actions)
-    with speaking(quiet or hosts.rank > 0), hosts.together():
+    with showing_logs(quiet or hosts.rank > 0), hosts.together():
         sections = gather(config, settings or {}, flags, _column_settings(columns))
         recipe, model, sections = presets.under_preset(preset, model, sections)
         data = presets.made_up_data(recipe, sections) if data is None else data
@@ -194,7 +194,7 @@ def plan(
     from recpod.planning.launch import PlanRequest, make_report
 
     sections = gather(config, settings or {}, _column_settings(columns))
-    with speaking():
+    with showing_logs():
         return make_report(PlanRequest(data, model, preset, sections), accelerator, slices)
 
 
@@ -205,7 +205,7 @@ def doctor() -> dict[str, Any]:
     """
     from recpod.checks.examination import examine
 
-    with speaking():
+    with showing_logs():
         return examine()
 
 
@@ -217,7 +217,7 @@ def join() -> tuple[int, int]:
     """
     from recpod.distributed import startup
 
-    with speaking():
+    with showing_logs():
         hosts = startup.join()
     return hosts.rank, hosts.count
 
@@ -230,7 +230,7 @@ def evaluate(run: PathLike, data: Any = None, *, settings: Settings = None) -> d
     """
     from recpod.workflows.evaluate import score_other_data, stored_scores
 
-    with speaking():
+    with showing_logs():
         if data is None:
             return stored_scores(_readable(run), settings)
         return score_other_data(_readable(run), data, settings)
@@ -247,7 +247,7 @@ def compare(*runs: PathLike) -> dict[str, Any]:
 
     if len(runs) < 2:
         raise RecpodError("Give two or more runs to compare.")
-    with speaking():
+    with showing_logs():
         return compare_runs([(str(run), _readable(run)) for run in runs])
 
 
@@ -325,7 +325,7 @@ def predict(
     from recpod.workflows.batch import batch_output
 
     target = None if out is None else _path(out)
-    with speaking():
+    with showing_logs():
         request = BatchRequest(data, settings)
         parts = batch_output(_load_for(run, "predict"), request, target, keep=True)
     return np.concatenate([part["probability"] for part in parts])
@@ -352,7 +352,7 @@ def export(
     """
     from recpod.exports.version import export_version
 
-    with speaking():
+    with showing_logs():
         source, target = _readable(run), Path(to).expanduser()
         return export_version(source, target, name, format, quantize, index, delta, force)
 
@@ -366,7 +366,7 @@ def prune(repository: PathLike, *, keep: int = 3, name: str | None = None) -> li
     """
     from recpod.serving.control.pruning import prune_repository
 
-    with speaking():
+    with showing_logs():
         return prune_repository(Path(repository).expanduser(), keep, name)
 
 
@@ -433,7 +433,7 @@ def serve(
         request_log=file(request_log),
         log_share=log_share,
     )
-    with speaking():
+    with showing_logs():
         return Server(Path(path).expanduser(), name, chosen)
 
 
@@ -463,7 +463,7 @@ def verify(
     trusted = None if tls_ca is None else _path(tls_ca)
     client = Client(url, token_from(token, "RECPOD_TOKEN"), trusted) if url else None
     criteria = verification.Criteria(rows, tolerance, min_recall)
-    with speaking():
+    with showing_logs():
         folder = _readable(run)
         source = folder if cases is None else _readable(cases)
         return verification.verify(folder, source, client, name, version, criteria)

@@ -98,7 +98,7 @@ def seconds_of(text: str, setting: str) -> int:
     return round(float(match[1]) * units[match[2]])
 
 
-def saved_text(raw: bytes, errors: str = "strict") -> str:
+def decode_text_file(raw: bytes, errors: str = "strict") -> str:
     """A small file as editors save it: UTF-8, or UTF-16 with a byte order mark."""
     is_utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
     return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
@@ -116,7 +116,7 @@ def parse_scalar(text: str) -> bool | int | float | str:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(saved_text(path.read_bytes()))
+        return tomllib.loads(decode_text_file(path.read_bytes()))
     except OSError as error:
         raise RecpodError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

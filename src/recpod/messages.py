@@ -19,7 +19,7 @@ def printable(text: str) -> str:
 
 
 @contextlib.contextmanager
-def speaking(quiet: bool = False) -> Iterator[None]:
+def showing_logs(quiet: bool = False) -> Iterator[None]:
     """Show the `recpod` logger's notes, or with `quiet` only its warnings.
 
     A logger that already has a handler or a level is left as it is.

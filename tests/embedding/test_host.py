@@ -37,7 +37,7 @@ def test_steps_that_are_never_read_between_give_the_devices_bits():
         def step(state, prepared, number):
             return backend.update(state, prepared, backend.lookup(state, prepared), number, 0.1)
 
-        program = devices.each(step, (SPLIT, SPLIT, COPIED), SPLIT, donate_argnums=0)
+        program = devices.per_device(step, (SPLIT, SPLIT, COPIED), SPLIT, donate_argnums=0)
         for number, spread in enumerate([5, 50, 6000, 5, 6000, 3000, 9, 9, 6000]):
             prepared = devices.split(backend.prepare([random_rows(random, spread)]))
             state = program(backend.enter(state, prepared), prepared, number)

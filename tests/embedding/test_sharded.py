@@ -76,7 +76,9 @@ def test_neither_a_step_nor_the_start_copies_a_table(optimizer, decay, count):
         return backend.update(state, prepared, backend.lookup(state, prepared), 3, 0.1)
 
     prepared = devices.split(backend.prepare([rows]) * count)
-    stepping = devices.each(step, SPLIT, SPLIT, donate_argnums=0).lower(backend.shapes(), prepared)
+    stepping = devices.per_device(step, SPLIT, SPLIT, donate_argnums=0).lower(
+        backend.shapes(), prepared
+    )
     for lowered in (stepping, backend._create.lower(np.uint32(0))):
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 20_000_000
     held = sum(x.size * 4 for x in jax.tree.leaves(backend.shapes())) // count

@@ -59,7 +59,7 @@ def test_no_id_is_dropped_however_far_a_batch_is_beyond_the_sample(kind):
     for stride in (8, 6000):  # all on one core, and then all one row
         rows = random_rows(random, stride=stride, size=300)
         prepared = devices.split(backend.prepare(shares_of(rows, 4)))
-        vectors = devices.each(backend.lookup, SPLIT, SPLIT)(state, prepared)["many"]
+        vectors = devices.per_device(backend.lookup, SPLIT, SPLIT)(state, prepared)["many"]
         assert (vectors == read_all(backend, state)["b"][rows["many"]]).all()
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.ad_checkpoint import checkpoint_name
 
-from compilers import imagined
+from compilers import virtual
 from recpod import RecpodError
 from recpod.distributed.devices import SPLIT
 from recpod.hardware.jaxprs import activation_names, stages
@@ -92,8 +92,8 @@ def test_it_frees_the_devices_memory_or_moves_it_to_the_host(on):
 
     def use(remat):
         inputs = [np.zeros((128, 128), np.float32)] * 12, np.zeros((1 << 19, 128), np.float32)
-        program = imagined(on).each(jax.grad(remat.wrap(blocks)), SPLIT, SPLIT)
-        return program.lower(*imagined(on).split_shapes(inputs)).compile().memory_analysis()
+        program = virtual(on).per_device(jax.grad(remat.wrap(blocks)), SPLIT, SPLIT)
+        return program.lower(*virtual(on).split_shapes(inputs)).compile().memory_analysis()
 
     saved, fewer, offloaded = map(use, [Remat(".*"), Remat("input"), Remat(offload=".*")])
     assert offloaded.host_temp_size_in_bytes > saved.host_temp_size_in_bytes == 0

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from compilers import imagined, table_copies
+from compilers import table_copies, virtual
 from recpod import RecpodError
 from recpod.distributed.devices import AXES, COPIED, SPLIT
 from recpod.embedding.backend import InitialRows
@@ -27,8 +27,8 @@ TPUS = [f"{chip.name}-8" for chip in CHIPS.values() if chip.platform == "tpu"]
 
 
 def compiled(function, *arguments, on="v6e-1"):
-    devices = imagined(on)
-    program = devices.each(lambda *inputs: function(*inputs), SPLIT, SPLIT)
+    devices = virtual(on)
+    program = devices.per_device(lambda *inputs: function(*inputs), SPLIT, SPLIT)
     with targeting(Target("tpu", "kernel")):
         return compile_step(program.lower(*devices.split_shapes(arguments)))
 
@@ -79,13 +79,13 @@ def test_a_whole_copy_is_noticed():
 @pytest.mark.parametrize("slices", [1, 2])
 @pytest.mark.parametrize("name", TPUS)
 def test_each_rules_options_compile(name, slices):
-    devices = imagined(name, slices)
+    devices = virtual(name, slices)
     choice = choose(devices.accelerator, HardwareConfig())
     assert all(option.is_supported for option in choice.rule.options), (
         "try this libtpu, and list it"
     )
     assert bool(choice.options) == (slices > 1)
-    add = devices.each(
+    add = devices.per_device(
         lambda x: jax.lax.psum(x @ x, AXES), SPLIT, COPIED, compiler_options=choice.options or None
     )
     text = compile_step(add.lower(devices.split_shapes(np.eye(128)))).as_text()
@@ -98,7 +98,7 @@ def test_no_rule_has_options_that_are_not_compiled_here():
 
 
 def test_a_set_that_the_compiler_refuses_is_a_clear_error():
-    devices = imagined("v6e-4")
+    devices = virtual("v6e-4")
     for asked in [
         ["xla_tpu_no_such_option=1"],
         [
@@ -108,7 +108,7 @@ def test_a_set_that_the_compiler_refuses_is_a_clear_error():
         ],
     ]:
         options = compiler.program_options((), asked)
-        add = devices.each(lambda x: x + 1, SPLIT, SPLIT, compiler_options=options)
+        add = devices.per_device(lambda x: x + 1, SPLIT, SPLIT, compiler_options=options)
         with pytest.raises(RecpodError, match="The compiler refuses an option"):
             compile_step(add.lower(devices.split_shapes(np.eye(8))))
 

@@ -226,3 +226,4 @@ def test_a_listed_file_is_short_and_is_never_imported_unasked(tmp_path, monkeypa
     monkeypatch.delenv("RECPOD_PLUGINS")
     refused = cli("recommend", tmp_path, "--history", "i3,i4")
     assert refused.returncode == 2 and "set RECPOD_PLUGINS" in refused.stderr
+    assert cli("export", tmp_path, "--to", tmp_path / "models", "--name", "m").returncode == 0

@@ -111,7 +111,7 @@ def _trained(devices: Devices, embedding: Literal["sparsecore", "sharded"]) -> l
         gradients = jax.tree.map(lambda x: 1 + 3 * x, vectors)  # far from 0, for Adam's sake
         return backend.update(state, prepared, gradients, step, jnp.float32(0.01)), vectors
 
-    program = devices.each(
+    program = devices.per_device(
         advance, (SPLIT, SPLIT, COPIED), SPLIT, out_shardings=(backend.state_sharding, None)
     )
     state = backend.init(0)

@@ -12,9 +12,9 @@ from typer.models import OptionInfo
 
 from recpod import api
 from recpod.cli import options, output, store
-from recpod.config import saved_text
+from recpod.config import decode_text_file
 from recpod.errors import RecpodError, quote
-from recpod.messages import speaking
+from recpod.messages import showing_logs
 from recpod.sigterm import exiting_on_sigterm, on_sigterm
 
 
@@ -121,7 +121,7 @@ def serve(
     process_setup.tune_process()
     with (
         exiting_on_sigterm(),
-        speaking(),
+        showing_logs(),
         api.serve(
             path,
             name=name,
@@ -204,4 +204,4 @@ def prune(
 
 
 def _token(file: Path | None) -> str | None:
-    return None if file is None else saved_text(file.expanduser().read_bytes(), "replace")
+    return None if file is None else decode_text_file(file.expanduser().read_bytes(), "replace")

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from recpod.cli import options, output, store_output
 from recpod.errors import RecpodError
-from recpod.messages import speaking
+from recpod.messages import showing_logs
 from recpod.sigterm import exiting_on_sigterm
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def _opened(
     from recpod.store.store import open_config
     from recpod.store.tools import planning
 
-    with speaking():
+    with showing_logs():
         if is_redis(location):
             store = Store(tiers=Tiers(ram=location, cache=tiers.cache))
         elif not planning.is_config(location):
@@ -130,7 +130,7 @@ def info(
     """A dry run: list the tables, and the memory that opening them would take."""
     from recpod.store.tools import planning
 
-    with speaking():
+    with showing_logs():
         planned = planning.plan(location, tiers_of(cache, ram, ram_size), keys=keys)
         if verify:
             planned["verified"] = planning.verify(location)
@@ -233,7 +233,7 @@ def remove(
     from recpod.store.store import store_of
     from recpod.store.tools import planning
 
-    with speaking():
+    with showing_logs():
         if planning.is_config(location):
             store = store_of(read_config(location))
         else:

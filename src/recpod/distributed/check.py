@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING
 
 from recpod.distributed.startup import join, versions
-from recpod.messages import speaking
+from recpod.messages import showing_logs
 
 if TYPE_CHECKING:
     from recpod.distributed.devices import Devices
@@ -18,8 +18,8 @@ def check_sum(devices: "Devices") -> None:
     from recpod.distributed.devices import AXES, COPIED, SPLIT
 
     numbers = devices.place(np.arange(1, devices.count + 1, dtype=np.int32), SPLIT)
-    add = devices.each(lambda number: jax.lax.psum(number, AXES), (SPLIT,), COPIED)
-    total = int(devices.whole(add(numbers))[0])
+    add = devices.per_device(lambda number: jax.lax.psum(number, AXES), (SPLIT,), COPIED)
+    total = int(devices.to_host(add(numbers))[0])
     wanted = sum(range(devices.count + 1))
     if total != wanted:
         raise ArithmeticError(f"the devices' sum is {total}, and should be {wanted}")
@@ -27,7 +27,7 @@ def check_sum(devices: "Devices") -> None:
 
 def main() -> None:
     hosts = join()
-    with speaking(), hosts.together():
+    with showing_logs(), hosts.together():
         from recpod.distributed.devices import Devices
 
         devices = Devices(hosts)

@@ -41,15 +41,15 @@ class Devices:
         hosts: Hosts | None = None,
         devices: Sequence[jax.Device] | None = None,
         hardware: HardwareConfig | None = None,
-        imagined: Accelerator | None = None,
+        virtual: Accelerator | None = None,
     ) -> None:
-        """With `imagined`, `devices` are virtual devices of it, which can only be compiled for."""
+        """With `virtual`, `devices` are virtual devices of it, which can only be compiled for."""
         self.hosts = hosts = hosts or Hosts()
         devices = jax.devices() if devices is None else devices
         self.kind: str = devices[0].device_kind
         self.platform: str = devices[0].platform
-        self.accelerator = imagined or detect(devices, hosts.count)
-        self._is_virtual = imagined is not None
+        self.accelerator = virtual or detect(devices, hosts.count)
+        self._is_virtual = virtual is not None
         ordered = sorted(devices, key=slice_of) if self._is_virtual else self._by_rank(devices)
         self.count = len(ordered)
         per_host = self.count // hosts.count
@@ -60,7 +60,7 @@ class Devices:
         self.mesh = Mesh(np.array(ordered).reshape(shape), AXES)
         self._split = NamedSharding(self.mesh, SPLIT)
         self._copy = jax.jit(lambda array: array, out_shardings=NamedSharding(self.mesh, COPIED))
-        self._sum = self.each(lambda shard: jax.lax.psum(shard, AXES), (SPLIT,), COPIED)
+        self._sum = self.per_device(lambda shard: jax.lax.psum(shard, AXES), (SPLIT,), COPIED)
         if hosts.count > 1:
             self._connect()
 
@@ -71,7 +71,9 @@ class Devices:
             self.gather(np.zeros(1))
             if self.platform == "cpu":
                 for axis in AXES:
-                    add = self.each(functools.partial(jax.lax.psum, axis_name=axis), SPLIT, SPLIT)
+                    add = self.per_device(
+                        functools.partial(jax.lax.psum, axis_name=axis), SPLIT, SPLIT
+                    )
                     jax.block_until_ready(add(self.split(zeros)))
 
     def _by_rank(self, devices: Sequence[jax.Device]) -> list[jax.Device]:
@@ -92,7 +94,7 @@ class Devices:
         limit = (self._local_devices[0].memory_stats() or {}).get("bytes_limit", 0)
         return min(self.hosts.gather("measuring memory", limit)) or None
 
-    def each(
+    def per_device(
         self, function: Callable[..., PyTree], in_specs: Specs, out_specs: Specs, **jit_options: Any
     ) -> jax.stages.Wrapped:
         """`function`, compiled to run on each device's shard. It must ask for any collective."""
@@ -133,12 +135,12 @@ class Devices:
             array.shape, sharding, lambda index: np.array(array[index])
         )
 
-    def parts(self, array: jax.Array) -> list[np.ndarray]:
+    def local_shards(self, array: jax.Array) -> list[np.ndarray]:
         """The shards that this host's devices hold."""
         shards = {shard.device: shard.data for shard in array.addressable_shards}
         return [np.asarray(shards[device]) for device in self._local_devices]
 
-    def whole(self, array: jax.Array) -> np.ndarray:
+    def to_host(self, array: jax.Array) -> np.ndarray:
         """A copy of the whole array, on every host."""
         copied = array if array.is_fully_replicated else self._copy(array)
         return np.array(copied.addressable_data(0))
@@ -151,7 +153,7 @@ class Devices:
         device_bytes = 1 << (array.nbytes // len(self.local)).bit_length()
         padded = np.zeros((len(self.local), device_bytes), np.uint8)
         padded.ravel()[: array.nbytes] = np.ascontiguousarray(array).ravel().view(np.uint8)
-        by_host = self.whole(self.split(list(padded))).reshape(self.hosts.count, -1)
+        by_host = self.to_host(self.split(list(padded))).reshape(self.hosts.count, -1)
         values = by_host[:, : array.nbytes].copy().view(array.dtype)
         return values.reshape(self.hosts.count, *array.shape)
 
@@ -168,7 +170,7 @@ class Devices:
             addends = [np.zeros_like(chunk)] * len(self.local)
             if self.hosts.rank == rank:
                 addends[0] = chunk.copy()
-            chunk[:] = self.whole(self._sum(self.split(addends)))
+            chunk[:] = self.to_host(self._sum(self.split(addends)))
         ends = np.cumsum([array.size for array in arrays.values()])
         return {
             name: values.view(array.dtype).reshape(array.shape)

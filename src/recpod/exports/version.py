@@ -1,4 +1,4 @@
-"""One export from end to end."""
+"""One export from end to end. A plain one only copies files, so it loads no model and no JAX."""
 
 import logging
 import shutil
@@ -6,22 +6,20 @@ from pathlib import Path
 
 from recpod.bundle import heldout, repository
 from recpod.bundle.format import MANIFEST, Bundle, find_bundle
-from recpod.errors import RecpodError, quote, suggest
-from recpod.exports import destination, indexing
+from recpod.errors import RecpodError, import_extra, quote, suggest
+from recpod.exports import destination
 from recpod.exports.changes import write_delta
-from recpod.exports.dense import write_dense
-from recpod.exports.quantizing import quantize_tables
-from recpod.exports.triton import add_model_file
 from recpod.fs.folder import Folder, open_folder
 from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
 from recpod.serving.model_config import ModelConfig
-from recpod.tasks.registry import predictor_of
+from recpod.tasks.registry import predictor_of, task_of
 from recpod.tasks.signature import FORCED, Signature, mark_forced, signature_of
 
 log = logging.getLogger(__name__)
 BACKENDS = {"recpod": "recpod", "triton": "python", "onnx": "onnxruntime"}
 """Each format's, in `config.pbtxt`."""
+_FEWEST_INDEXED_ITEMS, _MANY_ITEMS = 2000, 200_000
 
 
 def export_version(
@@ -53,12 +51,8 @@ def export_version(
     signature = signature_of(bundle.path)
     if not force and form != "onnx":  # here too, so that a refusal comes before the work
         destination.check_signature(model, signature)
-    predictor = predictor_of(bundle)
-    graph = predictor.dense_graph() if form == "onnx" else None
-    if index:
-        indexing.check_can_index(predictor)
-    elif not graph:
-        indexing.suggest_index(predictor)
+    graph = predictor_of(bundle).dense_graph() if form == "onnx" else None
+    _check_index(bundle, index)
     cases = heldout.read(run) if quantize or index else None
 
     config = ModelConfig(name=name, backend=BACKENDS[form])
@@ -66,16 +60,24 @@ def export_version(
 
     def write(draft: Path) -> None:
         if graph:
+            from recpod.exports.dense import write_dense
+
             config.CopyFrom(write_dense(graph, draft, config))
             return
         earlier = mirror(url) if url and delta and model.names() else path
         if not (delta and write_delta(bundle, earlier, draft)):
             _copy(bundle, draft)
         if quantize:
+            from recpod.exports.quantizing import quantize_tables
+
             quantize_tables(bundle.path, draft, cases)
         if index:
-            indexing.add_index(draft, cases)
+            from recpod.exports.indexing import add_index
+
+            add_index(draft, cases)
         if form == "triton":
+            from recpod.exports.triton import add_model_file
+
             config.CopyFrom(add_model_file(draft, config))
         if force or _follows_forced(model, signature):
             mark_forced(draft)
@@ -88,6 +90,20 @@ def export_version(
 
     number = str(repository.add_version(model, write, admit))
     return str(url / number) if url else path / number
+
+
+def _check_index(bundle: Bundle, index: bool) -> None:
+    items = task_of(bundle.manifest).indexable_items(bundle.manifest)
+    if not index:
+        if items >= _MANY_ITEMS and "index" not in bundle.manifest:
+            log.info(f"Each request will score all {items:,} items. --index makes that faster.")
+        return
+    import_extra("faiss", "index")
+    if items < _FEWEST_INDEXED_ITEMS:
+        raise RecpodError(
+            "--index needs a sequence model that recommends from the vectors of "
+            f"{_FEWEST_INDEXED_ITEMS:,} items or more."
+        )
 
 
 def _follows_forced(model: Folder, signature: Signature) -> bool:

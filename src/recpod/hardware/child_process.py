@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from recpod.errors import RecpodError, quote
-from recpod.messages import speaking
+from recpod.messages import showing_logs
 
 _IS_CHILD = "RECPOD_CHILD_PROCESS"
 _FATAL_PREFIXES = ("ERROR: ", "F0", "F1", "failed: ")
@@ -125,7 +125,7 @@ def _main(writer: Connection) -> None:
     os.set_inheritable(writer.fileno(), False)
     try:
         generator, arguments = _CallUnpickler(sys.stdin.buffer).load()
-        with speaking():
+        with showing_logs():
             for result in pkgutil.resolve_name(generator)(*arguments):
                 writer.send(result)
     except RecpodError as error:

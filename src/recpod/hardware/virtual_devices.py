@@ -42,7 +42,7 @@ def check_compiler(accelerator: Accelerator) -> None:
         )
 
 
-def imagined_devices(accelerator: Accelerator) -> list["jax.Device"]:
+def virtual_devices(accelerator: Accelerator) -> list["jax.Device"]:
     import jax
     from jax.experimental.topologies import get_topology_desc
 

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
-from recpod.messages import speaking
+from recpod.messages import showing_logs
 from recpod.store import Store, Table
 from recpod.store.hps.config import Config, TableConfig, read_config
 from recpod.store.kernels.lookup import COMBINERS
@@ -75,7 +75,7 @@ def _open(path: Path) -> _Opened:
     if not path.exists():
         raise RecpodError(f"ps_config_file {path} does not exist.")
     config = read_config(path) if is_config(path) else None
-    with speaking():
+    with showing_logs():
         opened = _Opened(open_config(config) if config else Store(path), config)
     earlier = _OPENED.pop(path, None)  # so that the latest is last
     _OPENED[path] = opened

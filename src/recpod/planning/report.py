@@ -15,7 +15,7 @@ from recpod.hardware import compiler
 from recpod.hardware.accelerators import Accelerator
 from recpod.hardware.jaxprs import activation_names, product_flops
 from recpod.hardware.rules import choose
-from recpod.hardware.virtual_devices import check_compiler, imagined_devices
+from recpod.hardware.virtual_devices import check_compiler, virtual_devices
 from recpod.messages import size_text
 from recpod.planning import hlo
 from recpod.planning.launch import PlanRequest
@@ -84,7 +84,7 @@ def _plan(workload: Workload, accelerator: Accelerator) -> dict[str, Any]:
         if available and state > available:
             raise TooLargeError("The tables and their optimizer state are too large alone.", state)
         check_compiler(accelerator)
-        devices = Devices(None, imagined_devices(accelerator), hardware, accelerator)
+        devices = Devices(None, virtual_devices(accelerator), hardware, accelerator)
         stepper = Stepper(objective, train, hardware, workload.starts, devices)
         stepper.fit_memory()
     except TooLargeError as error:

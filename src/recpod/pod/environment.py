@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from recpod.config import saved_text
+from recpod.config import decode_text_file
 from recpod.errors import RecpodError, quote
 
 _PACKAGE = Path(__file__).parents[1]
@@ -25,7 +25,7 @@ def install_request(packages: Sequence[str], requirements: Path | None) -> dict[
                 f"--with takes a requirement, such as 'recpod[cuda]', not {quote(package)}."
             )
     try:
-        extra = saved_text(requirements.read_bytes(), "replace") if requirements else ""
+        extra = decode_text_file(requirements.read_bytes(), "replace") if requirements else ""
     except OSError as error:
         raise RecpodError(f"Cannot read {requirements}: {error.strerror}.") from None
     name, wheel = _wheel()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from recpod.config import saved_text
+from recpod.config import decode_text_file
 from recpod.errors import RecpodError, quote
 
 MOST_HOSTS = 4096
@@ -64,7 +64,7 @@ def local_hosts(count: int) -> list[Host]:
 def ssh_hosts(file: Path, ssh: str) -> list[Host]:
     """A line is `[USER@]HOST[:PORT] [address=ADDRESS] [slice=N]`."""
     try:
-        lines = saved_text(file.read_bytes(), "replace").splitlines()
+        lines = decode_text_file(file.read_bytes(), "replace").splitlines()
         program = shlex.split(ssh)
     except OSError as error:
         raise RecpodError(f"Cannot read the hosts file {file}: {error.strerror}.") from None

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from recpod.errors import RecpodError, quote, suggest
-from recpod.messages import speaking
+from recpod.messages import showing_logs
 from recpod.pod.environment import install_request
 from recpod.pod.hosts import Host, local_hosts, ssh_hosts, tpu_hosts
 from recpod.pod.launch import CONNECT_SECONDS, GRACE_SECONDS, Launch
@@ -83,7 +83,7 @@ class Pod:
             raise RecpodError(
                 "Give a command and its arguments, as in: recpod pod run ... hostname."
             )
-        with speaking():
+        with showing_logs():
             if sync:
                 self.sync()
             return self._launch(list(command), python=False, timeout=timeout).run(self._show)
@@ -115,7 +115,7 @@ class Pod:
             else:
                 self._show(rank, stream, lines)
 
-        with speaking():
+        with showing_logs():
             if sync:
                 self.sync(_data_in(arguments))
             if not detach:
@@ -127,7 +127,7 @@ class Pod:
         """Send the working tree, and these files and folders in it even if git ignores them."""
         if self._in_place:
             return
-        with speaking():
+        with showing_logs():
             for rank, sent in sync(self._machines, self._folder, paths).items():
                 log.info(
                     f"[{rank} {self._hosts[rank].name}] sent {sent['files']:,} files of "
@@ -161,7 +161,7 @@ class Pod:
 
         command = ["-m", "recpod.distributed.check"]
         launch = replace(self._launch(command, python=True, timeout=_CHECK_SECONDS), together=True)
-        with speaking():
+        with showing_logs():
             status = launch.run(collect)
         if status:
             causes: dict[str, str] = {}
@@ -173,7 +173,7 @@ class Pod:
     def status(self, job: str | None = None) -> list[dict[str, Any]]:
         """Each process of a job, or of this folder's jobs: its `job`, `rank`, `host`, `command`,
         when it `started`, whether it is `running`, its exit `status` and its `attempt`."""
-        with speaking():
+        with showing_logs():
             records = self._records()
         if not job:
             return [record for record in records if record["folder"] == self._folder]
@@ -215,7 +215,7 @@ class Pod:
         """What has an accelerator open: each one's `host`, `pid`, `devices`, `command`, `job`."""
         results, errors = self._ask("jobs", {"do": "holders", "devices": ACCELERATORS})
         raise_any(errors)
-        with speaking():
+        with showing_logs():
             if any(result["hidden"] for result in results.values()):
                 log.warning("Other users' processes cannot be seen.")
         return [

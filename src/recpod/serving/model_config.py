@@ -10,7 +10,7 @@ from google.protobuf import json_format, text_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
-from recpod.config import saved_text
+from recpod.config import decode_text_file
 from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.tensors import TensorSpec
 from recpod.serving.backends.base import Backend
@@ -44,7 +44,7 @@ class Policy:
 def parse_text(raw: bytes, label: str) -> ModelConfig:
     """An unknown field is refused, unless it is inside a section that recpod does not read."""
     try:
-        text = "\n".join(saved_text(raw, "replace").splitlines())
+        text = "\n".join(decode_text_file(raw, "replace").splitlines())
         text_format.Parse(_blank_unread_sections(text), ModelConfig())
         return text_format.Parse(text, ModelConfig(), allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:

@@ -58,3 +58,7 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def differences(self, cases: pa.Table, base: pa.Table) -> dict[str, Estimate]:
         """Each metric of one run less that of another, from their results on the same cases."""
+
+    def indexable_items(self, manifest: dict[str, Any]) -> int:
+        """How many items an approximate index of this bundle would hold."""
+        return 0

@@ -76,8 +76,6 @@ class Predictor(abc.ABC):
     """The parameters of its results that a server adds up."""
     item_table: str | None = None
     """The table whose ids can be withdrawn."""
-    indexable_items = 0
-    """How many items an approximate index would hold."""
     batch_columns: Sequence[str] = ()
     """Those of its batch output."""
 
@@ -174,7 +172,7 @@ class Predictor(abc.ABC):
         """For an ONNX export."""
 
     def build_index(self, cases: pa.Table, file: Path) -> dict[str, Any]:
-        """Write an index of the `indexable_items`, tuned on held-out cases. Returns its facts."""
+        """Write an approximate index of the items, tuned on held-out cases. Returns its facts."""
         raise RecpodError(f"{self.bundle.manifest['model']} takes no index.")
 
 

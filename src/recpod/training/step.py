@@ -207,7 +207,7 @@ class Stepper(Generic[Model]):
         shardings = jax.tree.map(lambda like: like.sharding, dense) | {
             "tables": self.backend.state_sharding
         }
-        program = self.devices.each(
+        program = self.devices.per_device(
             functools.partial(function or self._step),  # a new one, which JAX has not traced
             (specs, SPLIT, SPLIT),
             (specs, COPIED),

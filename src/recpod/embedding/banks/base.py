@@ -108,7 +108,7 @@ class BankedBackend:
         self.stored: Mapping[str, StoredBank] = {
             name: StoredBank(bank.rows, bank.stack.row_bytes) for name, bank in banks.items()
         }
-        self._create = devices.each(
+        self._create = devices.per_device(
             self._random_state, (COPIED,), SPLIT, out_shardings=self.state_sharding
         )
 

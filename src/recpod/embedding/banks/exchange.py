@@ -1,4 +1,4 @@
-"""Rows between devices by all-to-all. Both functions run inside `Devices.each`.
+"""Rows between devices by all-to-all. Both functions run inside `Devices.per_device`.
 
 A round carries up to `capacity` rows between each pair of devices. Rounds go on until all rows have
 gone, so skewed ids cost time, and are never dropped.

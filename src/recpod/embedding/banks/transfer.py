@@ -33,13 +33,13 @@ class DeviceTransfer:
             def on_device(state: StackState, step: jax.Array, route: Route) -> Any:
                 return fetch(route, capacity(route), lambda rows: view(state, step, rows))
 
-            return devices.each(on_device, (SPLIT, COPIED, SPLIT), SPLIT)
+            return devices.per_device(on_device, (SPLIT, COPIED, SPLIT), SPLIT)
 
         def put(state: StackState, route: Route, values: StackState) -> StackState:
             return deliver(route, capacity(route), values, bank.stack.overwrite, state)
 
         self._vectors, self._stored = reader(bank.stack.read), reader(bank.stack.stored)
-        self._put = devices.each(put, SPLIT, SPLIT, donate_argnums=0, out_shardings=sharding)
+        self._put = devices.per_device(put, SPLIT, SPLIT, donate_argnums=0, out_shardings=sharding)
 
     def vectors(self, state: StackState, step: int, rows: np.ndarray) -> np.ndarray:
         out = np.empty((len(rows), self._bank.stack.width), np.float32)
@@ -80,7 +80,7 @@ class DeviceTransfer:
             routes = [self._bank.route(homes[share], stack_rows[share], size) for share in shares]
             fetched = program(state, np.int32(step), self._devices.split([r for r, _ in routes]))
             for array, target in zip(jax.tree.leaves(fetched), jax.tree.leaves(out), strict=True):
-                parts = self._devices.parts(array)
+                parts = self._devices.local_shards(array)
                 for share, (_, order), part in zip(shares, routes, parts, strict=True):
                     target[share] = part[order]
         return out

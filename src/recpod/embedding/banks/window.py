@@ -44,9 +44,11 @@ class StagingWindow:
         self._resident = _NO_ROWS  # the bank rows that the devices have
         self._changed = False  # whether the host's copy of those is out of date
         self._leaving: tuple[np.ndarray, jax.Array] | None = None
-        self._empty = devices.each(self.stack.empty, (), SPLIT)
-        self._swap = devices.each(self._swapped, (SPLIT, COPIED, COPIED), SPLIT, donate_argnums=0)
-        self._pack = devices.each(functools.partial(self._packed, rows=size), SPLIT, SPLIT)
+        self._empty = devices.per_device(self.stack.empty, (), SPLIT)
+        self._swap = devices.per_device(
+            self._swapped, (SPLIT, COPIED, COPIED), SPLIT, donate_argnums=0
+        )
+        self._pack = devices.per_device(functools.partial(self._packed, rows=size), SPLIT, SPLIT)
         self._random_chunk = jax.jit(
             lambda seed, first: whole.random(seed, first + jnp.arange(self._chunk))
         )

@@ -17,7 +17,7 @@ import sys
 from collections.abc import Awaitable, Callable
 
 from recpod.errors import RecpodError
-from recpod.messages import speaking
+from recpod.messages import showing_logs
 from recpod.serving.control.controller import Control
 from recpod.serving.control.deployment import Deployment
 from recpod.serving.processes.channel import Channel
@@ -117,7 +117,7 @@ def main(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process passes it on as SIGTERM
     settings = pickle.load(sys.stdin.buffer)
     process_setup.tune_process()
-    with speaking(quiet=True):
+    with showing_logs(quiet=True):
         process_setup.run(_work(socket.socket(fileno=descriptor), settings))
     os._exit(0)  # without waiting for a load that was under way
 

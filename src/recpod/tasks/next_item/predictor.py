@@ -83,7 +83,6 @@ class NextItemPredictor(HistoryPredictor):
         index_facts = bundle.manifest.get("index")
         index = ItemIndex.open(bundle.path / INDEX, index_facts) if index_facts else None
         self.scorer = SequenceScorer(model, self._vectors, counts, seen, index)
-        self.indexable_items = 0 if self._spec.fit else len(counts)
 
     def check(self, preview: Preview) -> None:
         check_shapes(preview.layout, self.inputs, ID_LISTS)

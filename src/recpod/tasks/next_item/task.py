@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recpod.tasks.histories.task import HistoryTask
 from recpod.tasks.next_item.route import RecommendRoute
@@ -41,3 +41,7 @@ class NextItemTask(HistoryTask):
         from recpod.evaluation import differences
 
         return differences.of_ranks(cases, base)
+
+    def indexable_items(self, manifest: dict[str, Any]) -> int:
+        (table,) = manifest["tables"]
+        return table["rows"] if table["width"] > 1 else 0  # a fitted model's has only the counts
