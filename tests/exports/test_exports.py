@@ -9,6 +9,7 @@ import recpod
 from clients import connect, infer
 from recpod import RecpodError
 from recpod.bundle import heldout
+from recpod.store import Tiers
 from recpod.tasks.next_item.scoring.selection import ItemFilter
 from samples import SMALL_HSTU, cycle_log, histories_of, shop_log, shop_rows
 
@@ -98,7 +99,7 @@ def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen):
         places = (wanted[:, None] == found[:, :, None]).argmax(2)
         np.testing.assert_allclose(own, np.take_along_axis(scores, places, 1), atol=1e-4)
     assert indexed.scorer.index.widened and indexed.recommend([]) == exact.recommend([])
-    with recpod.serve(tmp_path / "models", http_port=0) as server:
+    with recpod.serve(tmp_path / "models", http_port=0, tiers=Tiers(cache="10%")) as server:
         assert recpod.verify(run, server.url, rows=50, min_recall=0.9)["passed"]
 
 

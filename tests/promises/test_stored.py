@@ -11,14 +11,16 @@ import pytest
 
 import recpod
 from archives import TINY, TINY_DLRM, add_archive, each_release, recorded, unpack
+from recpod.bundle.format import read_manifest
 from recpod.models.registry import MODELS
 from recpod.store import Store, write_delta
+from recpod.tasks.registry import TASKS, task_of
 from samples import LIKES, rated_log, shop_rows
 
 SETTINGS = {
     "hstu": TINY | {"model.shortcut": 2},
     "hstu-rank": TINY | {"data.actions": LIKES},
-    "popularity": {},
+    **{name: {} for name in ("popularity", "markov", "most_frequent")},
     "dlrm": TINY_DLRM,
     "dcnv2": TINY_DLRM | {"model.rank": 2},
 }
@@ -42,7 +44,7 @@ def write():
     recpod.prepare(rated_log()[:1500], "events")
     recpod.prepare("rows.csv", "rows")
     for name, entry in MODELS.items():
-        data = {"events": "events", "rows": "rows", "actions": rated_log()[:1500]}[entry.reads]
+        data = {"next_item": "events", "rows": "rows", "actions": rated_log()[:1500]}[entry.task]
         recpod.train(data, f"runs/{name}", model=name, epochs=1, settings=SETTINGS.get(name, TINY))
         for own in ("tensorboard", "checkpoints")[: 1 if name in ("hstu", "dlrm") else 2]:
             shutil.rmtree(f"runs/{name}/{own}", ignore_errors=True)
@@ -63,6 +65,23 @@ def write():
 @each_release()
 def stored(request, tmp_path_factory):
     return unpack(request.param, tmp_path_factory.mktemp("stored"))
+
+
+def test_a_bundle_that_names_no_task_has_that_of_its_model(stored):
+    manifests = [read_manifest(bundle) for bundle in stored.glob("runs/*/bundle")]
+    assert {task_of(manifest).name for manifest in manifests} == set(TASKS)
+    for manifest in manifests:
+        assert task_of(manifest).name == MODELS[manifest["model"]].task
+    with pytest.raises(recpod.RecpodError, match="does not know the task 'later'. Upgrade"):
+        task_of(manifests[0] | {"task": "later"})
+
+
+def test_a_run_of_actions_takes_the_exports_that_it_could_not(stored, tmp_path):
+    run = stored / "runs/hstu-rank"
+    rounded = answer(recpod.export(run, tmp_path / "models", "m", quantize="int8"))
+    assert rounded == pytest.approx(answer(run), abs=0.01)
+    with pytest.raises(recpod.RecpodError, match="no record of what it trained on"):
+        recpod.train(rated_log(), tmp_path / "next", warm_start=run)
 
 
 @pytest.mark.slow

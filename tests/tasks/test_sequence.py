@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow.parquet
 import pytest
 import scipy.sparse
 from hypothesis import given, settings
@@ -70,6 +71,15 @@ def test_baselines_equal_plain_counting_and_the_popularity_model(counts, events,
             assert rank == (
                 MISS if target < 0 else sum(score >= scores[target] for score in scores)
             )
+
+
+@pytest.mark.parametrize(
+    ("name", "seen"), [("markov", "allow"), ("markov", "exclude"), ("most_frequent", "allow")]
+)
+def test_a_counting_model_ranks_every_case_as_its_baseline_does(name, seen, tmp_path):
+    recpod.train(shop_log(), tmp_path, model=name, seen=seen)
+    cases = pyarrow.parquet.read_table(tmp_path / "cases.parquet")
+    assert cases["rank"] == cases[name] != cases["popularity"]
 
 
 def test_a_score_does_not_depend_on_the_rest_of_the_batch(shop_run):

@@ -119,6 +119,6 @@ def _trained(devices: Devices, embedding: Literal["sparsecore", "sharded"]) -> l
     for step in range(3):
         prepared = devices.split(backend.prepare([rows(step, index) for index in devices.local]))
         state, vectors = program(state, prepared, np.int32(step))
-        results += map(devices.whole, vectors.values())
+        results += map(devices.to_host, vectors.values())
     everything = {table.name: np.arange(table.rows) for table in _TABLES}
     return [*results, *backend.read(state, 3, everything).values()]

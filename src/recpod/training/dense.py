@@ -60,7 +60,7 @@ class DenseLayout:
 
     def fetch(self, state: Mapping[str, object], part: str) -> Any:
         """A whole copy of `state[part]`, on every host."""
-        arrays = jax.tree.map(self._devices.whole, state[part])
+        arrays = jax.tree.map(self._devices.to_host, state[part])
         return jax.tree.map(_unflatten, arrays, self.shapes[part])
 
     def whole(self, weights: Arrays) -> Arrays:
