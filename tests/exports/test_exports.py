@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import onnxruntime
+import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
@@ -76,6 +77,17 @@ def test_onnx_runtime_gives_a_sequence_models_scores(request, tmp_path, run, log
             id_: score for id_, score in zip(ids, scores.tolist(), strict=True) if score > -1e38
         }
         assert eligible == pytest.approx(offline, abs=1e-4)
+
+
+def test_a_history_longer_than_any_request_is_measured_and_verified_by_its_end(tmp_path):
+    items = [f"i{n % 20}" for n in range(66_000)]
+    log = pa.concat_tables([cycle_log(), pa.table({"user": [100] * len(items), "item": items})])
+    recpod.train(log, tmp_path / "run", model="markov")
+    version = recpod.export(tmp_path / "run", tmp_path / "models", "m", quantize="int8")
+    assert manifest(version)["quantized"]["ndcg@10"] == [1, 1]
+    with recpod.serve(tmp_path / "models", http_port=0) as server:
+        assert recpod.verify(tmp_path / "run", server.url)["passed"]
+    assert len(recpod.recommend(tmp_path / "run", user=100, k=np.int8(100))["items"]) == 20
 
 
 @pytest.mark.parametrize("seen", ["exclude", pytest.param("allow", marks=pytest.mark.slow)])

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
 import recpod
@@ -118,7 +118,11 @@ SHAPING = st.fixed_dictionaries(
 def test_every_column_is_the_same_under_any_shaping(shaping, piece, part, small):
     table = LOG.assign(user=LOG.user.where(LOG.index % 23 > 0))
     small(part=1 << 20)
-    whole = load_dataset(table, DataConfig(**shaping))
+    try:
+        whole = load_dataset(table, DataConfig(**shaping))
+    except recpod.RecpodError as error:
+        assert "No event is left" in str(error)
+        reject()
     small(piece=piece, part=part)
     with tempfile.TemporaryDirectory() as folder:
         summary = recpod.prepare(table, folder, settings={"data": shaping})

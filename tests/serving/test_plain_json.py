@@ -114,7 +114,7 @@ def test_rank_equals_predict(server, rows_run):
         ("shop/recommend", {"histroy": []}, "unknown field `histroy`"),
         ("shop/recommend", {"history": ["a"], "timestamps": []}, "1 items but 0 timestamps"),
         ("shop/rank", {"rows": []}, "Use /v1/models/shop/recommend"),
-        ("rows/withdraw", {"items": []}, "Use /v1/models/rows/rank"),
+        ("rows/withdraw", {"items": []}, "Train it with --item-col"),
         ("rows/rank", {"rows": [{}] * 9000, "context": {"tags": "a" * 9000}}, "over 64 MiB"),
         ("rows/rank", {"rows": [{"prize": 1}]}, "Did you mean 'price'"),
         ("rows/rank", {"rows": [{"price": 1}]}, "Row 0 lacks 'shop_id'"),

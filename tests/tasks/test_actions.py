@@ -104,7 +104,7 @@ def test_test_actions_change_no_weight(rated_run, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
-def test_the_server_ranks_padded_rows(rated_run, model, protocol, tmp_path, capsys):
+def test_the_server_ranks_and_logs_padded_rows(rated_run, model, protocol, tmp_path):
     asked = {
         "history": np.array([["1", "2", "new"], ["", "4", ""], ["", "", ""]], object),
         "actions": np.array([[1, 2, 0], [9, 1, 9], [0, 0, 0]], np.int32),
@@ -121,7 +121,10 @@ def test_the_server_ranks_padded_rows(rated_run, model, protocol, tmp_path, caps
         for wrong in (asked["actions"] + 3, asked["actions"][:, :2]):
             with pytest.raises(InferenceServerException, match="actions"):
                 infer(client, "m", asked | {"actions": wrong})
-    assert "not logged" not in capsys.readouterr().err
+        infer(client, "m", asked | {"actions": asked["actions"] == 1})
+        infer(client, "m", asked | {"candidates": np.array([" ", "5"], object)})
+    logged = recpod.verify(rated_run, cases=tmp_path / "m")
+    assert logged["passed"] and logged["cases"] == 10, logged
     for (row, column), id_ in np.ndenumerate(asked["candidates"]):
         past = list(asked["history"][row]), asked["actions"][row]
         own = model.rank([id_], *past)["items"][0]["probabilities"] if id_ else [0, 0]

@@ -14,6 +14,7 @@ import optax
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import safetensors.numpy
 from flax import nnx
 
 import recpod
@@ -26,10 +27,11 @@ from recpod.inference.exchanges import replay
 from recpod.inference.tensors import Tensors
 from recpod.models.registry import MODELS
 from recpod.ops.target import Target, targeting
-from recpod.schema import RESERVED_ROWS
 from recpod.store import Tiers
+from recpod.tasks.items import ATTRIBUTE_MAP
 from recpod.training.runner import run_steps
 from recpod.training.step import Stepper, TrainedModel
+from recpod.training.warm_start.source import WARM_STATE, SourceRun
 from recpod.workflows.job import make_job
 from samples import LIKES, cycle_log, devices_of, rated_log, shop_rows, weights_of
 
@@ -209,21 +211,20 @@ def test_a_prepared_folder_trains_and_scores_as_the_files_do(name, run, tmp_path
 def test_hosts_that_share_its_tables_evaluate_it_as_its_bundle_does(name, run):
     """`pod/test_training.py` runs each task on several hosts."""
     plan, loaded = plan_of(name, with_items=True), recpod.load(run)
+    model = nnx.clone(loaded.scorer.model)
+    weight = safetensors.numpy.load_file(run / WARM_STATE)[ATTRIBUTE_MAP]
+    setattr(model, ATTRIBUTE_MAP, nnx.Param(weight))
+    starts = plan.objective.continued(SourceRun(str(run)).initial_weights(plan.keys), weight).starts
+    tables = {}
+    for shape in plan.objective.tables:
+        tables[shape.name] = np.zeros((shape.rows, shape.width), np.float32)
+        tables[shape.name][starts[shape.name].rows] = starts[shape.name].vectors(slice(None))
 
     def read(wanted):
-        vectors = {}
-        for entry in loaded.bundle.manifest["tables"]:
-            if entry["name"] in wanted:
-                reserved, rows = loaded.bundle.reserved(entry), loaded.bundle.vectors(entry["name"])
-                first = [0 * reserved["missing"], reserved["missing"], reserved["unknown"]]
-                assert len(first) == RESERVED_ROWS
-                vectors[entry["name"]] = np.vstack([*first, rows[:]])[wanted[entry["name"]]]
-        return vectors
+        return {table: tables[table][rows] for table, rows in wanted.items()}
 
-    served = TrainedModel(loaded.scorer.model, read, Devices(), large=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "_as_served", lambda trained: trained)  # the sums are in the bundle
-        scores = evaluate(plan.evaluator(served), plan.split, with_validation=True).scores
+    evaluator = plan.evaluator(TrainedModel(model, read, Devices(), large=True))
+    scores = evaluate(evaluator, plan.split, with_validation=True).scores
     stored = recpod.evaluate(run)
     assert scores["protocol"] == stored["protocol"]
     for part in ("validation", "test"):
@@ -314,8 +315,9 @@ def test_it_is_served_through_tiers_logged_and_verified(name, run, tmp_path):
 
 
 @each(EVERY)
-def test_a_withdrawn_item_is_not_offered(name, run):
-    with recpod.serve(run, name="m", http_port=0) as server:
+def test_a_withdrawn_item_is_not_offered(name, run, tmp_path):
+    recpod.export(run, tmp_path / "models", "m")
+    with recpod.serve(tmp_path / "models", http_port=0, request_log=tmp_path / "log") as server:
         before = offered(name, server.url, [5, 8, 11])
         reply = post(f"{server.url}/v1/models/m/withdraw", {"items": [before[0], "no such"]})
         assert (reply["withdrawn"], reply["unknown"]) == (2, 1)
@@ -324,6 +326,9 @@ def test_a_withdrawn_item_is_not_offered(name, run):
         assert verdict["passed"], verdict
         post(f"{server.url}/v1/models/m/restore", {"items": [before[0]]})
         assert offered(name, server.url, [5, 8, 11]) == before
+    # A list that lacks a withdrawn item is short of the best, and nothing in it is wrong.
+    logged = recpod.verify(run, cases=tmp_path / "log/m", min_recall=0.5)
+    assert logged["passed"], logged
 
 
 @each(EVERY)

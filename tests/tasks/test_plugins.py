@@ -43,7 +43,13 @@ MIXES = {
         "reads later events",
     ),
     "the window before": (lambda x, layout: jnp.cumsum(x, 1), "mixes users"),
-    "the next row": (lambda x, layout: jnp.roll(x, 1, 0), "mixes users"),
+    "the next row": (lambda x, layout: jnp.concatenate([x[1:], x[-1:]]), "mixes users"),
+    "the next event, without times": (
+        lambda x, layout: jnp.where(layout.timed[..., None], 0, jnp.roll(x, -1, 1)),
+        "reads later events",
+    ),
+    "its slot": (lambda x, layout: jnp.arange(x.shape[1])[:, None] / 9, "not from its slot"),
+    "nothing finite": (lambda x, layout: x * jnp.nan, "not finite"),
 }
 
 
@@ -56,9 +62,10 @@ def test_a_model_that_reads_what_it_must_not_is_refused_before_it_trains(base, l
         def __init__(self, config, *arguments):
             super().__init__(config, *arguments)
             self.opening = nnx.Param(jnp.zeros(config.width))  # closed until training opens it
+            self.variance = nnx.Param(jnp.full(config.width, 0.01))  # noise would make it negative
 
         def mix(self, x, layout, drop):
-            return x + self.opening[...] * read(x, layout)
+            return x + self.opening[...] * read(x, layout) * jnp.sqrt(self.variance[...])
 
     settings = {"data.actions": LIKES} if base is ActionEncoder else {}
     with pytest.raises(RecpodError, match=message):
@@ -83,7 +90,7 @@ def test_recpods_own_models_pass_the_same_probe(name):
     else:
         probe = next_item.probe_of(model, plan.model.table_width)
     assert probe.reads_later_events() == (name == "bert4rec")
-    assert not probe.reads_other_windows()
+    assert not probe.reads_other_windows() and not probe.reads_its_slot()
     assert probe.reads_time() == model.reads_time == name.startswith("hstu")
 
 
@@ -131,6 +138,7 @@ def test_a_model_without_gradients_is_shown_no_held_out_event(tmp_path):
     metrics = recpod.train(shop_log(), tmp_path, model=Latest)
     assert len(Latest.events.items) == len(shop_log()) - 2 * metrics["protocol"]["test_cases"]
     assert metrics["protocol"]["uses_target_time"]
+    assert not any(array.flags.writeable for array in Latest.events)
     for items, seconds, request_time in Latest.histories:
         assert items.base is seconds.base is None and seconds.max() < request_time
 

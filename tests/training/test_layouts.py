@@ -13,6 +13,7 @@ from recpod.distributed.hosts import Hosts
 from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import DataConfig
 from recpod.tasks.histories.task import ITEMS
+from recpod.tasks.next_item.evaluator import Cases
 from recpod.tasks.next_item.scoring import sharded
 from recpod.training.checkpoint import saving
 from recpod.training.checkpoint.restoring import find_checkpoints, restore
@@ -124,10 +125,12 @@ def test_ranks_from_blocks_of_the_catalogue_equal_the_scorers(seen, monkeypatch)
     plan, trained = task_of("sampled"), on_one_device("sampled")[0]
     read = trained.read  # half of the items tie with another
     trained = trained._replace(read=lambda rows: read({ITEMS: rows[ITEMS] // 2 * 2}))
-    monkeypatch.setattr(plan, "seen", seen)
-    cases = plan._watched
+    monkeypatch.setattr(plan, "_seen", seen)
+    whole = plan.evaluator(trained)
+    cases = Cases.of(whole.log, plan.watched, whole.catalogue)
     targets = np.where(np.arange(len(cases.targets)) % 9, cases.targets, -1)
-    spread = sharded.ShardedScorer(trained, plan._catalogue.counts, seen)
-    wanted = plan._scorer(trained).ranks(cases.histories, targets)
+    spread = plan.evaluator(trained._replace(large=True)).scorer
+    assert isinstance(spread, sharded.ShardedScorer)
+    wanted = whole.scorer.ranks(cases.histories, targets)
     assert spread.ranks(cases.histories, targets).tolist() == wanted.tolist()
     assert len(set(wanted)) > 10

@@ -9,15 +9,17 @@ from recpod.data.kinds import kind_of
 from recpod.errors import RecpodError
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
+from recpod.models.base import ModelConfig
 from recpod.models.registry import find_model
+from recpod.models.spec import Model
 
 UNDATED = {"since": None, "until": None}
 
 
-def restore(bundle: Bundle) -> Any:
+def restore(bundle: Bundle) -> Model:
     """The bundle's model with its dense weights."""
     spec = find_model(bundle.manifest["model"])
-    config: Any = build(spec.config, bundle.manifest["config"], "model")
+    config: ModelConfig = build(spec.config, bundle.manifest["config"], "model")
     roles = stored_roles(bundle)
     schema = kind_of(roles).schema(roles, reading_config(bundle, None))
     try:

@@ -13,6 +13,7 @@ from recpod.data.fingerprint import fingerprint
 from recpod.errors import RecpodError, quote
 from recpod.io import column_names as names
 from recpod.io import rejects, sources
+from recpod.io.cells.id_normalization import respell
 from recpod.io.cells.values import (
     looks_numeric,
     mask,
@@ -56,13 +57,15 @@ class ItemFile:
         return fingerprint(self.index.keys, self.numbers)
 
 
-def read_items(data: Any, config: ItemsConfig, item_column: str) -> ItemFile:
-    """`item_column` is the name that the log has for its items."""
+def read_items(
+    data: Any, config: ItemsConfig, item_column: str, spelling: str | None = None
+) -> ItemFile:
+    """`item_column` is the data's column of items, and `spelling` is how its ids are spelt."""
     try:
         frame = sources.read(data, config, [item_column], "items")
         check_lacking(frame.lacking, Roles())
         frame, dropped = filtered(frame, Roles(), config)
-        read = partial(_read, config=config, item_column=item_column)
+        read = partial(_read, config=config, item_column=item_column, spelling=spelling)
         _, items = rejects.read_or_skip(frame, read, config.skip_bad, sum(dropped.values()))
     except RecpodError as error:
         raise RecpodError(
@@ -72,7 +75,7 @@ def read_items(data: Any, config: ItemsConfig, item_column: str) -> ItemFile:
     return items
 
 
-def _read(frame: Frame, config: ItemsConfig, item_column: str) -> ItemFile:
+def _read(frame: Frame, config: ItemsConfig, item_column: str, spelling: str | None) -> ItemFile:
     flags = flagged(frame, config)
     id_columns = [name for name, role in flags.items() if role == "item"]
     id_columns = id_columns or _id_columns(frame, item_column)
@@ -81,8 +84,8 @@ def _read(frame: Frame, config: ItemsConfig, item_column: str) -> ItemFile:
     [id_column] = id_columns
     others = [name for name in frame.names if name != id_column]
     title = _title_column(frame, [name for name in others if name not in flags], config)
-    frame = _first_row_of_each_id(frame, id_column)
-    ids = to_ids(frame.column(id_column))
+    frame = _first_row_of_each_id(frame, respell(to_ids(frame.column(id_column)), spelling))
+    ids = respell(to_ids(frame.column(id_column)), spelling)
     keys = keys_of(ids)
     check_no_collision(ids, keys, id_column)
     titles = None if title is None else to_text(frame.column(title))
@@ -100,8 +103,8 @@ def _read(frame: Frame, config: ItemsConfig, item_column: str) -> ItemFile:
     return ItemFile(ids, KeyIndex(keys), titles, kinds, numbers)
 
 
-def _first_row_of_each_id(frame: Frame, id_column: str) -> Frame:
-    codes = to_ids(frame.column(id_column)).dictionary_encode().indices.fill_null(-1).to_numpy()
+def _first_row_of_each_id(frame: Frame, ids: pa.Array) -> Frame:
+    codes = ids.dictionary_encode().indices.fill_null(-1).to_numpy()
     distinct, firsts = np.unique(codes, return_index=True)
     rows = firsts[distinct >= 0]
     left_out = len(frame.rejects) + len(codes) - len(rows)

@@ -74,6 +74,8 @@ class Prepared:
         """`config` with the settings that the folder was read by, which it may repeat or omit."""
         self._check_actions(config.actions)
         fixed = {n: value for n, value in asdict(self.config).items() if n not in AFTER_READING}
+        if config.item_col in self.roles.categorical:  # that only says which of the ids is the item
+            del fixed["item_col"]
         default = DataConfig()
         for name, stored in fixed.items():
             # A column flag may also name the column that was chosen without it.

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recpod.inference.columns import texts
-from recpod.inference.tensors import DTYPES, TensorSpec
+from recpod.inference.routes import withdrawn_positions
+from recpod.inference.tensors import DTYPES, Result, TensorSpec
 
 REPLY = "recpod_"
 Arrays = Mapping[str, np.ndarray]
@@ -34,21 +35,30 @@ def to_columns(
     """The columns of these tensors. `arrays` also holds the tensors that mark their padding."""
     columns = {}
     for spec in specs:
+        values: list[Any]
         if spec.name not in arrays:
             values = [spec.default] * rows
         elif _is_scalar(spec):
-            array = arrays[spec.name]
-            array = texts(spec.name, array) if spec.datatype == "BYTES" else array
-            values = np.resize(array, rows).tolist()
+            values = np.resize(_as_declared(spec, arrays[spec.name]), rows).tolist()
         else:
             marker = spec.padded_like or spec.name
-            ids = np.atleast_2d(texts(marker, arrays[marker]))
-            lists = arrays[spec.name] if spec.padded_like else ids
-            ids = np.broadcast_to(ids, lists.shape[:2])
-            values = [row[row_ids != ""].tolist() for row, row_ids in zip(lists, ids, strict=True)]
+            lists = np.atleast_2d(_as_declared(spec, arrays[spec.name]))
+            ids = np.broadcast_to(texts(marker, arrays[marker]), lists.shape[:2])
+            values = list(map(_unpadded, lists.tolist(), ids.tolist()))
             values *= rows // len(values)  # one list may stand for every row
         columns[prefix + spec.name] = values
     return columns
+
+
+def without_withdrawn(result: Result) -> Arrays:
+    """Its outputs, with None for a withdrawn item's 0, which is not what the model said."""
+    positions = withdrawn_positions(result)
+    if not len(positions):
+        return result.outputs
+    outputs = {name: array.astype(object) for name, array in result.outputs.items()}
+    for array in outputs.values():
+        array[np.unravel_index(positions, array.shape[:2])] = None
+    return outputs
 
 
 def to_arrays(inputs: Sequence[TensorSpec], requests: pa.Table) -> dict[str, np.ndarray]:
@@ -113,6 +123,17 @@ def _cut_into_requests(
         count = len(rows) if fits.all() else max(int(fits.argmin()), 1)
         yield rows[:count]
         first += count
+
+
+def _as_declared(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    """A request may send ids as numbers, and numbers of any type."""
+    if spec.datatype == "BYTES":
+        return texts(spec.name, array)
+    return array if array.dtype == object else array.astype(DTYPES[spec.datatype])
+
+
+def _unpadded(values: list[Any], ids: list[str]) -> list[Any]:
+    return [value for value, id_ in zip(values, ids, strict=True) if id_.strip()]
 
 
 def _is_scalar(spec: TensorSpec) -> bool:

@@ -69,6 +69,16 @@ def best_first(probabilities: np.ndarray, result: Result) -> list[int]:
     """The positions of `probabilities` in falling order, without those of withdrawn items."""
     order = np.argsort(-probabilities, kind="stable")
     if WITHDRAWN_AT in result.parameters:
-        withdrawn = np.array(str(result.parameters[WITHDRAWN_AT]).split(","), int)
-        order = order[~np.isin(order, withdrawn)]
+        order = order[~np.isin(order, withdrawn_positions(result))]
     return order.tolist()
+
+
+def withdrawn_parameters(is_withdrawn: np.ndarray) -> dict[str, int | str]:
+    """What a reply says of the request's items that are withdrawn, if there are any."""
+    positions = np.flatnonzero(is_withdrawn).tolist()
+    return {WITHDRAWN_AT: ",".join(map(str, positions))} if positions else {}
+
+
+def withdrawn_positions(result: Result) -> np.ndarray:
+    listed = str(result.parameters.get(WITHDRAWN_AT, ""))
+    return np.array(listed.split(",") if listed else [], np.int64)

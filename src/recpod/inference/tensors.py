@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -214,12 +214,16 @@ class InferRequest(NamedTuple):
     """Seconds."""
 
 
-class Query(NamedTuple):
+Content = TypeVar("Content")
+
+
+class Query(NamedTuple, Generic[Content]):
     """A request that has been read and checked. Its time should follow its `cost`."""
 
     rows: int
     cost: float
-    content: Any
+    content: Content
+    """Only the model that read the request knows its form."""
 
 
 class Result(NamedTuple):

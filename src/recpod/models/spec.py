@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flax import nnx
 
@@ -21,11 +21,13 @@ from recpod.models.base import (
     Weights,
 )
 from recpod.models.sequence.action_encoder import ActionConfig, ActionEncoder
-from recpod.models.sequence.encoder import Encoder, EncoderConfig
+from recpod.models.sequence.encoder import Encoder, EncoderConfig, HeadsConfig
 from recpod.models.sequence.hstu import HSTU
 from recpod.models.sequence.hstu_rank import HSTURank
 from recpod.models.weights import AbstractModel
 from recpod.schema import Schema
+
+Model = SequenceModel | FittedModel | ActionEncoder | RankingModel
 
 
 class _Family(NamedTuple):
@@ -89,25 +91,26 @@ class ModelSpec:
         return _family_of(self.model).task
 
     @property
-    def fit(self) -> Callable[[Any, Interactions], Weights] | None:
+    def fit(self) -> Callable[[ModelConfig, Interactions], Weights] | None:
         """None for a model that is trained by gradients."""
         return self.model.fit if issubclass(self.model, Fitted) else None
 
-    @property
-    def uses_attention_kernel(self) -> bool:
-        return issubclass(self.model, HSTU | HSTURank)
+    def attention_heads(self, config: ModelConfig) -> tuple[int, int] | None:
+        """Their number and their width, if the model runs HSTU's attention kernel."""
+        if issubclass(self.model, HSTU | HSTURank) and isinstance(config, HeadsConfig):
+            return config.heads, config.width // config.heads
+        return None
 
-    def defaults(self, config: Any, stats: DataStats) -> Any:
+    def defaults(self, config: ModelConfig, stats: DataStats) -> ModelConfig:
         """`config` with what it leaves open chosen from the data."""
+        # A `RankingModel` may have any dataclass as its config.
         return config.for_data(stats) if isinstance(config, ModelConfig) else config
 
-    def build(self, config: Any, schema: Schema, rngs: nnx.Rngs) -> Any:
+    def build(self, config: ModelConfig, schema: Schema, rngs: nnx.Rngs) -> nnx.Module:
         """A neural model with random weights."""
         return self.model(config, *_family_of(self.model).sizes(schema), rngs)
 
-    def restore(
-        self, config: Any, schema: Schema, weights: Weights
-    ) -> SequenceModel | ActionEncoder | RankingModel | FittedModel:
+    def restore(self, config: ModelConfig, schema: Schema, weights: Weights) -> Model:
         """The model that holds `weights`. Raises ValueError unless they fit it."""
         if issubclass(self.model, FittedModel):
             return self.model(config, weights)

@@ -40,7 +40,7 @@ class Task(abc.ABC):
         """Whether this is the task of data that was read with no model named."""
 
     @abc.abstractmethod
-    def read(self, data: Any, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
+    def read(self, data: object, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
         """DATA as `model` needs it. `earlier` is the bundle that a warm start goes on from."""
 
     @abc.abstractmethod

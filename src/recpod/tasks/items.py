@@ -80,14 +80,16 @@ class AttributeInputs(NamedTuple):
 class WithAttributes:
     """Any `Objective`, over such vectors. It is its own `Batches`.
 
-    The plain batches may hold rows past the table's end: those of the items that were added.
+    The plain batches may hold rows past the table's end: those of the items that were added. If
+    `rare_items_train`, such an item has the row of unknown ids in place of one of its own. That is
+    how the row is trained, and it tells the model that the item is rare.
     """
 
-    def __init__(self, plain: Objective, items: JoinedItems) -> None:
+    def __init__(self, plain: Objective, items: JoinedItems, rare_items_train: bool) -> None:
         assert items.file.numbers is not None
         self._plain, self._attributes = plain, items.file.numbers
         self._file_rows = np.append(np.full(RESERVED_ROWS, -1), items.file.index.find(items.keys))
-        self.table = items.table
+        self.table, self._rare_items_train = items.table, rare_items_train
         self._shape = next(shape for shape in plain.tables if shape.name == items.table)
         self._columns = {
             feature.name: self._columns_of(feature)
@@ -115,7 +117,7 @@ class WithAttributes:
             # A feature that the batch shares is repeated, since inputs are divided by row.
             items = np.broadcast_to(items, (len(plain.weights), items.shape[1]))
             draws = mix(items.ravel() + np.int64(step << 32)).reshape(items.shape)
-            has_row[name] = is_trained & (draws % _WITHOUT_ROW > 0)
+            has_row[name] = ~is_trained | (draws % _WITHOUT_ROW > 0)
             attributes[name] = self._attributes[self._file_rows[items]]
         return rows, AttributeInputs(plain.weights, plain, attributes, has_row)
 
@@ -137,8 +139,8 @@ class WithAttributes:
             if self.table not in wanted:
                 return trained.read(wanted)
             rows = wanted[self.table]
-            vectors = trained.read({**wanted, self.table: np.minimum(rows, size - 1)})
-            learned = vectors[self.table] * (rows < size)[..., None]
+            vectors = trained.read({**wanted, self.table: np.where(rows < size, rows, UNKNOWN)})
+            learned = vectors[self.table] * ((rows < size) | self._rare_items_train)[..., None]
             return vectors | {self.table: learned + self._mapped(rows, weight)}
 
         return trained._replace(read=read)

@@ -18,7 +18,7 @@ from recpod.errors import RecpodError
 from recpod.evaluation.evaluate import Evaluator
 from recpod.evaluation.findings import Findings
 from recpod.evaluation.report.sections import Section
-from recpod.models.base import DataStats, Weights
+from recpod.models.base import DataStats, ModelConfig, Weights
 from recpod.models.spec import ModelSpec
 from recpod.models.weights import named_weights
 from recpod.tasks.items import ATTRIBUTE_MAP, JoinedItems, WithAttributes
@@ -35,7 +35,7 @@ class Setup:
 
     dataset: Dataset
     spec: ModelSpec
-    model: Any
+    model: ModelConfig
     """The `model.` settings."""
     train: TrainConfig
     source: SourceRun | None = None
@@ -51,6 +51,8 @@ class TrainingPlan(abc.ABC):
 
     main_metric: str
     """What validation watches. Higher is better."""
+    rare_items_train = True
+    """Whether items without a row of their own are in the batches, as unknown ids."""
     split: Split
     heldout: pa.Table
     """See `recpod.bundle.heldout`."""
@@ -145,7 +147,7 @@ class TrainingPlan(abc.ABC):
     ) -> None:
         """Pretrained vectors can go into the `id_tables`, if they have one of these `widths`."""
         if self._items and self._items.file.kinds:
-            objective = WithAttributes(objective, self._items)
+            objective = WithAttributes(objective, self._items, self.rare_items_train)
         self.objective, source = objective, self.setup.source
         if source is None:
             keys = {table: self.keys[table] for table in id_tables}

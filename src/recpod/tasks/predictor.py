@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import numpy as np
@@ -16,8 +16,7 @@ from recpod.data.rows.labelled import LabelledRows
 from recpod.data.split import Split
 from recpod.errors import RecpodError
 from recpod.evaluation.evaluate import Evaluator
-from recpod.inference.routes import WITHDRAWN_AT
-from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec
+from recpod.inference.tensors import Content, Preview, Query, Result, Tensors, TensorSpec
 from recpod.io.settings import DataConfig
 from recpod.keys.ids import keys_of
 from recpod.keys.index import KeyIndex
@@ -63,7 +62,7 @@ class DenseGraph(NamedTuple):
     """Above 0 if the first axis of every array is the batch."""
 
 
-class Predictor(abc.ABC):
+class Predictor(abc.ABC, Generic[Content]):
     """Any thread may call it. Its tables are read through `tiers`."""
 
     inputs: Sequence[TensorSpec]
@@ -76,6 +75,8 @@ class Predictor(abc.ABC):
     """The parameters of its results that a server adds up."""
     item_table: str | None = None
     """The table whose ids can be withdrawn."""
+    item_spelling: str | None = None
+    """How those ids are normalized before they become keys."""
     batch_columns: Sequence[str] = ()
     """Those of its batch output."""
 
@@ -93,22 +94,22 @@ class Predictor(abc.ABC):
         """Refuse a request that is past a limit, as far as the preview shows."""
 
     @abc.abstractmethod
-    def parse(self, tensors: Tensors) -> Query:
+    def parse(self, tensors: Tensors) -> Query[Content]:
         """Read a request. A mistake in it raises `RecpodError` here, and not in `run`."""
 
-    def parse_quickly(self, tensors: Tensors) -> Query | None:
+    def parse_quickly(self, tensors: Tensors) -> Query[Content] | None:
         """The same, or None if this request would hold an event loop up."""
         return self.parse(tensors)
 
     @abc.abstractmethod
-    def run(self, queries: Sequence[Query]) -> list[Result]:
+    def run(self, queries: Sequence[Query[Content]]) -> list[Result]:
         """Answer several requests together."""
 
     @abc.abstractmethod
-    def warm(self) -> Query:
+    def warm(self) -> Query[Content]:
         """Compile all that a request can need. Returns a request of one row, to time it with."""
 
-    def inputs_as_read(self, tensors: Tensors, query: Query) -> dict[str, np.ndarray]:
+    def inputs_as_read(self, tensors: Tensors, query: Query[Content]) -> dict[str, np.ndarray]:
         """A request's tensors with the values that the model took them for."""
         return tensors.arrays()
 
@@ -159,7 +160,10 @@ class Predictor(abc.ABC):
 
     @abc.abstractmethod
     def check_replies(self, exchanges: pa.Table, tolerance: float) -> Iterator[Verdict]:
-        """Compare each reply with what evaluation's way of scoring gives."""
+        """Compare each reply with what evaluation's way of scoring gives.
+
+        A log has null for an item that was withdrawn when it was asked for, which is passed over.
+        """
 
     # Batch output and exports
 
@@ -174,9 +178,3 @@ class Predictor(abc.ABC):
     def build_index(self, cases: pa.Table, file: Path) -> dict[str, Any]:
         """Write an approximate index of the items, tuned on held-out cases. Returns its facts."""
         raise RecpodError(f"{self.bundle.manifest['model']} takes no index.")
-
-
-def withdrawn_parameters(is_withdrawn: np.ndarray) -> dict[str, int | str]:
-    """What a reply says of the request's items that are withdrawn, if there are any."""
-    positions = np.flatnonzero(is_withdrawn).tolist()
-    return {WITHDRAWN_AT: ",".join(map(str, positions))} if positions else {}

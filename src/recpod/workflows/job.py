@@ -105,5 +105,6 @@ def _read(
         dataset = TASKS[spec.task].read(data, config, spec.name, source.bundle if source else None)
     if items is not None:
         column = TASKS[spec.task].item_column(dataset)
-        dataset = replace(dataset, items=read_items(items, items_config, column))
+        file = read_items(items, items_config, column, dataset.spellings.get(column))
+        dataset = replace(dataset, items=file)
     return spec, dataset

@@ -192,9 +192,9 @@ def _make_stepper(
     stepper = Stepper(plan.objective, plan.train, hardware, initial.starts, devices, initial.dense)
     if devices.platform != "cpu":
         log.info(f"Compiling for {devices.accelerator}.")
-        if stepper.target.attention == "kernel" and plan.setup.spec.uses_attention_kernel:
-            heads, precision = plan.model.heads, stepper.hardware.precision
-            verify_kernel(stepper.target, heads, plan.model.width // heads, precision)
+        heads = plan.setup.spec.attention_heads(plan.model)
+        if heads and stepper.target.attention == "kernel":
+            verify_kernel(stepper.target, *heads, stepper.hardware.precision)
     stepper.fit_memory()
     if stepper.choice.remat or stepper.choice.options:  # only compiling shows a mistake in them
         stepper.compiled()

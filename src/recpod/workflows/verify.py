@@ -17,7 +17,7 @@ from recpod.errors import RecpodError
 from recpod.inference.exchanges import REPLY, Arrays, replay
 from recpod.inference.refusal import RefusedError
 from recpod.inference.tensors import DTYPES
-from recpod.keys.ids import keys_of
+from recpod.io.cells.id_normalization import keys_by_spelling
 from recpod.serving.client import Client
 from recpod.serving.telemetry import request_log
 from recpod.tasks.predictor import Predictor, Verdict
@@ -126,7 +126,7 @@ def _check_server(
     route = f"/v2/models/{name}/versions/{version}"
     with contextlib.suppress(RefusedError):  # Triton has no such route
         withdrawn = client.call(f"/v1/models/{name}/withdrawn")["items"]
-        predictor.withdraw(keys_of(pa.array(withdrawn, pa.large_string())))
+        predictor.withdraw(keys_by_spelling(withdrawn)[predictor.item_spelling])
     most_rows = client.call(f"{route}/config").get("max_batch_size") or predictor.max_rows
 
     def answer(arrays: Arrays, rows: int) -> Arrays:

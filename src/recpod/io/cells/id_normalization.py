@@ -6,6 +6,7 @@ then any spelling of them is the same id. Likewise a column keeps the decimal ma
 """
 
 import logging
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 from recpod.io.cells.values import decimal_mark, mask, matches, number_text, to_ids
 from recpod.io.frame import Column, Frame
 from recpod.io.roles import Roles
+from recpod.keys.ids import keys_of
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,15 @@ def warn_of_ambiguous_points(column: Column) -> None:
     rows = np.flatnonzero(mask(pc.match_substring(column.values, ".")))
     if len(rows) and matches(number_text(column).drop_null(), _GROUPED).all():
         log.warning(column.describe(rows[0], _MAY_BE_THOUSANDS))
+
+
+KeysBySpelling = Mapping[str | None, np.ndarray]
+
+
+def keys_by_spelling(ids: Collection[str]) -> KeysBySpelling:
+    """The keys of these ids under each spelling of a column, for a caller that knows no column."""
+    array = pa.array(list(ids), pa.large_string())
+    return {spelling: keys_of(respell(array, spelling)) for spelling in (None, *_PATTERNS)}
 
 
 def respell(ids: pa.Array, spelling: str | None) -> pa.Array:

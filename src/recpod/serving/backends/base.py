@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec
+from recpod.io.cells.id_normalization import KeysBySpelling
 
 if TYPE_CHECKING:
     from recpod.store.table import Table
@@ -51,12 +52,12 @@ class Backend:
         """Compile all that a request can need. Returns a request of one row, to time it with."""
         return None
 
-    def withdraw(self, keys: np.ndarray) -> None:
+    def withdraw(self, keys: KeysBySpelling) -> None:
         """From now on, offer none of these items."""
 
-    def knows(self, keys: np.ndarray) -> np.ndarray:
+    def knows(self, keys: KeysBySpelling) -> np.ndarray:
         """Which of these are items that it has a vector for."""
-        return np.zeros(len(keys), bool)
+        return np.zeros(len(keys[None]), bool)
 
     def logged(self, tensors: Tensors, work: Query, result: Result) -> dict[str, list[Any]]:
         """The columns of `log_schema`, with a value for each row."""

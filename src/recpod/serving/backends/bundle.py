@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from recpod.inference import exchanges
 from recpod.inference.tensors import Preview, Query, Result, Tensors
+from recpod.io.cells.id_normalization import KeysBySpelling
 from recpod.serving.backends.base import Backend, table_counters
 from recpod.store.settings import Tiers, is_redis
 from recpod.tasks.predictor import Predictor
@@ -53,11 +54,11 @@ class BundleBackend(Backend):
     def warm(self) -> Query:
         return self.predictor.warm()
 
-    def withdraw(self, keys: np.ndarray) -> None:
-        self.predictor.withdraw(keys)
+    def withdraw(self, keys: KeysBySpelling) -> None:
+        self.predictor.withdraw(keys[self.predictor.item_spelling])
 
-    def knows(self, keys: np.ndarray) -> np.ndarray:
-        return self.predictor.knows(keys)
+    def knows(self, keys: KeysBySpelling) -> np.ndarray:
+        return self.predictor.knows(keys[self.predictor.item_spelling])
 
     @functools.cached_property
     def log_schema(self) -> pa.Schema:
@@ -65,7 +66,7 @@ class BundleBackend(Backend):
 
     def logged(self, tensors: Tensors, query: Query, result: Result) -> dict[str, list[Any]]:
         inputs = self.predictor.inputs_as_read(tensors, query)
-        exchange = {**inputs, **result.outputs}
+        exchange = {**inputs, **exchanges.without_withdrawn(result)}
         replies = exchanges.to_columns(self.outputs, exchange, query.rows, exchanges.REPLY)
         return exchanges.to_columns(self.inputs, inputs, query.rows) | replies
 

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from recpod.bundle.repository import RepositoryState
 from recpod.errors import RecpodError
 from recpod.fs.atomic import draft_in
 from recpod.fs.folder import open_folder
 from recpod.inference.refusal import RefusedError
-from recpod.keys.scheme import key_of
+from recpod.io.cells.id_normalization import keys_by_spelling
 from recpod.serving.control.calls import WorkerGroup
 from recpod.serving.control.record import ModelRecord
 from recpod.serving.control.source import ModelSource
@@ -64,7 +62,7 @@ class Decisions:
         return state
 
     async def _tell_workers(self, name: str, model: ModelRecord, state: RepositoryState) -> None:
-        keys = await asyncio.to_thread(keys_of, state.withdrawn)
+        keys = await asyncio.to_thread(keys_by_spelling, state.withdrawn)
         await self._workers.broadcast(lambda worker: worker.withdraw(name, keys))
         model.withdrawn = state.withdrawn
 
@@ -98,7 +96,3 @@ def _saving() -> Iterator[None]:
             "Nothing was changed, because the decision could not be saved. "
             f"{str(error).rstrip('.')}. The server must be able to write there.",
         ) from None
-
-
-def keys_of(ids: frozenset[str]) -> np.ndarray:
-    return np.fromiter(map(key_of, ids), np.int64, len(ids))

@@ -16,9 +16,10 @@ from pathlib import Path
 from recpod.bundle import repository
 from recpod.errors import RecpodError, WriteError, quote, suggest
 from recpod.inference.refusal import RefusedError
+from recpod.io.cells.id_normalization import keys_by_spelling
 from recpod.serving import model_config
 from recpod.serving.control.calls import WorkerCalls, WorkerGroup
-from recpod.serving.control.decisions import Decisions, keys_of
+from recpod.serving.control.decisions import Decisions
 from recpod.serving.control.pins import Pins, check_swap
 from recpod.serving.control.record import UNLOADED, ModelRecord
 from recpod.serving.control.source import ModelSource
@@ -90,7 +91,8 @@ class Deployment:
                 problems = await worker.prepare(model.plan)
                 if problems:
                     raise RecpodError(problems[min(problems)])
-                await worker.withdraw(name, keys_of(model.withdrawn))
+                keys = await asyncio.to_thread(keys_by_spelling, model.withdrawn)
+                await worker.withdraw(name, keys)
                 await worker.commit(name)
             self.workers.members.append(worker)
             await self._share_readiness()

@@ -10,7 +10,7 @@ import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.refusal import RefusedError
-from recpod.keys.scheme import key_of
+from recpod.io.cells.id_normalization import KeysBySpelling, keys_by_spelling
 from recpod.serving import model_config
 from recpod.serving.proto.messages import ModelConfig
 from recpod.serving.runtime import loading, process_setup
@@ -51,7 +51,7 @@ class Worker:
         """Each model's versions in rising order, and then the newest again under ""."""
         self._prepared: dict[str, dict[str, _Prepared]] = {}
         self._why_unavailable: dict[str, str] = {}
-        self._withdrawn: dict[str, np.ndarray] = {}
+        self._withdrawn: dict[str, KeysBySpelling] = {}
         self._draining: set[Served] = set()
         self._held_bytes = 0
 
@@ -118,7 +118,7 @@ class Worker:
         versions = {}
         for key, (served, config) in self._prepared.pop(name).items():
             served.configure(config)
-            served.backend.withdraw(self._withdrawn.get(name, np.zeros(0, np.int64)))
+            served.backend.withdraw(self._withdrawn.get(name) or keys_by_spelling(()))
             versions[key] = served
         self._models[name] = {**versions, "": versions[max(versions, key=int)]}
         self._why_unavailable.pop(name, None)
@@ -138,7 +138,7 @@ class Worker:
         await self._retire_unused(self._models.pop(name, {}).values())
         asyncio.get_running_loop().call_soon(process_setup.collect)
 
-    async def withdraw(self, name: str, keys: np.ndarray) -> None:
+    async def withdraw(self, name: str, keys: KeysBySpelling) -> None:
         """Set the withdrawn items. It returns once no running batch could choose one of them."""
         self._withdrawn[name] = keys
         versions = [served for served in self._serving() | self._draining if served.name == name]
@@ -151,9 +151,10 @@ class Worker:
         backends = [served.backend for served in self._models.get(name, {}).values()]
 
         def count() -> int:
-            keys = np.fromiter(map(key_of, set(ids)), np.int64)
+            distinct = set(ids)
+            keys = keys_by_spelling(distinct)
             is_known = np.any([backend.knows(keys) for backend in backends], axis=0)
-            return len(keys) - int(is_known.sum())
+            return len(distinct) - int(is_known.sum())
 
         return await asyncio.to_thread(count)
 

@@ -7,14 +7,7 @@ import numpy as np
 from recpod.data.events.log import EventLog
 from recpod.data.events.packing import make_layout
 from recpod.data.events.windows import Windows
-from recpod.keys.index import KeyIndex
-from recpod.schema import PADDING, RESERVED_ROWS, UNKNOWN, AnyArray, Layout
-
-
-def table_rows(items: KeyIndex, keys: np.ndarray) -> np.ndarray:
-    """Items that the table lacks share the row of unknown ids."""
-    positions = items.find(keys)
-    return np.where(positions < 0, UNKNOWN, positions + RESERVED_ROWS).astype(np.int32)
+from recpod.schema import PADDING, AnyArray, Layout
 
 
 def labels_of(actions: np.ndarray, count: int) -> np.ndarray:

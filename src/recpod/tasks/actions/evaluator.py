@@ -26,9 +26,10 @@ from recpod.keys.index import KeyIndex
 from recpod.models.sequence.action_encoder import ActionEncoder, Tokens
 from recpod.models.spec import ModelSpec
 from recpod.schema import PADDING, RESERVED_ROWS, UNKNOWN, Layout
-from recpod.tasks.actions.batches import ActionLog, labels_of, table_rows
+from recpod.tasks.actions.batches import ActionLog, labels_of
 from recpod.tasks.actions.scorer import ActionScorer
 from recpod.tasks.histories.probing import Probe, time_protocol
+from recpod.tasks.vocabulary import table_rows
 
 _PRIOR_EVENTS = 3
 """A user's rate of an action starts as so many events at everyone's."""
@@ -175,7 +176,7 @@ def probe_of(model: ActionEncoder) -> Probe:
 
 
 def _logits(
-    model: ActionEncoder, vectors: jax.Array, layout: Layout, seeds: jax.Array
+    model: ActionEncoder, vectors: jax.Array, layout: Layout, seeds: jax.Array | None
 ) -> jax.Array:
     signs = jax.numpy.sign(vectors[..., : model.actions])
     return model(Tokens(vectors, vectors[..., ::-1], signs, layout), seeds)

@@ -17,7 +17,8 @@ from recpod.io import spool
 from recpod.keys.index import KeyIndex
 from recpod.models.base import DataStats
 from recpod.models.registry import find_loss
-from recpod.tasks.actions.batches import ActionBatches, ActionLog, table_rows
+from recpod.models.sequence.action_encoder import ActionConfig
+from recpod.tasks.actions.batches import ActionBatches, ActionLog
 from recpod.tasks.actions.evaluator import ActionEvaluator, action_rates, probe_of
 from recpod.tasks.actions.objective import ActionObjective
 from recpod.tasks.defaults import NEXT_ITEM_SETTINGS, WARM_EPOCHS, clip, refuse_unused
@@ -27,6 +28,7 @@ from recpod.tasks.histories.probing import refuse_leaks
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.plan import Setup
 from recpod.tasks.predictor import Predictor
+from recpod.tasks.vocabulary import table_rows
 from recpod.training.settings import TrainConfig
 from recpod.training.step import TrainedModel
 from recpod.training.warm_start.retiring import after_old_keys
@@ -34,6 +36,7 @@ from recpod.training.warm_start.retiring import after_old_keys
 
 class ActionPlan(HistoryPlan):
     main_metric = "auc"
+    model: ActionConfig
 
     def __init__(self, setup: Setup) -> None:
         if setup.dataset.config.seen:
@@ -96,7 +99,7 @@ class ActionPlan(HistoryPlan):
         create_model = self._builder()
         if self.setup.spec.is_plugin:
             refuse_leaks(self.setup.spec, probe_of(create_model(nnx.Rngs(0))))
-        assert train.batch_size
+        assert model.max_length and train.batch_size
         windows = Windows(
             starts[1:] - spans,
             spans,

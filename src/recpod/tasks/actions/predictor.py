@@ -17,12 +17,13 @@ from recpod.data.rows.labelled import LabelledRows
 from recpod.errors import RecpodError
 from recpod.evaluation.labels import probabilities, reply_metrics
 from recpod.inference.exchanges import REPLY, to_arrays
+from recpod.inference.routes import withdrawn_parameters
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec, to_array
 from recpod.io.settings import DataConfig
-from recpod.models.sequence.action_encoder import Tokens
+from recpod.models.sequence.action_encoder import ActionEncoder, Tokens
 from recpod.schema import RESERVED_ROWS, UNKNOWN, Layout
 from recpod.store.settings import Tiers
-from recpod.tasks.actions.batches import ActionLog, labels_of, table_rows
+from recpod.tasks.actions.batches import ActionLog, labels_of
 from recpod.tasks.actions.evaluator import ActionEvaluator
 from recpod.tasks.actions.scorer import ActionScorer, CandidateQuery
 from recpod.tasks.histories.predictor import HistoryPredictor
@@ -33,7 +34,8 @@ from recpod.tasks.histories.requests import (
     read_histories,
     read_ids,
 )
-from recpod.tasks.predictor import DenseGraph, Verdict, withdrawn_parameters
+from recpod.tasks.predictor import DenseGraph, Verdict
+from recpod.tasks.vocabulary import table_rows
 
 _CANDIDATES_PER_COST = 256
 
@@ -46,7 +48,7 @@ class CandidateLists(NamedTuple):
     is_present: np.ndarray
 
 
-class ActionPredictor(HistoryPredictor):
+class ActionPredictor(HistoryPredictor[CandidateLists]):
     inputs = (
         *HISTORY_INPUTS,
         TensorSpec("actions", "INT32", (-1, -1), padded_like="history"),
@@ -60,19 +62,21 @@ class ActionPredictor(HistoryPredictor):
         shape = (-1, -1, len(self.actions))
         self.outputs = (TensorSpec("probabilities", "FP32", shape, padded_like="candidates"),)
         self._unknown_vector = bundle.reserved(bundle.manifest["tables"][0])["unknown"]
-        self.scorer = ActionScorer(restore(bundle), self._read_rows)
+        model = restore(bundle)
+        assert isinstance(model, ActionEncoder)
+        self.scorer = ActionScorer(model, self._read_rows)
 
     def check(self, preview: Preview) -> None:
         check_shapes(preview.layout, self.inputs, ["candidates"])
 
-    def parse(self, tensors: Tensors) -> Query:
+    def parse(self, tensors: Tensors) -> Query[CandidateLists]:
         check_shapes(tensors.layout, self.inputs, ["candidates"])
         return self._parse(tensors)
 
-    def run(self, queries: Sequence[Query]) -> list[Result]:
+    def run(self, queries: Sequence[Query[CandidateLists]]) -> list[Result]:
         return [self._answer(query.content) for query in queries]
 
-    def warm(self) -> Query:
+    def warm(self) -> Query[CandidateLists]:
         self.scorer.warm()
         return self._example(candidates=16)
 
@@ -91,6 +95,7 @@ class ActionPredictor(HistoryPredictor):
 
     def requests_of(self, cases: pa.Table) -> pa.Table:
         """A held-out case's one candidate is its target."""
+        cases = super().requests_of(cases)
         if TARGET not in cases.column_names:
             return cases
         targets = cases[TARGET].combine_chunks()
@@ -115,11 +120,16 @@ class ActionPredictor(HistoryPredictor):
             ):
                 yield Verdict(math.inf, "the reply has other candidates or other actions.")
                 continue
-            served = np.array(replied, float).reshape(offline.shape)
-            gaps = abs(served - offline).max(1)
-            worst = int(gaps.argmax()) if len(gaps) else slice(0)
-            account = f"the probabilities are {served[worst]}, and offline {offline[worst]}."
-            yield Verdict(float(gaps.max(initial=0)), account)
+            verdicts = [
+                Verdict(
+                    float(abs(np.array(served) - exact).max()),
+                    f"the probabilities are {served}, and offline {exact.tolist()}.",
+                )
+                for served, exact in zip(replied, offline, strict=True)
+                if None not in served
+            ]
+            differences = [verdict.difference for verdict in verdicts]
+            yield verdicts[np.argmax(differences)] if verdicts else Verdict(0, "")
 
     def dense_graph(self) -> DenseGraph:
         model, (count,) = self.scorer.model, jax.export.symbolic_shape("candidates")
@@ -134,13 +144,13 @@ class ActionPredictor(HistoryPredictor):
         shapes["candidate_items"] = jax.ShapeDtypeStruct((1, count, width), np.float32)
         return DenseGraph(function, shapes, "probabilities")
 
-    def _dense_inputs(self, query: Query) -> dict[str, np.ndarray]:
+    def _dense_inputs(self, query: Query[CandidateLists]) -> dict[str, np.ndarray]:
         (row,) = query.content.queries
         history, candidates = self.scorer.tokens_of(row)
         candidates = candidates._replace(items=self._read_rows(row.candidates[None]))
         return _named("history", history) | _named("candidate", candidates)
 
-    def _parse(self, tensors: Tensors) -> Query:
+    def _parse(self, tensors: Tensors) -> Query[CandidateLists]:
         """Without the limits on a server's requests."""
         blobs = tensors.blobs()
         request = read_histories(blobs)
@@ -192,7 +202,7 @@ class ActionPredictor(HistoryPredictor):
         last = np.array([len(query.history.rows)])
         return self.scorer.of_events(log, np.array([0]), last, query.has_times)
 
-    def _example(self, candidates: int) -> Query:
+    def _example(self, candidates: int) -> Query[CandidateLists]:
         ids = np.resize(self._index.keys, (1, candidates))
         no_events = np.zeros((1, 0), np.int64)
         return self._parse(

@@ -8,7 +8,7 @@ import numpy as np
 from recpod.errors import RecpodError
 from recpod.inference.routes import Id
 from recpod.inference.tensors import Query, Tensors
-from recpod.tasks.actions.predictor import ActionPredictor
+from recpod.tasks.actions.predictor import ActionPredictor, CandidateLists
 from recpod.tasks.histories.arguments import Time, id_row
 
 
@@ -74,7 +74,7 @@ class ActionRanker(ActionPredictor):
         user: Id | None,
         timestamps: Sequence[Time] | None,
         request_time: Time | None,
-    ) -> Query:
+    ) -> Query[CandidateLists]:
         if (candidates == "").any():
             raise RecpodError("One of the candidates is an empty id.")
         arrays = self._arguments.to_arrays(history, user, timestamps, request_time)

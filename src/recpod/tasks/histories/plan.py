@@ -12,6 +12,7 @@ from recpod.data.shuffling import shuffle
 from recpod.data.split import split_events
 from recpod.io import spool
 from recpod.keys.index import KeyIndex
+from recpod.models.sequence.encoder import StackConfig
 from recpod.tasks.histories import users
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.plan import Setup, TrainingPlan
@@ -22,6 +23,8 @@ _MOST_HELD_OUT_HISTORIES, _MOST_HELD_OUT_EVENTS = 5000, 1 << 21
 
 
 class HistoryPlan(TrainingPlan):
+    model: StackConfig
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup, ITEMS)
         log, source = setup.dataset.content, setup.source
@@ -76,6 +79,7 @@ class HistoryPlan(TrainingPlan):
         """How many of each user's latest events train: the new ones, and half a window before."""
         if new_lengths is None:
             return lengths
+        assert self.model.max_length, "a warm start has the earlier run's"
         return np.minimum(lengths, new_lengths + self.model.max_length // 2) * (new_lengths > 0)
 
     def _note_split(self) -> None:

@@ -4,13 +4,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from recpod.bundle.format import Bundle
 from recpod.bundle.restoring import reading_config
 from recpod.data.dataset import load_dataset
 from recpod.data.events.log import EventLog
 from recpod.data.split import split_events
-from recpod.inference.limits import MAX_HISTORIES
+from recpod.inference.limits import MAX_HISTORIES, MAX_LENGTH
+from recpod.inference.tensors import Content
 from recpod.io.settings import DataConfig
 from recpod.models.registry import find_model
 from recpod.store.settings import Tiers
@@ -42,7 +45,7 @@ class TieredItemTable:
         return self._table.lookup(self._keys[distinct])[inverse.reshape(positions.shape)]
 
 
-class HistoryPredictor(Predictor):
+class HistoryPredictor(Predictor[Content]):
     max_rows = MAX_HISTORIES
     item_table = ITEMS
 
@@ -63,6 +66,16 @@ class HistoryPredictor(Predictor):
         log = dataset.content
         assert isinstance(log, EventLog)
         return OtherData(log, config, dataset.summary, split_events(log, config))
+
+    def requests_of(self, cases: pa.Table) -> pa.Table:
+        """Of a held-out history that is longer than a request may be, only the end is sent."""
+        for spec in self.inputs:
+            if "history" in (spec.name, spec.padded_like) and spec.name in cases.column_names:
+                column = cases[spec.name]
+                if (pc.max(pc.list_value_length(column)).as_py() or 0) > MAX_LENGTH:
+                    ends = pa.array([row[-MAX_LENGTH:] for row in column.to_pylist()], column.type)
+                    cases = cases.drop_columns(spec.name).append_column(spec.name, ends)
+        return cases
 
     def _check_settings(self, config: DataConfig) -> None:
         """Refuse `data.` settings that the trained model cannot follow."""

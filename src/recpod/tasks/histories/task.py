@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from recpod.errors import RecpodError
 from recpod.tasks.base import Task
@@ -24,7 +24,7 @@ class HistoryTask(Task):
         has_actions = any(field.kind == "outcome" for field in dataset.schema)
         return has_histories and has_actions == self.reads_actions
 
-    def read(self, data: Any, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
+    def read(self, data: object, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
         from recpod.data.dataset import load_dataset
 
         dataset = load_dataset(data, config, "events")

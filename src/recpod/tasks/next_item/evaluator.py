@@ -131,6 +131,6 @@ def probe_of(model: SequenceModel, table_width: int) -> Probe:
 
 
 def _states(
-    model: SequenceModel, vectors: jax.Array, layout: Layout, seeds: jax.Array
+    model: SequenceModel, vectors: jax.Array, layout: Layout, seeds: jax.Array | None
 ) -> jax.Array:
     return model.encode(model.encode_items(vectors), layout, seeds)

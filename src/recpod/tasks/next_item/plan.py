@@ -15,10 +15,12 @@ from recpod.errors import RecpodError
 from recpod.evaluation.evaluate import sample
 from recpod.evaluation.findings import Findings
 from recpod.evaluation.report import sections
+from recpod.kernel_cache import frozen
 from recpod.keys.ids import check_no_collision, keys_of
 from recpod.keys.index import KeyIndex
 from recpod.models.base import DataStats, Interactions
 from recpod.models.registry import find_loss
+from recpod.models.sequence.encoder import EncoderConfig
 from recpod.schema import RESERVED_ROWS, Seen
 from recpod.tasks.histories.defaults import history_defaults, history_pace
 from recpod.tasks.histories.plan import HistoryPlan
@@ -34,6 +36,7 @@ from recpod.tasks.next_item.scoring.sharded import ShardedScorer
 from recpod.tasks.plan import Setup
 from recpod.tasks.predictor import Predictor
 from recpod.training.step import TrainedModel
+from recpod.training.warm_start.source import TRAINED_ROWS
 
 REPEAT_SHARE = 0.01
 """People count as repeating items when at least this share of training events are repeats."""
@@ -43,6 +46,8 @@ _MOST_LOADED_ITEMS = 2_000_000
 
 class NextItemPlan(HistoryPlan):
     main_metric = "ndcg@10"
+    rare_items_train = False
+    model: EncoderConfig
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -56,8 +61,9 @@ class NextItemPlan(HistoryPlan):
         self._catalogue = self._with_added_items(trained)
         self._interactions: Interactions | None = None
         if setup.spec.fit:
+            seconds = None if events.seconds is None else frozen(events.seconds)
             self._interactions = Interactions(
-                events.items, events.seconds, events.starts, trained.counts
+                frozen(events.items), seconds, frozen(events.starts), frozen(trained.counts)
             )
         else:
             self._plan_steps(events, trained.counts)
@@ -110,6 +116,9 @@ class NextItemPlan(HistoryPlan):
         catalogue, source = Catalogue.of(self._log, events), self.setup.source
         if source:
             old = source.bundle.items().select(["id", "count"])
+            # Release 0.1.0 did not record this, but an item without a row has no count.
+            trained_rows = np.array([np.count_nonzero(old["count"].to_numpy())])
+            source.warm_state.setdefault(TRAINED_ROWS + ITEMS, trained_rows)
             new = pa.table({"id": catalogue.ids, "count": catalogue.counts}).cast(old.schema)
             sums = pa.concat_tables([old, new]).group_by("id").aggregate([("count", "sum")])
             ids = sums["id"].combine_chunks()
@@ -153,9 +162,9 @@ class NextItemPlan(HistoryPlan):
             probe = probe_of(create_model(nnx.Rngs(0)), model.table_width)
             refuse_leaks(self.setup.spec, probe, looks_both_ways=model.masked_share > 0)
         train = with_defaults(history_defaults(self.train, stats), negatives=256, recency=0.5)
-        assert train.batch_size and train.negatives
-        train = with_defaults(train, loss="full" if len(counts) <= train.negatives else "sampled")
-        assert train.batch_size and train.negatives
+        is_small = len(counts) <= (train.negatives or 0)
+        train = with_defaults(train, loss="full" if is_small else "sampled")
+        assert model.max_length and train.batch_size and train.negatives
         from_row = train.negatives // 4 if self._seen == "allow" else 0
         batches = SequenceBatches(
             events.items,

@@ -21,7 +21,7 @@ from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec
 from recpod.io.output import RECOMMENDATIONS
 from recpod.io.settings import DataConfig
 from recpod.keys.ids import keys_of
-from recpod.models.base import FittedModel
+from recpod.models.base import FittedModel, SequenceModel
 from recpod.store.settings import Tiers
 from recpod.tasks.histories.predictor import HistoryPredictor
 from recpod.tasks.histories.requests import (
@@ -55,7 +55,7 @@ class ListQuery(NamedTuple):
     """As in `HistoryRequest`."""
 
 
-class NextItemPredictor(HistoryPredictor):
+class NextItemPredictor(HistoryPredictor[ListQuery]):
     inputs = (
         *HISTORY_INPUTS,
         TensorSpec("k", "INT32", (-1, 1), optional=True, default=DEFAULT_K),
@@ -80,6 +80,7 @@ class NextItemPredictor(HistoryPredictor):
         if isinstance(model, FittedModel):
             self.scorer = FittedScorer(self._spec.name, model, counts, seen)
             return
+        assert isinstance(model, SequenceModel)
         index_facts = bundle.manifest.get("index")
         index = ItemIndex.open(bundle.path / INDEX, index_facts) if index_facts else None
         self.scorer = SequenceScorer(model, self._vectors, counts, seen, index)
@@ -88,12 +89,12 @@ class NextItemPredictor(HistoryPredictor):
         check_shapes(preview.layout, self.inputs, ID_LISTS)
         _read_k(preview.small("k"))
 
-    def parse(self, tensors: Tensors) -> Query:
+    def parse(self, tensors: Tensors) -> Query[ListQuery]:
         check_shapes(tensors.layout, self.inputs, ID_LISTS)
         return self._parse(tensors)
 
-    def run(self, queries: Sequence[Query]) -> list[Result]:
-        contents: list[ListQuery] = [query.content for query in queries]
+    def run(self, queries: Sequence[Query[ListQuery]]) -> list[Result]:
+        contents = [query.content for query in queries]
         ks = {content.k for content in contents}
         if self.scorer.index and len(ks) > 1:  # `k` sets how hard the index searches
             return [self.run([query])[0] for query in queries]
@@ -117,7 +118,7 @@ class NextItemPredictor(HistoryPredictor):
             results.append(Result(outputs, parameters))
         return results
 
-    def warm(self) -> Query:
+    def warm(self) -> Query[ListQuery]:
         self.scorer.warm()
         length = self.scorer.max_length
         ids = self.catalogue.ids[:length].to_numpy(zero_copy_only=False)
@@ -196,7 +197,7 @@ class NextItemPredictor(HistoryPredictor):
         positions = self._positions_of(items.flatten())
         return Histories.of(positions, times, bounds[:-1], bounds[1:], request_times)
 
-    def _parse(self, tensors: Tensors, k: int | None = None) -> Query:
+    def _parse(self, tensors: Tensors, k: int | None = None) -> Query[ListQuery]:
         """Without the limits on a server's requests."""
         blobs = tensors.blobs()
         k = k or _read_k(to_array(*blobs["k"]) if "k" in blobs else None)

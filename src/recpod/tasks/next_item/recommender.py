@@ -46,7 +46,7 @@ class Recommender(NextItemPredictor):
         arrays = self._arguments.to_arrays(history, user, timestamps, request_time)
         lists = {name: ids for name, ids in (("allow", allow), ("block", block)) if ids is not None}
         arrays |= {name: id_row(name, ids) for name, ids in lists.items()}
-        query = self._parse(Tensors.of(arrays), min(k, len(self.catalogue.ids)))
+        query = self._parse(Tensors.of(arrays), min(int(k), len(self.catalogue.ids)))
         ((outputs, parameters),) = self.run([query])
         pairs = zip(outputs["items"][0].tolist(), outputs["scores"][0].tolist(), strict=True)
         items = [{"id": id_, "score": score} for id_, score in pairs if id_]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,8 @@ from recpod.data.shuffling import shuffle
 from recpod.io.spool import Spool, parts, slices
 from recpod.keys.index import KeyIndex
 from recpod.keys.mapped import fetch_ahead
-from recpod.schema import MISSING, PADDING, RESERVED_ROWS, UNKNOWN, AnyArray
+from recpod.schema import MISSING, PADDING, AnyArray
+from recpod.tasks.vocabulary import table_rows
 
 ONE_HOT = ""
 """The feature that holds all columns with one id in a cell. No column can have this name."""
@@ -26,17 +26,6 @@ class RowInputs(NamedTuple):
     penalties: AnyArray | None  # for each id of `ONE_HOT`: its share of its row's, in this epoch
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """The keys that have a row of their own in one table, most frequent first."""
-
-    index: KeyIndex
-
-    def rows(self, keys: np.ndarray) -> np.ndarray:
-        positions = self.index.find(keys)
-        return np.where(positions < 0, UNKNOWN, positions + RESERVED_ROWS).astype(np.int32)
-
-
 def pad_bags(bags: Cells, width: int) -> np.ndarray:
     """`[cells, width]`, from cells that hold table rows. An empty cell gets `MISSING`."""
     rows = np.full((len(bags.counts), width), PADDING, np.int32)
@@ -45,9 +34,11 @@ def pad_bags(bags: Cells, width: int) -> np.ndarray:
     return rows
 
 
-def table_rows(features: Features, vocabularies: Mapping[str, Vocabulary]) -> dict[str, Cells]:
+def cells_as_rows(features: Features, vocabularies: Mapping[str, KeyIndex]) -> dict[str, Cells]:
+    """Each table's cells, with rows in place of keys."""
+    cells = features.cells
     return {
-        table: Cells(vocabulary.rows(features.cells[table].keys), features.cells[table].counts)
+        table: Cells(table_rows(vocabulary, cells[table].keys), cells[table].counts)
         for table, vocabulary in vocabularies.items()
     }
 
@@ -56,7 +47,7 @@ def encode(
     rows: LabelledRows,
     positions: np.ndarray,
     transforms: Transforms,
-    vocabularies: Mapping[str, Vocabulary],
+    vocabularies: Mapping[str, KeyIndex],
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Cells], np.ndarray]:
     """These rows as `RowBatches` takes them. All but a row's bags is one record: one read."""
     single = [table for table, pooling in transforms.tables.items() if not pooling]
@@ -72,7 +63,7 @@ def encode(
             transforms.apply(rows.features.take(part)),
             np.zeros(len(part), record_type),
         )
-        cells = table_rows(features, vocabularies)
+        cells = cells_as_rows(features, vocabularies)
         block["label"], block["numbers"] = rows.labels[part], features.numbers
         for column, table in enumerate(single):
             block["one_hot"][:, column] = pad_bags(cells[table], 1)[:, 0]

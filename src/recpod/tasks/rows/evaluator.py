@@ -15,8 +15,9 @@ from recpod.evaluation.evaluate import Evaluator, Scores, SplitResults, sample
 from recpod.evaluation.labels import LOGISTIC_ROWS, label_cases, logistic_regression
 from recpod.evaluation.metrics.clicks import click_metrics
 from recpod.io import spool
+from recpod.keys.index import KeyIndex
 from recpod.schema import MISSING, RESERVED_ROWS
-from recpod.tasks.rows.batches import Vocabulary, table_rows
+from recpod.tasks.rows.batches import cells_as_rows
 from recpod.tasks.rows.scoring.scorer import RankingScorer
 
 VALIDATION_ROWS = 200_000
@@ -29,7 +30,7 @@ class RowEvaluator(Evaluator):
     rows: LabelledRows
     scorer: RankingScorer
     transforms: Transforms
-    vocabularies: Mapping[str, Vocabulary]
+    vocabularies: Mapping[str, KeyIndex]
     base_rate: float
     devices: Devices | None = None
     """If the hosts share the work."""
@@ -75,11 +76,11 @@ class RowEvaluator(Evaluator):
         """The same inputs for a linear model: the numbers, and a column for each table row."""
         features = self.transforms.apply(self.rows.features.take(positions))
         blocks = [scipy.sparse.csr_array(features.numbers.astype(np.float64))]
-        for table, cells in table_rows(features, self.vocabularies).items():
+        for table, cells in cells_as_rows(features, self.vocabularies).items():
             empty = np.flatnonzero(cells.counts == 0)
             rows = np.append(np.repeat(np.arange(len(positions)), cells.counts), empty)
             columns = np.append(cells.keys, np.full(len(empty), MISSING))
-            shape = len(positions), RESERVED_ROWS + len(self.vocabularies[table].index)
+            shape = len(positions), RESERVED_ROWS + len(self.vocabularies[table])
             blocks.append(
                 scipy.sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=shape)
             )

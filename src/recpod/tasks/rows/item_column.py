@@ -1,8 +1,11 @@
 """Which column of labelled rows is the item: that of an item file, and of withdrawals."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from recpod.bundle.format import Bundle
+from recpod.data.dataset import Dataset
 from recpod.io import column_names
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
@@ -19,3 +22,14 @@ def find_item_column(
     if named not in names and named.isdecimal() and int(named) < len(names):
         named = names[int(named)]
     return named if named in roles.categorical else None
+
+
+def with_earlier_item_column(dataset: Dataset, earlier: Bundle) -> Dataset:
+    """A position that a warm start inherits means the column that it meant in the earlier data."""
+    config, roles = dataset.config, dataset.roles
+    if config.item_col != earlier.manifest["data"]["item_col"]:
+        return dataset
+    meant = find_item_column(roles, config, earlier.manifest["source_columns"])
+    if meant == find_item_column(roles, config, dataset.columns):
+        return dataset
+    return replace(dataset, config=replace(config, item_col=meant))

@@ -22,18 +22,19 @@ from recpod.evaluation.report import sections
 from recpod.io import spool
 from recpod.io.cells.values import to_bags, to_ids
 from recpod.keys.index import KeyIndex
-from recpod.models.base import DataStats
+from recpod.models.base import DataStats, RankingConfig
 from recpod.models.registry import find_loss
 from recpod.schema import MISSING, UNKNOWN
 from recpod.tasks.defaults import NEXT_ITEM_SETTINGS, WARM_EPOCHS, average_over, clip, refuse_unused
 from recpod.tasks.plan import Setup, TrainingPlan
 from recpod.tasks.predictor import Predictor
-from recpod.tasks.rows.batches import RowBatches, Vocabulary, encode
+from recpod.tasks.rows.batches import RowBatches, encode
 from recpod.tasks.rows.evaluator import VALIDATION_ROWS, RowEvaluator
 from recpod.tasks.rows.item_column import find_item_column
 from recpod.tasks.rows.objective import RowObjective
 from recpod.tasks.rows.scoring.scorer import RankingScorer
 from recpod.tasks.rows.vocabularies import fit_vocabularies
+from recpod.tasks.vocabulary import table_rows
 from recpod.training.settings import TrainConfig
 from recpod.training.step import TrainedModel
 from recpod.training.warm_start import watermark
@@ -46,6 +47,7 @@ _TABLE_RATES = {"sgd": 1.0, "adagrad": 0.02, "rowwise_adagrad": 0.02, "adam": 1e
 
 class RowPlan(TrainingPlan):
     main_metric = "auc"
+    model: RankingConfig
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -79,7 +81,7 @@ class RowPlan(TrainingPlan):
 
         def lookup(keys: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             spans = zip(vocabularies, pairwise(bounds), strict=True)
-            rows = {table: vocabularies[table].rows(keys[a:b]) for table, (a, b) in spans}
+            rows = {table: table_rows(vocabularies[table], keys[a:b]) for table, (a, b) in spans}
             is_known = np.concatenate([np.zeros(0, np.int32), *rows.values()]) != UNKNOWN
             return stacked(rows), is_known
 
@@ -153,9 +155,7 @@ class RowPlan(TrainingPlan):
                 )
             examples = self.heldout[item_column].drop_null()[:1].to_pylist()
             self._join_items(item_column, item_keys, examples[0] if examples else None)
-        self._vocabularies = {
-            table: Vocabulary(KeyIndex(keys)) for table, keys in self.served_keys.items()
-        }
+        self._vocabularies = {table: KeyIndex(keys) for table, keys in self.served_keys.items()}
 
     def _plan_steps(self) -> None:
         train, transforms = self.train, self._transforms

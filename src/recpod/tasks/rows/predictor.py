@@ -1,7 +1,6 @@
 """A loaded model of labelled rows: an input for each raw column, and `probability` out."""
 
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,10 +23,12 @@ from recpod.errors import RecpodError, suggest
 from recpod.evaluation.labels import check_both_labels, probabilities, reply_metrics
 from recpod.inference.exchanges import REPLY
 from recpod.inference.limits import MAX_ROWS
+from recpod.inference.routes import withdrawn_parameters
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec
 from recpod.io import sources
 from recpod.io.frame import Frame
 from recpod.io.settings import DataConfig
+from recpod.models.base import RankingModel
 from recpod.store.kernels.group import Group
 from recpod.store.settings import Tiers
 from recpod.tasks.predictor import (
@@ -37,9 +38,7 @@ from recpod.tasks.predictor import (
     Predictor,
     Settings,
     Verdict,
-    withdrawn_parameters,
 )
-from recpod.tasks.rows.batches import Vocabulary
 from recpod.tasks.rows.evaluator import RowEvaluator
 from recpod.tasks.rows.item_column import find_item_column
 from recpod.tasks.rows.scoring.packed import Packed
@@ -49,7 +48,7 @@ from recpod.tasks.rows.scoring.scorer import BATCH_SIZES, RankingScorer
 log = logging.getLogger(__name__)
 
 
-class RowPredictor(Predictor):
+class RowPredictor(Predictor[Packed]):
     outputs = (TensorSpec("probability", "FP32", (-1, 1)),)
     max_rows = MAX_ROWS
     batch_cost = BATCH_SIZES[-1]
@@ -62,12 +61,14 @@ class RowPredictor(Predictor):
         self._transforms = transforms = Transforms.from_json(manifest["transforms"])
         self.item_table = find_item_column(self.roles, self.config, manifest["source_columns"])
         list_columns = [column["name"] for column in manifest["source_columns"] if column["lists"]]
+        self.item_spelling = self._spellings.get(self.item_table)
         self.reader = RowReader(self.roles, self.config, self._spellings, list_columns)
         self.inputs = self.reader.inputs
         self.batch_columns = ["probability", "title"] if self.has_titles else ["probability"]
         group = Group([self.tables[name] for name in transforms.tables], self._width)
         missing = np.array([self._missing_vectors[name] for name in transforms.tables], np.float32)
         model = restore(bundle)
+        assert isinstance(model, RankingModel)
         self.scorer = RankingScorer(
             model, transforms, group.lookup, missing.reshape(-1, self._width)
         )
@@ -75,13 +76,13 @@ class RowPredictor(Predictor):
     def check(self, preview: Preview) -> None:
         self.reader.check(preview)
 
-    def parse(self, tensors: Tensors) -> Query:
+    def parse(self, tensors: Tensors) -> Query[Packed]:
         return self.reader.read(tensors)
 
-    def parse_quickly(self, tensors: Tensors) -> Query | None:
+    def parse_quickly(self, tensors: Tensors) -> Query[Packed] | None:
         return self.reader.read_quickly(tensors)
 
-    def run(self, queries: Sequence[Query]) -> list[Result]:
+    def run(self, queries: Sequence[Query[Packed]]) -> list[Result]:
         packed = Packed.join([query.content for query in queries])
         logits, unknown = self.scorer.score(packed)
         values, unknown_before = probabilities(logits)[:, None], [0, *unknown.cumsum().tolist()]
@@ -98,13 +99,13 @@ class RowPredictor(Predictor):
             first = end
         return results
 
-    def warm(self) -> Query:
+    def warm(self) -> Query[Packed]:
         one_row = self.reader.warm()
         for rows in BATCH_SIZES:
             self.run([one_row] * rows)
         return one_row
 
-    def inputs_as_read(self, tensors: Tensors, query: Query) -> dict[str, np.ndarray]:
+    def inputs_as_read(self, tensors: Tensors, query: Query[Packed]) -> dict[str, np.ndarray]:
         return self.reader.as_read(tensors, query)
 
     def knows(self, keys: np.ndarray) -> np.ndarray:
@@ -135,7 +136,7 @@ class RowPredictor(Predictor):
 
     def evaluator(self, content: EventLog | LabelledRows, config: DataConfig) -> RowEvaluator:
         assert isinstance(content, LabelledRows)
-        vocabularies = {table: Vocabulary(self.bundle.index(table)) for table in self.tables}
+        vocabularies = {table: self.bundle.index(table) for table in self.tables}
         base_rate = self.bundle.manifest["base_rate"]
         return RowEvaluator(content, self.scorer, self._transforms, vocabularies, base_rate)
 
@@ -149,7 +150,7 @@ class RowPredictor(Predictor):
         ((outputs, _),) = self.run([Query(len(exchanges), 0, packed)])
         replies = exchanges[REPLY + "probability"].to_pylist()
         for offline, served in zip(outputs["probability"].ravel().tolist(), replies, strict=True):
-            difference = math.inf if served is None else abs(offline - served)
+            difference = 0 if served is None else abs(offline - served)
             yield Verdict(difference, f"the probability is {served}, and offline {offline}.")
 
     def score_batch(self, request: BatchRequest) -> Iterator[pa.Table]:

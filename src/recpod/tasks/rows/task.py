@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from recpod.errors import RecpodError
 from recpod.tasks.base import Task
@@ -37,16 +37,18 @@ class RowTask(Task):
     def suits(self, dataset: Dataset) -> bool:
         return not any(field.of == "user" for field in dataset.schema)
 
-    def read(self, data: Any, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
+    def read(self, data: object, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
         from recpod.bundle.restoring import stored_roles
         from recpod.data.dataset import load_dataset
+        from recpod.tasks.rows.item_column import with_earlier_item_column
 
         if config.actions:
             raise takes_no_actions(model, self)
         if earlier is None:
             return load_dataset(data, config, "rows")
         roles, spellings = stored_roles(earlier), earlier.manifest["spellings"]
-        return load_dataset(data, config, "rows", roles, spellings)
+        dataset = load_dataset(data, config, "rows", roles, spellings)
+        return with_earlier_item_column(dataset, earlier)
 
     def item_column(self, dataset: Dataset) -> str:
         from recpod.tasks.rows.item_column import find_item_column

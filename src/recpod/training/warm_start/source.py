@@ -110,9 +110,6 @@ class SourceRun:
         keys = np.asarray(self.bundle.rows(table).keys)
         if TRAINED_ROWS + table in self.warm_state:
             return keys[: self.warm_state[TRAINED_ROWS + table][0]]
-        items = self.bundle.items()
-        if "count" in items.column_names:
-            return keys[: np.count_nonzero(items["count"].to_numpy())]
         return keys
 
     def initial_weights(self, keys: Mapping[str, np.ndarray]) -> InitialWeights:

@@ -57,11 +57,11 @@ class RowReader:
             check_bag(name, -(-count // rows))
         self._check_ids(rows, sum(counts.values()))
 
-    def read(self, tensors: Tensors) -> Query:
+    def read(self, tensors: Tensors) -> Query[Packed]:
         self._check_bags(tensors)
         return self.read_quickly(tensors) or self.read_plainly(tensors)
 
-    def read_quickly(self, tensors: Tensors) -> Query | None:
+    def read_quickly(self, tensors: Tensors) -> Query[Packed] | None:
         """By one kernel. None for a request that it cannot read."""
         rows, plan = self._plans.get(tensors.layout) or self._plan(tensors.layout)
         if plan is None:
@@ -72,14 +72,14 @@ class RowReader:
         is_plain, keys = cells.read_rows(data, sizes, plan, numbers, places)
         return self._query(Packed(numbers, places, keys)) if is_plain else None
 
-    def read_plainly(self, tensors: Tensors) -> Query:
+    def read_plainly(self, tensors: Tensors) -> Query[Packed]:
         """As `predict` reads a table."""
         rows, _ = self._plan(tensors.layout)
         columns = {name: self._column(name, a, rows) for name, a in tensors.arrays().items()}
         features = read_features(request_frame(columns), self._roles, self._config, self._spellings)
         return self._query(Packed.of(features))
 
-    def as_read(self, tensors: Tensors, query: Query) -> dict[str, np.ndarray]:
+    def as_read(self, tensors: Tensors, query: Query[Packed]) -> dict[str, np.ndarray]:
         """With numbers that came as text parsed, and separated text split into its ids."""
         arrays = tensors.arrays()
         arrays |= zip(self._roles.numeric, query.content.numbers.T, strict=True)
@@ -91,7 +91,7 @@ class RowReader:
             arrays[name] = bags
         return arrays
 
-    def warm(self) -> Query:
+    def warm(self) -> Query[Packed]:
         """Compile its kernels. Returns a request of one row."""
         if self._roles.multi_hot:
             nothing = np.frombuffer(b"", np.uint8)
@@ -100,7 +100,7 @@ class RowReader:
             Tensors.of({spec.name: np.zeros((1, 1), np.int64) for spec in self.inputs})
         )
 
-    def _query(self, packed: Packed) -> Query:
+    def _query(self, packed: Packed) -> Query[Packed]:
         """Long bags cost more than their rows say, and each id takes a vector's memory."""
         rows, ids = len(packed.numbers), len(packed.keys)
         self._check_ids(rows, ids)
