@@ -121,8 +121,9 @@ def test_every_column_is_the_same_under_any_shaping(shaping, piece, part, small)
     try:
         whole = load_dataset(table, DataConfig(**shaping))
     except recpod.RecpodError as error:
-        assert "No event is left" in str(error)
-        reject()
+        if "No event is left" in str(error):
+            reject()
+        raise
     small(piece=piece, part=part)
     with tempfile.TemporaryDirectory() as folder:
         summary = recpod.prepare(table, folder, settings={"data": shaping})
