@@ -20,7 +20,8 @@ def score_rows(metrics: dict[str, Any]) -> list[list[str]]:
     intervals, model = metrics["intervals"], metrics["model"]
     rows = [(model, metrics["test"], intervals["test"])]
     for name, scores in metrics["baselines"].items():
-        rows.append((name, scores, intervals["baselines"][name]))
+        if name != model:  # a counting model is also one of its own baselines
+            rows.append((name, scores, intervals["baselines"][name]))
     for part in ("new_items", "validation"):
         if part in metrics:
             rows.append((f"({model} on {part.replace('_', ' ')})", metrics[part], intervals[part]))
