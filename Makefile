@@ -83,8 +83,9 @@ bench-daily: install
 bench-plan: $(VENV)/tpu.stamp
 	@$(BIN)/python benchmarks/plan.py $(ARGS)
 
-bench-gpu: $(VENV)/cuda.stamp $(PEERS)-cuda/peers.stamp
-	@$(BIN)/python benchmarks/gpu.py $(DATA) --peer-python $(PEERS)-cuda/bin/python $(ARGS)
+bench-gpu: $(VENV)/dev,cuda.stamp $(PEERS)-torch/peer.stamp
+	@test -n "$(DATA)" || { echo "Give DATA=folder, with the Criteo sample and ml-1m.txt: see docs/benchmarks.md."; exit 2; }
+	@$(BIN)/python benchmarks/gpu.py "$(DATA)" --peer-python $(PEERS)-torch/bin/python $(ARGS)
 
 # Pins every version, for each Python and platform, and records no download address.
 lock: $(VENV)/dev.stamp
@@ -121,6 +122,7 @@ PEER_kserve := kserve==0.21.0 --editable .
 # MLServer's parallel workers crash under a later uvloop.
 PEER_mlserver := mlserver==1.7.1 uvloop==0.21.0 --editable .
 PEER_triton := nvidia-pytriton==0.7.0
+PEER_torch := torch==2.13.0 numpy
 $(PEERS)-%/peer.stamp:
 	$(PYTHON) -m venv $(@D)
 	$(call pip,$(@D)) $(PEER_$*)
@@ -131,9 +133,4 @@ $(PEERS)/peers.stamp: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(call pip,$(@D)) --requirement $<
 	$(call pip,$(@D)) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
-	@touch $@
-
-$(PEERS)-cuda/peers.stamp: benchmarks/peers/requirements.txt
-	$(PYTHON) -m venv $(@D)
-	$(call pip,$(@D)) --requirement $< fbgemm-gpu==1.8.0 torchrec==1.8.0
 	@touch $@

@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 
-from harness import fastest, print_table, run_side
+from harness import print_table, run_side
 from recpod.io.synthetic import zipf
 
 # The distinct values of each categorical column in the Criteo Kaggle log.
@@ -19,11 +19,6 @@ TABLES += [27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 
 NUMBERS = 13
 SHAPE = {"width": 16, "bottom": [512, 256, 64], "top": [512, 256], "batch": 2048}
 RECIPE = {"learning_rate": 0.01, "table_learning_rate": 0.02, "warmup": 20, "steps": 200}
-GPU_OPTIONS = [
-    {"precision": precision, "graphs": graphs}
-    for precision in ("bfloat16", "float32")
-    for graphs in (False, True)
-]
 
 
 def write_job(path: Path, tables: list[int], batches: int = 220) -> dict:
@@ -46,21 +41,19 @@ def flops_per_row() -> int:
     return 6 * (sum(a * b for a, b in layers) + pairs * width)
 
 
-def compare(peer_python: str, count: int, steps: int, device: str = "cpu") -> dict:
+def compare(peer_python: str, count: int, steps: int) -> dict:
     """Prints the table of `count` rounds, and returns the figures."""
     with tempfile.TemporaryDirectory() as folder:
 
         def job(name: str, tables: list[int]) -> dict:
             written = write_job(Path(folder, name), tables, RECIPE["warmup"] + steps)
-            return written | {"steps": steps, "device": device}
+            return written | {"steps": steps}
 
         full = job("full.npz", TABLES)
         tenth = job("tenth.npz", [max(rows // 10, 1) for rows in TABLES])
-        peer = peer_python, "peers/torchrec_dlrm.py"
-        best = {} if device == "cpu" else fastest(*peer, full, GPU_OPTIONS)
         sides = {
             "recpod": (sys.executable, "recpod_dlrm.py", full),
-            "peer": (*peer, full | best),
+            "peer": (peer_python, "peers/torchrec_dlrm.py", full),
             "recpod_small": (sys.executable, "recpod_dlrm.py", tenth),
         }
         # The sides take turns, so that a slow spell of the machine falls on all of them.

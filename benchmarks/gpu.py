@@ -1,48 +1,256 @@
-"""HSTU and DLRM against RecTools and TorchRec on one GPU. docs/benchmarks.md has the method."""
+"""Tests, scores and rates on one NVIDIA GPU, in one JSON file. docs/benchmarks.md has the method.
+
+All parts load, compile and check together. Only when they have, each side is timed with the
+machine to itself.
+"""
 
 import argparse
+import contextlib
 import json
+import math
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
 
 import dlrm
 import hstu
-from harness import environment_for
+from harness import HERE, environment_for, find_data, print_table
+from turns import PATIENCE_SECONDS, Side, SideError
 
-MADE_UP = "synthetic:events,users=6000,items=3400,length=165"
-"""About the size of MovieLens-1M."""
-JAX_CARD = "import jax; print(jax.devices('cuda')[0].device_kind)"
-TORCH_CARD = "import torch; print(torch.cuda.get_device_name()); import fbgemm_gpu"
+Result = dict[str, Any]
+AIM = 1.5
+USUAL_SCORES = {
+    "hstu_score": ("ml-1m.txt*", "ndcg@10", 0.1915),
+    "dlrm_score": ("sample.tsv*", "auc", 0.7579),
+}
+"""The file, and the test score of `recpod train` on a CPU."""
+PARTS = ("tests", *USUAL_SCORES, "attention", "hstu", "dlrm")
+PEER_OPTIONS = [
+    {"precision": precision, "compile": mode}
+    for precision in ("bfloat16", "float32")
+    for mode in (None, "default", "max-autotune-no-cudagraphs")
+]
+"""On a GPU, each runs as one CUDA graph."""
+CARD = "import jax; print(jax.devices()[0].device_kind)"
 
 
-def card(side: str, python: str, code: str) -> str:
-    """Asked first, so that a side that cannot use the card does not fail minutes into the run."""
-    command, environment = [python, "-c", code], environment_for("cuda")
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    if done.returncode:
-        sys.exit(f"{done.stderr}\n{side} cannot use a GPU. docs/benchmarks.md says what they need.")
-    return done.stdout.strip()
+class Sizes(NamedTuple):
+    rounds: int
+    warmup: int
+    steps: dict[str, int]  # in a round
+    tables: list[int]
+    attention: list[tuple[int, int, int, int]]  # rows, length, heads and width
+    train_flags: list[str]
+
+
+FULL = Sizes(
+    rounds=5,
+    warmup=20,
+    steps={"hstu": 400, "dlrm": 1000},
+    tables=dlrm.TABLES,
+    attention=[(69, 200, 1, 50), (8, 2048, 4, 64), (2, 8192, 4, 128)],
+    train_flags=[],
+)
+REHEARSAL = Sizes(
+    rounds=2,
+    warmup=1,
+    steps={"hstu": 2, "dlrm": 2},
+    tables=[min(rows, 1000) for rows in dlrm.TABLES],
+    attention=[(1, 130, 1, 16)],
+    train_flags=["--epochs", "1"],
+)
+
+
+class Contest:
+    """Sides that take turns. One that fails leaves its error, and the others go on."""
+
+    def __init__(self, sides: dict[str, Side]) -> None:
+        self.sides, self.errors = sides, dict[str, str]()
+
+    def ask(self, request: str) -> dict[str, Result]:
+        answers = {}
+        for name, side in self.sides.items():
+            try:
+                if name not in self.errors:
+                    answers[name] = side.ask(request)
+            except SideError as error:
+                self.errors[name] = str(error)
+        return answers
+
+    def run(self, count: int) -> dict[str, tuple[list[Result], Result]]:
+        """For each side that lasted, its rounds and its last answer."""
+        rounds = [self.ask("round") for _ in range(count)]
+        finished = self.ask("finish")
+        return {name: ([each[name] for each in rounds], last) for name, last in finished.items()}
+
+
+class Benchmark:
+    def __init__(self, arguments: argparse.Namespace, held: contextlib.ExitStack) -> None:
+        self._data, self._peer_python, self._held = arguments.data, arguments.peer_python, held
+        self._device, self._sizes = ("cpu", REHEARSAL) if arguments.rehearse else ("cuda", FULL)
+        self._folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
+        self._contests: dict[str, Contest] = {}
+
+    def card(self) -> str:
+        done = self._python("-c", CARD)
+        if done.returncode:
+            sys.exit(f"{done.stderr}\nJAX cannot use a GPU. --rehearse runs without one.")
+        return done.stdout.strip()
+
+    def prepare(self, part: str) -> Result:
+        """All that need not have the machine to itself."""
+        if part == "tests":
+            return self._tests()
+        if part in USUAL_SCORES:
+            return self._score(part)
+        sides = self._attention_sides() if part == "attention" else self._training_sides(part)
+        self._contests[part] = Contest(sides)
+        self._contests[part].ask("ready")
+        return {}
+
+    def time(self, part: str) -> Result:
+        contest = self._contests[part]
+        sides = contest.run(self._sizes.rounds)
+        result = attention_result(sides) if part == "attention" else training_result(sides)
+        return result | {"ok": not contest.errors, "errors": contest.errors}
+
+    def _python(self, *arguments: Any) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=HERE.parent,
+            env=environment_for(self._device),
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_SECONDS,
+        )
+
+    def _side(self, python: str, script: str, job: Result) -> Side:
+        side = Side(python, script, job | {"device": self._device})
+        self._held.callback(side.close)
+        return side
+
+    def _tests(self) -> Result:
+        done = self._python("-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-n", "4")
+        lines = (done.stdout or done.stderr).strip().splitlines()
+        if done.returncode:
+            return {"ok": False, "errors": {"pytest": "\n".join(lines)}}
+        return {"ok": True, "summary": lines[-1]}
+
+    def _score(self, part: str) -> Result:
+        """It passes if the CPU's score is within this run's 95% interval."""
+        pattern, metric, usual = USUAL_SCORES[part]
+        data, flags = find_data(self._data, pattern).resolve(), self._sizes.train_flags
+        run = self._folder / part
+        done = self._python("-m", "recpod", "train", data, "--out", run, "--json", *flags)
+        if done.returncode:
+            return {"ok": False, "errors": {"train": done.stderr[-3000:]}}
+        metrics = json.loads(done.stdout)
+        score, (low, high) = metrics["test"][metric], metrics["intervals"]["test"][metric]
+        return {
+            "ok": self._sizes is REHEARSAL or low <= usual <= high,
+            "summary": f"test {metric} {score:.4f} [{low:.4f}, {high:.4f}], on a CPU {usual}",
+            "metrics": metrics,
+        }
+
+    def _attention_sides(self) -> dict[str, Side]:
+        return {
+            " x ".join(map(str, shape)) + ", time bias" * timed: self._side(
+                sys.executable, "gpu_attention.py", {"shape": shape, "timed": timed}
+            )
+            for shape in self._sizes.attention
+            for timed in (False, True)
+        }
+
+    def _training_sides(self, model: str) -> dict[str, Side]:
+        sizes, path = self._sizes, self._folder / f"{model}.npz"
+        steps = sizes.steps[model]
+        if model == "hstu":
+            job = hstu.write_job(self._data, path)
+            all_steps = sizes.warmup + sizes.rounds * steps
+            job["epochs"] = math.ceil(all_steps * job["batch_size"] / job["targets"])
+        else:
+            job = dlrm.write_job(path, sizes.tables, steps)
+        job |= {"model": model, "steps": steps, "warmup": sizes.warmup}
+        sides = {"recpod": self._side(sys.executable, "gpu_steps.py", job)}
+        for options in PEER_OPTIONS[:2] if sizes is REHEARSAL else PEER_OPTIONS:
+            name = f"PyTorch, {options['precision']}, compile={options['compile']}"
+            sides[name] = self._side(self._peer_python, f"peers/torch_{model}.py", job | options)
+        return sides
+
+
+def attention_result(sides: dict[str, tuple[list[Result], Result]]) -> Result:
+    shapes, rows = {}, [["rows x length x heads x width", "way", "ms", "MB"]]
+    for name, (rounds, memory) in sides.items():
+        times = {way: median(each[way] for each in rounds) for way in memory}
+        shapes[name] = {"ms": times, "bytes": memory, "rounds": rounds}
+        rows += [[name, way, f"{times[way]:.3f}", f"{memory[way] / 1e6:.0f}"] for way in memory]
+    print_table(rows)
+    return {"shapes": shapes}
+
+
+def training_result(sides: dict[str, tuple[list[Result], Result]]) -> Result:
+    """The baseline is the fastest of PyTorch's sides."""
+    figures, rows = {}, [["", "examples/s", "ms a step", "last loss", "validation NDCG@10"]]
+    for name, (rounds, last) in sides.items():
+        rate, step = (median(each[key] for each in rounds) for key in ("rate", "step_ms"))
+        figures[name] = last | {"rate": rate, "step_ms": step}
+        figures[name]["rates"] = [each["rate"] for each in rounds]
+        score = f"{last['ndcg@10']:.4f}" if "ndcg@10" in last else ""
+        rows.append([name, f"{rate:,.0f}", f"{step:.3f}", f"{last['loss']:.3f}", score])
+    print_table(rows)
+    peers = [name for name in figures if name != "recpod"]
+    if not peers or "recpod" not in figures:
+        return {"sides": figures}
+    best = max(peers, key=lambda name: figures[name]["rate"])
+    ratio = figures["recpod"]["rate"] / figures[best]["rate"]
+    summary = f"{ratio:.2f} times the rate of {best}. The aim is {AIM}"
+    return {"summary": summary, "ratio": ratio, "baseline": best, "sides": figures}
+
+
+def attempt(action: Callable[[str], Result], part: str) -> Result:
+    try:
+        return action(part)
+    except (Exception, SystemExit) as error:
+        return {"ok": False, "errors": {part: f"{type(error).__name__}: {error}"}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", default=MADE_UP, help="as for hstu.py")
-    parser.add_argument("--peer-python", required=True)
-    # More than on a CPU, so that each rate is taken over seconds.
-    parser.add_argument("--epochs", type=int, default=20, help="of HSTU")
-    parser.add_argument("--steps", type=int, default=1000, help="in a round of DLRM")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("data", help="a folder that holds ml-1m.txt and Criteo's sample.tsv")
+    parser.add_argument("--peer-python", default=sys.executable, help="one that has PyTorch")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--out", type=Path, default=Path("gpu.json"))
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
     arguments = parser.parse_args()
-    name = card("recpod and JAX", sys.executable, JAX_CARD)
-    card("PyTorch and FBGEMM", arguments.peer_python, TORCH_CARD)
-    print(f"HSTU on one {name}, with {arguments.data}")
-    results = {
-        "hstu": hstu.compare(arguments.data, arguments.peer_python, arguments.epochs, "cuda")
-    }
-    print(f"\nDLRM on one {name}")
-    results["dlrm"] = dlrm.compare(arguments.peer_python, arguments.rounds, arguments.steps, "cuda")
-    lower = min(result["ratio"] for result in results.values())
-    print(json.dumps({"ratio": lower, "card": name, **results}))
+    results: dict[str, Result] = {}
+
+    def record(part: str, result: Result) -> None:
+        """The file is written each time, so that a run that is cut short leaves what it had."""
+        results[part] = result
+        arguments.out.write_text(json.dumps({"card": card, "parts": results}, indent=1))
+        for name, error in result.get("errors", {}).items():
+            print(f"{name}: {error}", file=sys.stderr)
+        print(f"{part}: {'ok' if result['ok'] else 'FAILED'}. {result.get('summary', '')}")
+
+    with contextlib.ExitStack() as held:
+        benchmark = Benchmark(arguments, held)
+        card = benchmark.card()
+        print(f"On one {card}")
+        with ThreadPoolExecutor(1 if arguments.rehearse else len(PARTS)) as pool:
+            prepared = pool.map(lambda part: attempt(benchmark.prepare, part), arguments.parts)
+            for part, result in zip(arguments.parts, prepared, strict=True):
+                if result:
+                    record(part, result)
+        for part in arguments.parts:
+            if part not in results:
+                record(part, attempt(benchmark.time, part))
+    print(f"{arguments.out} has every figure.")
+    sys.exit(not all(result["ok"] for result in results.values()))
 
 
 if __name__ == "__main__":

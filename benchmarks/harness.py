@@ -20,15 +20,17 @@ KEEP_HEAP = (
 def environment_for(device: str) -> dict[str, str]:
     """`device` is "cpu" or "cuda", which JAX and PyTorch both understand."""
     environment = {**os.environ, "GLIBC_TUNABLES": KEEP_HEAP, "JAX_PLATFORMS": device}
-    if device == "cuda":  # recpod would take every card, and the peers one
+    if device == "cuda":
         first = environment.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        environment["CUDA_VISIBLE_DEVICES"] = first
+        environment["CUDA_VISIBLE_DEVICES"] = first  # recpod would take every card
+        environment["JAX_PLATFORMS"] = "cuda,cpu"
+        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share the card
     return environment
 
 
 def run_side(python: str, script: str, job: dict[str, Any]) -> dict[str, Any]:
     """Run a script that takes a job as JSON and ends with a line of JSON."""
-    environment = environment_for(job.get("device", "cpu"))
+    environment = environment_for("cpu")
     command = [python, str(HERE / script), json.dumps(job)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=7200)
     if done.returncode:
@@ -40,10 +42,10 @@ def run_side(python: str, script: str, job: dict[str, Any]) -> dict[str, Any]:
 
 def find_data(folder: str, pattern: str) -> Path:
     """`folder` may be the file itself."""
-    found = sorted(Path(folder).rglob(pattern)) if Path(folder).is_dir() else [Path(folder)]
-    if not found:
+    files = sorted(Path(folder).rglob(pattern)) if Path(folder).is_dir() else [Path(folder)]
+    if not files:
         sys.exit(f"{folder} holds no {pattern}. docs/benchmarks.md says where to get it.")
-    return found[0]
+    return files[0]
 
 
 def train_command(*arguments: Any) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def train_command(*arguments: Any) -> dict[str, Any]:
         events = EventAccumulator(f"{run}/tensorboard").Reload()
         metrics = json.loads(done.stdout)
         watched = "validation/" + ("auc" if "auc" in metrics["test"] else "ndcg_at_10")
-        curve = [[own.wall_time - began, own.value] for own in events.Scalars(watched)]
+        curve = [[point.wall_time - began, point.value] for point in events.Scalars(watched)]
     print(*arguments, f"{wall:.0f} s:", metrics["validation"], metrics["test"], file=sys.stderr)
     return metrics | {"wall": wall, "curve": curve}
 
@@ -73,19 +75,8 @@ def train_command(*arguments: Any) -> dict[str, Any]:
 def fastest(
     python: str, script: str, job: dict[str, Any], options: Sequence[dict[str, Any]]
 ) -> dict[str, Any]:
-    """The changes to the job with which a peer is fastest. Not every card can run each of them."""
-    rates = {}
-    for at, changes in enumerate(options):
-        try:
-            rates[at] = run_side(python, script, job | changes)["rate"]
-        except SystemExit as failure:
-            if job["device"] == "cpu":
-                raise
-            print(failure, file=sys.stderr)
-            print(f"{script} failed with {changes}, so that was left out.")
-    if not rates:
-        sys.exit(f"{script} failed with every setting.")
-    return options[max(rates, key=rates.__getitem__)]
+    """The changes to the job with which a peer is fastest."""
+    return max(options, key=lambda changes: run_side(python, script, job | changes)["rate"])
 
 
 def time_steps(stepper: Any, steps: int, warmup: int) -> tuple[Any, dict[str, Any]]:
@@ -112,9 +103,6 @@ def time_steps(stepper: Any, steps: int, warmup: int) -> tuple[Any, dict[str, An
         "threads": cores(),
         "version": f"recpod, jax {jax.__version__}",
     }
-    if (device := jax.devices()[0]).platform == "gpu":
-        timing["version"] += f", {stepper.hardware.precision}"
-        timing["peak_bytes"] = device.memory_stats()["peak_bytes_in_use"]
     return state, timing
 
 
@@ -122,7 +110,7 @@ def matrix_product_rate(precision: str) -> float:
     """Operations a second in a large product: the best of ten."""
     import jax
 
-    size = 2048 if jax.default_backend() == "cpu" else 8192
+    size = 2048
     square, matrix = jax.jit(lambda x: x @ x), jax.numpy.ones((size, size), precision)
     seconds = []
     for _ in range(10):

@@ -17,11 +17,7 @@ from recpod.io.settings import DataConfig
 SHAPE = {"blocks": 2, "heads": 1, "width": 50, "length": 200, "users": 128, "negatives": 128}
 RECIPE = {"dropout": 0.2, "temperature": 0.05, "learning_rate": 3e-3, "warmup": 3}
 LOSSES = [{"loss": "softmax"}, {"loss": "sampled_softmax"}]
-PEER_OPTIONS = {
-    "cpu": LOSSES,
-    "cuda": [loss | {"precision": p} for loss in LOSSES for p in ("bfloat16", "float32")],
-}
-TRIAL_STEPS = {"cpu": 13, "cuda": 100}
+TRIAL_STEPS = 13
 
 
 def write_log(data: str, path: Path) -> np.ndarray:
@@ -38,6 +34,18 @@ def write_log(data: str, path: Path) -> np.ndarray:
     return kept[kept > 0] - 3
 
 
+def write_job(data: str, path: Path) -> dict:
+    targets = write_log(data, path)
+    return {
+        **SHAPE,
+        **RECIPE,
+        "log": str(path),
+        "targets": int(targets.sum()),
+        "batch_size": round(SHAPE["users"] * targets.mean()),
+        "flops_per_target": flops_per_target(targets),
+    }
+
+
 def flops_per_target(targets: np.ndarray) -> float:
     """The matrix products that a sampled-softmax step needs, forward and backward."""
     keys = (targets * (targets + 1) / 2).sum() / targets.sum()
@@ -45,29 +53,24 @@ def flops_per_target(targets: np.ndarray) -> float:
     return 6 * SHAPE["width"] * (SHAPE["blocks"] * block + SHAPE["negatives"] + 1)
 
 
-def compare(data: str, peer_python: str, epochs: int, device: str = "cpu") -> dict:
+def compare(data: str, peer_python: str, epochs: int) -> dict:
     """Prints the table, and returns the figures."""
     with tempfile.TemporaryDirectory() as folder:
-        targets = write_log(data, Path(folder, "log.npz"))
-        job = {**SHAPE, **RECIPE, "log": f"{folder}/log.npz", "epochs": epochs, "device": device}
-        job["batch_size"] = round(SHAPE["users"] * targets.mean())
+        job = write_job(data, Path(folder, "log.npz")) | {"epochs": epochs}
         peer = peer_python, "peers/rectools_hstu.py"
-        best = fastest(*peer, job | {"steps": TRIAL_STEPS[device]}, PEER_OPTIONS[device])
+        best = fastest(*peer, job | {"steps": TRIAL_STEPS}, LOSSES)
         before = run_side(sys.executable, "recpod_hstu.py", job)
         theirs = run_side(*peer, job | best)
         after = run_side(sys.executable, "recpod_hstu.py", job)
 
     ours = after | {"rate": harmonic_mean([before["rate"], after["rate"]])}
-    peak, flops = max(before["peak_flops"], after["peak_flops"]), flops_per_target(targets)
+    peak, flops = max(before["peak_flops"], after["peak_flops"]), job["flops_per_target"]
     rows = [["", "threads", "targets/s", "ms a step", "share of peak", "validation NDCG@10"]]
-    rows[0] += ["peak memory"] * (device != "cpu")
     their_name = ", ".join([theirs["version"], *best.values()])
     for name, side in ((ours["version"], ours), (their_name, theirs)):
         rate, milliseconds = side["rate"], 1000 * job["batch_size"] / side["rate"]
-        step = f"{milliseconds:.{0 if device == 'cpu' else 1}f}"
+        step = f"{milliseconds:.0f}"
         figures = [f"{rate:,.0f}", step, f"{rate * flops / peak:.1%}", f"{side['ndcg@10']:.4f}"]
-        if device != "cpu":
-            figures.append(f"{side['peak_bytes'] / 1e9:.2f} GB")
         rows.append([name, side["threads"], *figures])
     print_table(rows)
     print(

@@ -24,7 +24,7 @@ def make_stepper(
     job: dict[str, Any], devices: Devices | None = None, hardware: HardwareConfig | None = None
 ) -> Stepper:
     rows = dict(np.load(job["rows"]))
-    sizes = {f"c{at}": size for at, size in enumerate(job["tables"])}
+    sizes = {f"c{column}": size for column, size in enumerate(job["tables"])}
     model = DLRMConfig(job["width"], tuple(job["bottom"]), tuple(job["top"]), linear=False)
     create = functools.partial(DLRM, model, rows["dense"].shape[1], len(sizes))
     ids = rows["ids"] + RESERVED_ROWS
@@ -45,7 +45,7 @@ def make_stepper(
 def main(job: dict[str, Any]) -> dict[str, Any]:
     stepper = make_stepper(job)
     state, timing = time_steps(stepper, job["warmup"] + job["steps"], job["warmup"])
-    timing.setdefault("peak_bytes", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    timing["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
         **timing,
         "table_bytes": sum(array.nbytes for array in jax.tree.leaves(state["tables"])),

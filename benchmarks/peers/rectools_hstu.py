@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import sys
 import time
 import warnings
@@ -15,23 +14,6 @@ import torch
 from rectools.dataset import Dataset
 from rectools.dataset.context import get_context
 from rectools.models import HSTUModel
-from rectools.models.nn.transformers.sasrec import SASRecDataPreparator
-
-
-class Prefetching(SASRecDataPreparator):
-    """RecTools' own loader would pin nothing, and start its workers again for each epoch."""
-
-    def get_dataloader_train(self):
-        plain = super().get_dataloader_train()
-        return torch.utils.data.DataLoader(
-            plain.dataset,
-            plain.batch_size,
-            shuffle=self.shuffle_train,
-            collate_fn=plain.collate_fn,
-            num_workers=min(max(len(os.sched_getaffinity(0)) - 1, 1), 8),
-            persistent_workers=True,
-            pin_memory=True,
-        )
 
 
 class Clock(lightning.Callback):
@@ -43,10 +25,6 @@ class Clock(lightning.Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index) -> None:
         self.steps += 1
-        # Only where the clock may be read, since waiting at every step would slow the peer.
-        timed = self.steps in (self.warmup, trainer.max_steps) or trainer.is_last_batch
-        if timed and module.device.type == "cuda":
-            torch.cuda.synchronize()
         self.end = time.perf_counter()
         if self.steps <= self.warmup:
             self.start = self.end
@@ -70,15 +48,12 @@ def main(job: dict) -> dict:
     dataset = Dataset.construct(events[from_end >= 2])
 
     lightning.seed_everything(0, verbose=False)
-    clock, device = Clock(job["warmup"]), job["device"]
-    if device == "cuda":
-        torch.set_float32_matmul_precision("high")  # TensorFloat-32, as JAX has by default
+    clock = Clock(job["warmup"])
     trainer = lightning.Trainer(
         max_epochs=job["epochs"],
         max_steps=job.get("steps", -1),
-        accelerator=device,
+        accelerator="cpu",
         devices=1,
-        precision="bf16-mixed" if job.get("precision") == "bfloat16" else "32-true",
         callbacks=[clock],
         logger=False,
         enable_checkpointing=False,
@@ -98,8 +73,7 @@ def main(job: dict) -> dict:
         relative_time_attention=True,
         relative_pos_attention=True,
         lightning_module_kwargs={"logits_t": job["temperature"]},
-        data_preparator_type=Prefetching if device == "cuda" else SASRecDataPreparator,
-        recommend_torch_device=device,
+        recommend_torch_device="cpu",
         get_trainer_func=lambda: trainer,
     )
     model.fit(dataset)
@@ -110,8 +84,6 @@ def main(job: dict) -> dict:
         "threads": torch.get_num_threads(),
         "version": f"RecTools {rectools.__version__}, torch {torch.__version__}",
     }
-    if device == "cuda":
-        result["peak_bytes"] = torch.cuda.max_memory_allocated()
     if "steps" not in job:
         result["ndcg@10"] = validation_ndcg(model, dataset, events[from_end == 1])
     return result
