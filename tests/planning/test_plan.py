@@ -51,7 +51,8 @@ def test_a_plan_counts_a_sharded_step_without_holding_its_tables():
 
 @pytest.mark.gpu
 def test_hstu_compiles_for_h100s_with_their_kernel_and_options():
-    pytest.importorskip("jax_cuda12_plugin")
+    if virtual_devices.missing_extra("gpu"):
+        pytest.skip("the cuda extra is not installed")
     settings = {"model.blocks": 1, "train.batch_size": 16 * 8192}
     report = recpod.plan(preset="hstu-long", accelerator="h100-8", slices=2, settings=settings)
     assert report["compiled"] and report["fits"] and report["table_copies"] == []
