@@ -3,7 +3,6 @@
 import os
 
 import jax
-import numpy as np
 import pytest
 from hypothesis import example, given, settings
 
@@ -40,14 +39,15 @@ def test_the_rules_attention_equals_the_reference(case):
 
 
 @pytest.mark.parametrize(
-    ("data", "own", "metric"), [(shop_log, SMALL_HSTU, "ndcg@10"), (shop_rows, {}, "auc")]
+    ("data", "small", "metric"), [(shop_log, SMALL_HSTU, "ndcg@10"), (shop_rows, {}, "auc")]
 )
-def test_bfloat16_scores_within_the_interval_of_plain_float32(tmp_path, data, own, metric):
+def test_bfloat16_scores_within_the_interval_of_plain_float32(tmp_path, data, small, metric):
     plain = {"hardware.precision": "float32", "hardware.attention": "plain"}
-    wanted, found = (
-        recpod.train(data(), tmp_path / str(at), epochs=8, settings=own | hardware)
-        for at, hardware in enumerate([plain, {"hardware.precision": "bfloat16"}])
+    wanted, reduced = (
+        recpod.train(data(), tmp_path / str(run), epochs=8, settings=small | hardware)
+        for run, hardware in enumerate([plain, {"hardware.precision": "bfloat16"}])
     )
     low, high = wanted["intervals"]["validation"][metric]
-    assert low < found["validation"][metric] < high
-    assert found["test"][metric] > np.min([each[metric] for each in found["baselines"].values()])
+    assert low < reduced["validation"][metric] < high
+    weakest = min(baseline[metric] for baseline in reduced["baselines"].values())
+    assert reduced["test"][metric] > weakest

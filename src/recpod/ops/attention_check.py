@@ -69,18 +69,18 @@ def made_up(shape: tuple[int, ...], dtype: Any, timed: bool = True, cuts: float 
 
 
 def with_gradients(way: Callable[..., jax.Array], floats: Any, layout: Layout) -> list[jax.Array]:
-    out, back = jax.vjp(lambda *own: way(*own, layout), *floats)
+    out, back = jax.vjp(lambda *inputs: way(*inputs, layout), *floats)
     d_out = jnp.cos(jnp.arange(out.size)).astype(jnp.bfloat16).astype(out.dtype)
     return jax.tree.leaves((out, back(d_out.reshape(out.shape))))
 
 
 def largest_error(way: Any, floats: Any, layout: Layout, plain: Any = plain_attention) -> float:
     """Over the result and each gradient, as a share of its largest value. NaN if there is one."""
-    found = jax.jit(lambda *inputs: with_gradients(way, *inputs))(floats, layout)
+    computed = jax.jit(lambda *inputs: with_gradients(way, *inputs))(floats, layout)
     exact = jax.tree.map(lambda array: array.astype(np.float32), floats)
     with jax.default_matmul_precision("highest"):
         wanted = jax.jit(lambda *inputs: with_gradients(plain, *inputs))(exact, layout)
-    pairs = zip(*jax.device_get((found, wanted)), strict=True)
+    pairs = zip(*jax.device_get((computed, wanted)), strict=True)
     return float(
         np.max([abs(a.astype(b.dtype) - b).max() / max(abs(b).max(), 1) for a, b in pairs])
     )

@@ -73,7 +73,7 @@ def _fused_backward(form: _Form, inputs: Any, d_out: jax.Array) -> Any:
     given, block = (form, (q, k, v, d_out), _Facts(tiling, *biases)), form.block
     (d_q,) = _call(_backward_to_queries, *given, [q], 3)
     d_k, d_v = _call(_backward_to_keys, *given, [k, v], 4)
-    shapes = [(*tiling.first.shape, *own) for own in ((block, block), (BUCKET_SLOTS,))]
+    shapes = [(*tiling.first.shape, *sides) for sides in ((block, block), (BUCKET_SLOTS,))]
     sums = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     d_tiles, d_time = _call(_backward_to_biases, *given, sums, 2, by_heads=False)
     return (d_q, d_k, d_v, _by_distance(d_tiles.sum(0)), d_time.sum((0, 1))), None
@@ -120,41 +120,43 @@ def _call(
 
 def _forward(form: _Form, events: Any, facts: _Facts, out: Any) -> None:
     (row, query, head), (q, k, v) = map(pl.program_id, range(3)), events
-    own = _at(form, row, query, head)
-    queries = q[own]
+    query_block = _block_index(form, row, query, head)
+    queries = q[query_block]
 
     def add(key: Any, total: jax.Array) -> jax.Array:
-        other = _at(form, row, key, head)
-        weights = tiles.weights_of(_tile(form, facts, row, query, key), queries, k[other])
-        return total + product(weights, v[other], (1, 0))
+        key_block = _block_index(form, row, key, head)
+        weights = tiles.weights_of(_tile(form, facts, row, query, key), queries, k[key_block])
+        return total + product(weights, v[key_block], (1, 0))
 
     first, nothing = facts.tiling.first[row, query], jnp.zeros(queries.shape)
-    out[own] = jax.lax.fori_loop(first, query + 1, add, nothing).astype(out.dtype)
+    out[query_block] = jax.lax.fori_loop(first, query + 1, add, nothing).astype(out.dtype)
 
 
 def _backward_to_queries(form: _Form, events: Any, facts: _Facts, d_q: Any) -> None:
     (row, query, head), (q, k, v, d_out) = map(pl.program_id, range(3)), events
-    own = _at(form, row, query, head)
-    queries, gradient = q[own], d_out[own]
+    query_block = _block_index(form, row, query, head)
+    queries, gradient = q[query_block], d_out[query_block]
 
     def add(key: Any, total: jax.Array) -> jax.Array:
-        tile, other = _tile(form, facts, row, query, key), _at(form, row, key, head)
-        keys = k[other]
-        d_scores = tiles.weights_and_gradient(tile, queries, keys, v[other], gradient)[1]
+        tile = _tile(form, facts, row, query, key)
+        key_block = _block_index(form, row, key, head)
+        keys = k[key_block]
+        d_scores = tiles.weights_and_gradient(tile, queries, keys, v[key_block], gradient)[1]
         return total + product(d_scores, keys, (1, 0))
 
     first, nothing = facts.tiling.first[row, query], jnp.zeros(queries.shape)
-    d_q[own] = jax.lax.fori_loop(first, query + 1, add, nothing).astype(d_q.dtype)
+    d_q[query_block] = jax.lax.fori_loop(first, query + 1, add, nothing).astype(d_q.dtype)
 
 
 def _backward_to_keys(form: _Form, events: Any, facts: _Facts, d_k: Any, d_v: Any) -> None:
     (row, key, head), (q, k, v, d_out) = map(pl.program_id, range(3)), events
-    own = _at(form, row, key, head)
-    keys, values = k[own], v[own]
+    key_block = _block_index(form, row, key, head)
+    keys, values = k[key_block], v[key_block]
 
     def add(query: Any, totals: Any) -> Any:
-        tile, other = _tile(form, facts, row, query, key), _at(form, row, query, head)
-        queries, gradient = q[other], d_out[other]
+        tile = _tile(form, facts, row, query, key)
+        query_block = _block_index(form, row, query, head)
+        queries, gradient = q[query_block], d_out[query_block]
         weights, d_scores = tiles.weights_and_gradient(tile, queries, keys, values, gradient)
         return (
             totals[0] + product(d_scores.T, queries, (1, 0)),
@@ -163,7 +165,7 @@ def _backward_to_keys(form: _Form, events: Any, facts: _Facts, d_k: Any, d_v: An
 
     last, nothing = facts.tiling.last[row, key], jnp.zeros(keys.shape)
     totals = jax.lax.fori_loop(key, last + 1, add, (nothing, nothing))
-    d_k[own], d_v[own] = (total.astype(d_k.dtype) for total in totals)
+    d_k[key_block], d_v[key_block] = (total.astype(d_k.dtype) for total in totals)
 
 
 def _backward_to_biases(form: _Form, events: Any, facts: _Facts, d_tiles: Any, d_time: Any) -> None:
@@ -174,14 +176,14 @@ def _backward_to_biases(form: _Form, events: Any, facts: _Facts, d_tiles: Any, d
         tile = _tile(form, facts, row, query, query - diagonal)
 
         def add_head(head: Any, total: jax.Array) -> jax.Array:
-            own, other = _at(form, row, query, head), _at(form, row, query - diagonal, head)
-            return (
-                total + tiles.weights_and_gradient(tile, q[own], k[other], v[other], d_out[own])[1]
-            )
+            query_block = _block_index(form, row, query, head)
+            key_block = _block_index(form, row, query - diagonal, head)
+            blocks = q[query_block], k[key_block], v[key_block], d_out[query_block]
+            return total + tiles.weights_and_gradient(tile, *blocks)[1]
 
         def count(bucket: Any, total: jax.Array) -> jax.Array:
-            own = jnp.where(tile.buckets == bucket, d_bias, 0).sum()
-            return total + jnp.where(jnp.arange(BUCKET_SLOTS) == bucket, own, 0)
+            in_bucket = jnp.where(tile.buckets == bucket, d_bias, 0).sum()
+            return total + jnp.where(jnp.arange(BUCKET_SLOTS) == bucket, in_bucket, 0)
 
         d_bias, by_time = jax.lax.fori_loop(0, q.shape[2], add_head, nothing), totals[1]
         if form.timed:
@@ -198,7 +200,7 @@ def _backward_to_biases(form: _Form, events: Any, facts: _Facts, d_tiles: Any, d
     )
 
 
-def _at(form: _Form, row: Any, block: Any, head: Any) -> tuple[Any, ...]:
+def _block_index(form: _Form, row: Any, block: Any, head: Any) -> tuple[Any, ...]:
     return row, pl.ds(block * form.block, form.block), head, slice(None)
 
 

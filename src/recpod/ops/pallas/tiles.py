@@ -39,7 +39,7 @@ def tiling(layout: Layout, block: int) -> Tiling:
 
 
 def pad(array: jax.Array, axis: int, multiple: int) -> jax.Array:
-    widths = [(0, -size % multiple * (at == axis)) for at, size in enumerate(array.shape)]
+    widths = [(0, -size % multiple * (index == axis)) for index, size in enumerate(array.shape)]
     return jnp.pad(array, widths)
 
 
