@@ -1,17 +1,14 @@
 """Tests, scores and rates on one NVIDIA GPU, in one JSON file. docs/benchmarks.md has the method.
 
-All parts load, compile and check together. Only when they have, each side is timed with the
-machine to itself.
+The checks run together, since they are not timed. Then each timed part has the machine to itself.
 """
 
 import argparse
-import contextlib
 import json
 import math
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -20,7 +17,7 @@ from typing import Any, NamedTuple
 import dlrm
 import hstu
 from harness import HERE, environment_for, find_data, print_table
-from turns import PATIENCE_SECONDS, Side, SideError
+from turns import PATIENCE_SECONDS, Launch, Timing, take_turns
 
 Result = dict[str, Any]
 AIM = 1.5
@@ -29,7 +26,8 @@ USUAL_SCORES = {
     "dlrm_score": ("sample.tsv*", "auc", 0.7579),
 }
 """The file, and the test score of `recpod train` on a CPU."""
-PARTS = ("tests", *USUAL_SCORES, "attention", "hstu", "dlrm")
+CHECKS, CONTESTS = ("tests", *USUAL_SCORES), ("attention", "hstu", "dlrm")
+PARTS = (*CHECKS, *CONTESTS)
 PEER_OPTIONS = [
     {"precision": precision, "compile": mode}
     for precision in ("bfloat16", "float32")
@@ -46,6 +44,8 @@ class Sizes(NamedTuple):
     tables: list[int]
     attention: list[tuple[int, int, int, int]]  # rows, length, heads and width
     train_flags: list[str]
+    test_workers: int
+    peer_options: list[Result]
 
 
 FULL = Sizes(
@@ -55,6 +55,8 @@ FULL = Sizes(
     tables=dlrm.TABLES,
     attention=[(69, 200, 1, 50), (8, 2048, 4, 64), (2, 8192, 4, 128)],
     train_flags=[],
+    test_workers=4,
+    peer_options=PEER_OPTIONS,
 )
 REHEARSAL = Sizes(
     rounds=2,
@@ -63,38 +65,18 @@ REHEARSAL = Sizes(
     tables=[min(rows, 1000) for rows in dlrm.TABLES],
     attention=[(1, 130, 1, 16)],
     train_flags=["--epochs", "1"],
+    test_workers=0,
+    peer_options=[
+        {"precision": "bfloat16", "compile": None},
+        {"precision": "float32", "compile": "default"},
+    ],
 )
 
 
-class Contest:
-    """Sides that take turns. One that fails leaves its error, and the others go on."""
-
-    def __init__(self, sides: dict[str, Side]) -> None:
-        self.sides, self.errors = sides, dict[str, str]()
-
-    def ask(self, request: str) -> dict[str, Result]:
-        answers = {}
-        for name, side in self.sides.items():
-            try:
-                if name not in self.errors:
-                    answers[name] = side.ask(request)
-            except SideError as error:
-                self.errors[name] = str(error)
-        return answers
-
-    def run(self, count: int) -> dict[str, tuple[list[Result], Result]]:
-        """For each side that lasted, its rounds and its last answer."""
-        rounds = [self.ask("round") for _ in range(count)]
-        finished = self.ask("finish")
-        return {name: ([each[name] for each in rounds], last) for name, last in finished.items()}
-
-
 class Benchmark:
-    def __init__(self, arguments: argparse.Namespace, held: contextlib.ExitStack) -> None:
-        self._data, self._peer_python, self._held = arguments.data, arguments.peer_python, held
-        self._device, self._sizes = ("cpu", REHEARSAL) if arguments.rehearse else ("cuda", FULL)
-        self._folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
-        self._contests: dict[str, Contest] = {}
+    def __init__(self, data: str, peer_python: str, rehearse: bool, folder: Path) -> None:
+        self._data, self._peer_python, self._folder = data, peer_python, folder
+        self._device, self._sizes = ("cpu", REHEARSAL) if rehearse else ("cuda", FULL)
 
     def card(self) -> str:
         done = self._python("-c", CARD)
@@ -102,22 +84,20 @@ class Benchmark:
             sys.exit(f"{done.stderr}\nJAX cannot use a GPU. --rehearse runs without one.")
         return done.stdout.strip()
 
-    def prepare(self, part: str) -> Result:
-        """All that need not have the machine to itself."""
-        if part == "tests":
-            return self._tests()
-        if part in USUAL_SCORES:
-            return self._score(part)
-        sides = self._attention_sides() if part == "attention" else self._training_sides(part)
-        self._contests[part] = Contest(sides)
-        self._contests[part].ask("ready")
-        return {}
+    def run(self, part: str) -> Result:
+        """A failure is a result too."""
+        try:
+            if part in CONTESTS:
+                return self._contest(part)
+            return self._tests() if part == "tests" else self._score(part)
+        except (Exception, SystemExit) as error:
+            return {"ok": False, "errors": {part: f"{type(error).__name__}: {error}"}}
 
-    def time(self, part: str) -> Result:
-        contest = self._contests[part]
-        sides = contest.run(self._sizes.rounds)
-        result = attention_result(sides) if part == "attention" else training_result(sides)
-        return result | {"ok": not contest.errors, "errors": contest.errors}
+    def _contest(self, part: str) -> Result:
+        launches = self._attention_sides() if part == "attention" else self._training_sides(part)
+        timings, errors = take_turns(launches, self._sizes.rounds)
+        result = attention_result(timings) if part == "attention" else training_result(timings)
+        return result | {"ok": not errors, "errors": errors}
 
     def _python(self, *arguments: Any) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -129,13 +109,9 @@ class Benchmark:
             timeout=PATIENCE_SECONDS,
         )
 
-    def _side(self, python: str, script: str, job: Result) -> Side:
-        side = Side(python, script, job | {"device": self._device})
-        self._held.callback(side.close)
-        return side
-
     def _tests(self) -> Result:
-        done = self._python("-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-n", "4")
+        workers = str(self._sizes.test_workers)
+        done = self._python("-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-n", workers)
         lines = (done.stdout or done.stderr).strip().splitlines()
         if done.returncode:
             return {"ok": False, "errors": {"pytest": "\n".join(lines)}}
@@ -157,16 +133,18 @@ class Benchmark:
             "metrics": metrics,
         }
 
-    def _attention_sides(self) -> dict[str, Side]:
+    def _attention_sides(self) -> dict[str, Launch]:
         return {
-            " x ".join(map(str, shape)) + ", time bias" * timed: self._side(
-                sys.executable, "gpu_attention.py", {"shape": shape, "timed": timed}
+            " x ".join(map(str, shape)) + ", time bias" * timed: Launch(
+                sys.executable,
+                "gpu_attention.py",
+                {"shape": shape, "timed": timed, "device": self._device},
             )
             for shape in self._sizes.attention
             for timed in (False, True)
         }
 
-    def _training_sides(self, model: str) -> dict[str, Side]:
+    def _training_sides(self, model: str) -> dict[str, Launch]:
         sizes, path = self._sizes, self._folder / f"{model}.npz"
         steps = sizes.steps[model]
         if model == "hstu":
@@ -175,15 +153,15 @@ class Benchmark:
             job["epochs"] = math.ceil(all_steps * job["batch_size"] / job["targets"])
         else:
             job = dlrm.write_job(path, sizes.tables, steps)
-        job |= {"model": model, "steps": steps, "warmup": sizes.warmup}
-        sides = {"recpod": self._side(sys.executable, "gpu_steps.py", job)}
-        for options in PEER_OPTIONS[:2] if sizes is REHEARSAL else PEER_OPTIONS:
+        job |= {"model": model, "steps": steps, "warmup": sizes.warmup, "device": self._device}
+        sides = {"recpod": Launch(sys.executable, "gpu_steps.py", job)}
+        for options in sizes.peer_options:
             name = f"PyTorch, {options['precision']}, compile={options['compile']}"
-            sides[name] = self._side(self._peer_python, f"peers/torch_{model}.py", job | options)
+            sides[name] = Launch(self._peer_python, f"peers/torch_{model}.py", job | options)
         return sides
 
 
-def attention_result(sides: dict[str, tuple[list[Result], Result]]) -> Result:
+def attention_result(sides: dict[str, Timing]) -> Result:
     shapes, rows = {}, [["rows x length x heads x width", "way", "ms", "MB"]]
     for name, (rounds, memory) in sides.items():
         times = {way: median(each[way] for each in rounds) for way in memory}
@@ -193,7 +171,7 @@ def attention_result(sides: dict[str, tuple[list[Result], Result]]) -> Result:
     return {"shapes": shapes}
 
 
-def training_result(sides: dict[str, tuple[list[Result], Result]]) -> Result:
+def training_result(sides: dict[str, Timing]) -> Result:
     """The baseline is the fastest of PyTorch's sides."""
     figures, rows = {}, [["", "examples/s", "ms a step", "last loss", "validation NDCG@10"]]
     for name, (rounds, last) in sides.items():
@@ -210,13 +188,6 @@ def training_result(sides: dict[str, tuple[list[Result], Result]]) -> Result:
     ratio = figures["recpod"]["rate"] / figures[best]["rate"]
     summary = f"{ratio:.2f} times the rate of {best}. The aim is {AIM}"
     return {"summary": summary, "ratio": ratio, "baseline": best, "sides": figures}
-
-
-def attempt(action: Callable[[str], Result], part: str) -> Result:
-    try:
-        return action(part)
-    except (Exception, SystemExit) as error:
-        return {"ok": False, "errors": {part: f"{type(error).__name__}: {error}"}}
 
 
 def main() -> None:
@@ -237,18 +208,18 @@ def main() -> None:
             print(f"{name}: {error}", file=sys.stderr)
         print(f"{part}: {'ok' if result['ok'] else 'FAILED'}. {result.get('summary', '')}")
 
-    with contextlib.ExitStack() as held:
-        benchmark = Benchmark(arguments, held)
+    with tempfile.TemporaryDirectory() as folder:
+        rehearse = arguments.rehearse
+        benchmark = Benchmark(arguments.data, arguments.peer_python, rehearse, Path(folder))
         card = benchmark.card()
         print(f"On one {card}")
-        with ThreadPoolExecutor(1 if arguments.rehearse else len(PARTS)) as pool:
-            prepared = pool.map(lambda part: attempt(benchmark.prepare, part), arguments.parts)
-            for part, result in zip(arguments.parts, prepared, strict=True):
-                if result:
-                    record(part, result)
-        for part in arguments.parts:
-            if part not in results:
-                record(part, attempt(benchmark.time, part))
+        checks = [part for part in CHECKS if part in arguments.parts]
+        with ThreadPoolExecutor(1 if rehearse else len(CHECKS)) as pool:
+            for part, result in zip(checks, pool.map(benchmark.run, checks), strict=True):
+                record(part, result)
+        for part in CONTESTS:
+            if part in arguments.parts:
+                record(part, benchmark.run(part))
     print(f"{arguments.out} has every figure.")
     sys.exit(not all(result["ok"] for result in results.values()))
 

@@ -12,11 +12,24 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness import HERE, environment_for
 
 PATIENCE_SECONDS = 900
+
+
+class Launch(NamedTuple):
+    python: str
+    script: str
+    job: dict[str, Any]
+
+
+class Timing(NamedTuple):
+    """A side's answers to `round`, and to `finish`."""
+
+    rounds: list[dict[str, Any]]
+    last: dict[str, Any]
 
 
 class SideError(Exception):
@@ -55,6 +68,30 @@ class Side:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+
+
+def take_turns(launches: dict[str, Launch], count: int) -> tuple[dict[str, Timing], dict[str, str]]:
+    """The timings of the sides that lasted `count` rounds, and the errors of the others."""
+    sides, errors = dict[str, Side](), dict[str, str]()
+
+    def ask_each(request: str) -> dict[str, dict[str, Any]]:
+        answers = {}
+        for name, side in sides.items():
+            try:
+                if name not in errors:
+                    answers[name] = side.ask(request)
+            except SideError as error:
+                errors[name] = str(error)
+        return answers
+
+    with contextlib.ExitStack() as held:
+        for name, launch in launches.items():
+            sides[name] = held.enter_context(contextlib.closing(Side(*launch)))
+        ask_each("ready")
+        rounds = [ask_each("round") for _ in range(count)]
+        lasts = ask_each("finish")
+    timings = {name: Timing([each[name] for each in rounds], last) for name, last in lasts.items()}
+    return timings, errors
 
 
 def answer(load: Callable[[dict[str, Any]], Any]) -> None:

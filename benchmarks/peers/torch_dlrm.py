@@ -89,7 +89,7 @@ class Trainer(Baseline):
 
     def _update_layers(self, gradients) -> None:
         torch._foreach_addcmul_(self.squares, gradients, gradients)
-        scales = torch._foreach_add(torch._foreach_sqrt(self.squares), EPSILON)
+        scales = torch._foreach_sqrt(torch._foreach_add(self.squares, EPSILON**2))
         torch._foreach_addcdiv_(self.weights, gradients, scales, -self.job["learning_rate"])
 
     def _moved_rows(self, ids, vectors, gradients):
