@@ -34,7 +34,8 @@ PEER_OPTIONS = [
     for mode in (None, "default", "max-autotune-no-cudagraphs")
 ]
 """On a GPU, each runs as one CUDA graph."""
-CARD = "import jax; print(jax.devices()[0].device_kind)"
+CARD = "import sys, jax; print(jax.devices(sys.argv[1])[0].device_kind)"
+"""It names the platform, since JAX takes the CPU without a word where it sees no card."""
 
 
 class Sizes(NamedTuple):
@@ -79,7 +80,7 @@ class Benchmark:
         self._device, self._sizes = ("cpu", REHEARSAL) if rehearse else ("cuda", FULL)
 
     def card(self) -> str:
-        done = self._python("-c", CARD)
+        done = self._python("-c", CARD, self._device)
         if done.returncode:
             sys.exit(f"{done.stderr}\nJAX cannot use a GPU. --rehearse runs without one.")
         return done.stdout.strip()
