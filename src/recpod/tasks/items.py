@@ -24,7 +24,6 @@ ATTRIBUTE_MAP = "attributes"
 """The map's name among the dense weights."""
 _WITHOUT_ROW = 10
 """One item in so many."""
-_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -124,11 +123,11 @@ class WithAttributes:
     def loss(self, model: Any, vectors: dict[str, jax.Array], inputs: AttributeInputs) -> jax.Array:
         weight = getattr(model, ATTRIBUTE_MAP)[...]
         summed = dict(vectors)
-        for name, columns in self._columns.items():
+        for name, columns in sorted(self._columns.items()):
             count = len(vectors[name])
             learned = vectors[name][:, columns] * inputs.has_row[name][:count, :, None]
             sums = learned + inputs.attributes[name][:count].astype(weight.dtype) @ weight
-            summed[name] = sums if columns == _ALL else vectors[name].at[:, columns].set(sums)
+            summed[name] = vectors[name].at[:, columns].set(sums)
         return self._plain.loss(model, summed, inputs.plain)
 
     def summed(self, trained: TrainedModel) -> TrainedModel:
@@ -162,7 +161,7 @@ class WithAttributes:
     def _columns_of(self, feature: Feature) -> slice:
         """The part of a feature's second axis that holds items."""
         if len(feature.tables) == 1:
-            return _ALL
+            return slice(None)
         column = feature.tables.index(self.table)
         return slice(column, column + 1)
 
