@@ -26,8 +26,8 @@ class TritonPythonModel:
         config = json.loads(arguments["model_config"])
         python = os.environ.get("RECPOD_PYTHON") or config["parameters"]["python"]["string_value"]
         self._datatypes = {
-            each["name"]: each["data_type"][5:].replace("STRING", "BYTES")
-            for each in config["input"]
+            tensor["name"]: tensor["data_type"][5:].replace("STRING", "BYTES")
+            for tensor in config["input"]
         }
         self._command = [python, "-I", "-m", "recpod.serve.piped", "1", str(Path(__file__).parent)]
         self._start()
