@@ -85,7 +85,9 @@ def test_a_run_begun_on_sparse_cores_ends_on_a_cpu_as_one_that_never_left_it(
     settings = {"train.batch_size": 256, "train.epochs": 1, "train.validate_every": 8}
     recpod.train(data, tmp_path / "plain", settings=settings)
     with monkeypatch.context() as patch:
-        patch.setattr(loop.Stop, "asked", property(lambda _: True, lambda *_: None), raising=False)
+        patch.setattr(
+            loop.StopRequest, "requested", property(lambda _: True, lambda *_: None), raising=False
+        )
         with pytest.raises(TrainingStoppedError):
             recpod.train(data, tmp_path / "mixed", settings=settings | CORES)
     assert recpod.train(data, tmp_path / "mixed", settings=settings)["train"]["resumed_from_step"]
