@@ -92,8 +92,11 @@ def test_an_interrupted_write_neither_cuts_nor_deletes_an_object(prefix, monkeyp
     (prefix / "state").write_bytes(b"old")
     write = objects.Url._write
     monkeypatch.setattr(objects.Url, "_write", interrupted)
+    # A shell starts a background job with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         (prefix / "state").write_bytes(b"new")
+    signal.signal(signal.SIGINT, inherited)
     eventually(lambda: (prefix / "state").read_bytes() == b"new")
 
 
