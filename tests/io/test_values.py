@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import recpod
 from recpod import RecpodError
+from recpod.io.cells.ids import to_bags, to_ids
 from recpod.io.cells.times import to_times
-from recpod.io.cells.values import to_bags, to_ids, to_labels, to_numbers
+from recpod.io.cells.values import to_labels, to_numbers
 from recpod.io.settings import DataConfig
 from recpod.io.sources import from_memory
 

@@ -14,15 +14,8 @@ from recpod.errors import RecpodError, quote
 from recpod.io import column_names as names
 from recpod.io import rejects, sources
 from recpod.io.cells.id_normalization import respell
-from recpod.io.cells.values import (
-    looks_numeric,
-    mask,
-    matches,
-    to_bags,
-    to_ids,
-    to_numbers,
-    to_text,
-)
+from recpod.io.cells.ids import to_bags, to_ids
+from recpod.io.cells.values import looks_numeric, mask, matches, to_numbers, to_text
 from recpod.io.filters import filtered
 from recpod.io.frame import Column, Frame
 from recpod.io.roles import Roles, check_lacking, feature_kind, find_column, flagged

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from recpod.io.cells.values import to_ids
+from recpod.io.cells.ids import to_ids
 from recpod.io.frame import Frame
 
 

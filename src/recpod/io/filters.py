@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from recpod.errors import RecpodError, quote
 from recpod.io.cells.id_normalization import warn_of_ambiguous_points
+from recpod.io.cells.ids import to_ids
 from recpod.io.cells.times import to_times
-from recpod.io.cells.values import blank, mask, to_ids, to_numbers
+from recpod.io.cells.values import blank, mask, to_numbers
 from recpod.io.frame import Column, Frame
 from recpod.io.rejects import read_or_skip
 from recpod.io.roles import Roles, find_column

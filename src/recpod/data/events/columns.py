@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from recpod.io.cells.ids import to_ids
 from recpod.io.cells.times import to_times
-from recpod.io.cells.values import mask, to_ids
+from recpod.io.cells.values import mask
 from recpod.io.filters import Dropped, actions_of
 from recpod.io.frame import Column, Frame
 from recpod.io.roles import Roles

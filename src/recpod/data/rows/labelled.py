@@ -12,8 +12,9 @@ import pyarrow as pa
 from recpod.data.fingerprint import fingerprint_of_blocks
 from recpod.errors import RecpodError
 from recpod.io.cells.id_normalization import Spellings, respell
+from recpod.io.cells.ids import to_bags, to_ids
 from recpod.io.cells.times import time_span, to_times
-from recpod.io.cells.values import blank, mask, to_bags, to_ids, to_labels, to_numbers
+from recpod.io.cells.values import blank, mask, to_labels, to_numbers
 from recpod.io.frame import Frame, UnreadableError
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpod.io.cells.values import decimal_mark, mask, matches, number_text, to_ids
+from recpod.io.cells.ids import to_ids
+from recpod.io.cells.values import decimal_mark, mask, matches, number_text
 from recpod.io.frame import Column, Frame
 from recpod.io.roles import Roles
 from recpod.keys.ids import keys_of

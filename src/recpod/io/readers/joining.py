@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from recpod.errors import RecpodError
 from recpod.io import column_names as names
-from recpod.io.cells.values import blank, decimal_mark, number_text, to_ids, to_text
+from recpod.io.cells.ids import to_ids
+from recpod.io.cells.values import blank, decimal_mark, number_text, to_text
 from recpod.io.frame import Column, Frame
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from recpod.bundle.format import Bundle
 from recpod.bundle.restoring import reading_config
 from recpod.errors import RecpodError, quote
 from recpod.inference.routes import Id
+from recpod.io.cells.ids import to_ids
 from recpod.io.cells.times import to_times
-from recpod.io.cells.values import to_ids
 from recpod.io.frame import Column
 from recpod.io.settings import DataConfig
 from recpod.io.sources import from_memory

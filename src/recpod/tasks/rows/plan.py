@@ -20,7 +20,7 @@ from recpod.evaluation.findings import Findings
 from recpod.evaluation.labels import check_both_labels
 from recpod.evaluation.report import sections
 from recpod.io import spool
-from recpod.io.cells.values import to_bags, to_ids
+from recpod.io.cells.ids import to_bags, to_ids
 from recpod.keys.index import KeyIndex
 from recpod.models.base import DataStats, RankingConfig
 from recpod.models.registry import find_loss
