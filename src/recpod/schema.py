@@ -21,11 +21,11 @@ class Field:
 
     `name` is the key under which the data holds the column. An `outcome` is what a model learns to
     predict: a row's label, or an event's actions. A field `of` the user has one value for each
-    history, so data with such a field has histories.
+    history, so data with such a field has histories. A `flag` says yes or no of each event.
     """
 
     name: str
-    kind: Literal["id", "bag", "number", "time", "outcome"]
+    kind: Literal["id", "bag", "number", "time", "outcome", "flag"]
     of: Literal["user", "item", "event"] = "event"
     table: str | None = None
     count: int = 1

@@ -60,6 +60,8 @@ class Frame:
     """For a column that is not in every file: the first file without it."""
     choices: Choices | None = None
     """Those of the other pieces, if it is one piece of the data. None if it is all of the data."""
+    separator: str | None = None
+    """Between the cells, if it was delimited text."""
 
     def column(self, name: str) -> "Column":
         values = self.table.column(name)
@@ -70,7 +72,7 @@ class Frame:
             values = values.cast(pa.dictionary(pa.int64(), kind))
         values = values.cast(kind)
         whole = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-        return Column(name, whole, self.locate, None, self.choices)
+        return Column(name, whole, self.locate, None, self.choices, self.separator)
 
     def take(self, rows: pa.Array) -> "Frame":
         """These rows only, which still know where they came from."""
@@ -106,6 +108,7 @@ class Column:
     written: pa.Array | None = None
     """The values as the user knows them, if these were made from those."""
     choices: Choices | None = None
+    separator: str | None = None
 
     @property
     def is_text(self) -> bool:

@@ -35,6 +35,14 @@ class DataConfig:
     skip_bad: bool = False
     max_expansion: float = bounded(500.0, 1)
 
+    ids: Literal["whole", "exact"] | None = None
+    missing_users: tuple[str, ...] = ()
+    missing_items: tuple[str, ...] = ()
+    real_ids: tuple[str, ...] = ()
+    guests: bool = True
+    every_row: bool = False
+    rating_scale: tuple[float, ...] | None = None
+
     actions: tuple[str, ...] = ()
     where: tuple[str, ...] = ()
     since: str | None = None

@@ -18,8 +18,10 @@ from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
 from recpod.schema import Field, Schema
 
-USERS, ITEMS, TIMES, ACTIONS = "users", "items", "times", "actions"
-_DTYPES = {"id": "<i4", "number": "<f4", "time": "<i8", "outcome": "u1"}
+USERS, ITEMS, TIMES, ACTIONS, TARGETS = "users", "items", "times", "actions", "targets"
+GUEST = " guest "
+"""Before a session's id, it makes the user id of a guest. No real id begins with a space."""
+_DTYPES = {"id": "<i4", "number": "<f4", "time": "<i8", "outcome": "u1", "flag": "?"}
 
 
 class ParsedEvents(NamedTuple):

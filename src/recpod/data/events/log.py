@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpod.data.events.columns import ACTIONS, ITEMS, TIMES
+from recpod.data.events.columns import ACTIONS, GUEST, ITEMS, TARGETS, TIMES
 from recpod.data.fingerprint import fingerprint
 from recpod.io import spool
 from recpod.keys.ids import keys_of
@@ -49,6 +49,16 @@ class EventLog:
     def actions(self) -> np.ndarray | None:
         """uint8, with a bit for each of `data.actions`."""
         return self.columns.get(ACTIONS)
+
+    @property
+    def is_target(self) -> np.ndarray | None:
+        """False for a return or a dislike, which is only history. None if the log marks none."""
+        return self.columns.get(TARGETS)
+
+    @functools.cached_property
+    def is_guest(self) -> np.ndarray:
+        """For each user, whether it is only the session of someone who has no id."""
+        return pc.starts_with(self.user_ids, GUEST).to_numpy(False)
 
     @property
     def users(self) -> np.ndarray:

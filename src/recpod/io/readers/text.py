@@ -95,7 +95,8 @@ def _read(piece: Text, source: str, dialect: Dialect, skip: bool) -> Frame:
     table, rejects = parse_fast(piece, dialect, schema), list[Reject]()
     if table is None:
         table = parse_plain(piece, source, dialect, schema, rejects if skip else None)
-    frame = Frame(table, source, locate, dialect.header is not None, tuple(rejects))
+    named = dialect.header is not None
+    frame = Frame(table, source, locate, named, tuple(rejects), separator=dialect.separator)
     letters = {*"".join(name.strip() for name in dialect.header or ()).encode()}
     if dialect.header and all(letter in piece.raw for letter in letters):
         return _without_repeated_headers(frame, dialect.header)
