@@ -12,7 +12,7 @@ ROLE_NAMES = {
         "session sessionid",
     ),
     "item": (
-        "item itemid iid itemidx itemkey parentasin",
+        "item itemid iid aid itemidx itemkey parentasin",
         "product productid movie movieid sku skuid stockcode article articleid asin "
         "track trackid song songid book bookid isbn video videoid contentid businessid gameid",
         "productname itemname artist artistid title",
