@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import recpod
 from recpod import RecpodError
-from recpod.io.cells.times import to_times
+from recpod.io.cells.times import isoformat, looks_like_clocks, to_times
 from recpod.io.settings import DataConfig
 from recpod.io.sources import from_memory
 
@@ -87,3 +87,11 @@ def test_a_column_named_as_a_date_is_never_passed_over():
 def test_times_in_two_units_are_refused():
     with pytest.raises(RecpodError, match="row 3.*another unit"):
         to_times(column([MOMENT * 1000, MOMENT * 1000 + 1, MOMENT]), DataConfig())
+
+
+@pytest.mark.parametrize("clock", ["22:13:00", "22:13", "10:13 PM", datetime.time(22, 13)])
+def test_a_clock_is_added_before_the_zone(clock):
+    assert looks_like_clocks(column([clock, None]))
+    paris = DataConfig(timezone="Europe/Paris")
+    times = to_times(column(["2024-03-31"]), paris, column([clock]))  # summer time began that night
+    assert isoformat(times[0]) == "2024-03-31T20:13:00Z"

@@ -12,7 +12,15 @@ import pyarrow.compute as pc
 
 from recpod.errors import RecpodError, quote
 from recpod.io.cells.dates import WRITTEN, read_date
-from recpod.io.cells.values import looks_numeric, mask, matches, number_text, to_text, whole_numbers
+from recpod.io.cells.values import (
+    blank,
+    looks_numeric,
+    mask,
+    matches,
+    number_text,
+    to_text,
+    whole_numbers,
+)
 from recpod.io.column_names import words
 from recpod.io.frame import Column, UndecidedError
 from recpod.io.settings import DataConfig
@@ -27,6 +35,7 @@ _UNIT_ENDS = [10**11, 10**14, 10**17]
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _COMPACT = r"^((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)(?:T?([0-2]\d)([0-5]\d)([0-5]\d)?(Z?))?$"
 _DAYS = r"^[2-6]\d{4}([.,]\d+)?$"
+_CLOCK = r"(?i)^([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d([.,]\d+)?)?\s*([ap]m)?$"
 _UNREADABLE = (
     "is not a time between 1678 and 2261. Mend it, give its form with "
     "--set data.time_format='%d.%m.%Y %H:%M', or leave the column out with --ignore-col."
@@ -41,14 +50,41 @@ def looks_like_times(column: Column) -> bool:
         column.values.type
     ):
         return False
-    sample = to_text(column.take(pa.array(range(min(len(column.values), 200))))).drop_null()
+    sample = _sample(column)
     epoch = re.compile(r"[2-9]\d{8}(\.\d+)?|[12]\d{9}(\d{3}){0,3}(\.\d+)?|[2-9]\d{11}|" + _COMPACT)
     hits = sum(bool(epoch.fullmatch(v) or WRITTEN.fullmatch(v.lower())) for v in sample.to_pylist())
     return hits > 0.9 * len(sample) or _holds_spreadsheet_days(column.name, sample)
 
 
-def to_times(column: Column, config: DataConfig) -> np.ndarray:
-    """Integers never pass through a float. A time without a zone is in `config.timezone`."""
+def looks_like_clocks(column: Column) -> bool:
+    """Whether most values are times of day, such as `11:34:41`, `9:05` or `10:13 PM`."""
+    if not column.is_text:
+        return pa.types.is_time(column.values.type)
+    sample = _sample(column)
+    return bool(matches(sample, _CLOCK).sum() > 0.9 * len(sample))
+
+
+def _sample(column: Column) -> pa.Array:
+    """The text of cells from all over the column that are not empty."""
+    rows = np.flatnonzero(~blank(column))
+    return to_text(column.take(pa.array(rows[:: len(rows) // 200 + 1])))
+
+
+def _times_of_day(clock: Column) -> np.ndarray:
+    text = to_text(clock)
+    clock.require(matches(text, _CLOCK), "is not a time of day such as 22:13. Mend it.")
+    moments = pc.replace_substring_regex(text, "^(.)", r"1970-01-01 \1")
+    return to_times(replace(clock, values=moments, written=clock.values), DataConfig())
+
+
+def to_times(column: Column, config: DataConfig, clock: Column | None = None) -> np.ndarray:
+    """Integers never pass through a float. A time without a zone is in `config.timezone`.
+
+    `clock` holds the time of day for each of a column of dates.
+    """
+    if clock is not None:
+        days = to_times(column, replace(config, timezone="UTC"))
+        return _from_local(days + _times_of_day(clock), config)
     kind = column.values.type
     if not len(column.values):
         return np.zeros(0, np.int64)
