@@ -119,6 +119,7 @@ def train(
     model: str | type | None = None,
     preset: str | None = None,
     items: Any = None,
+    test: Any = None,
     actions: Sequence[str] | None = None,
     where: Sequence[str] | None = None,
     skip_bad: bool = False,
@@ -144,7 +145,7 @@ def train(
     `model` is a name, or a class of your own. `items` is a table of titles and attributes.
     `warm_start` is a run to go on from, and `refit` ends by training on all rows. `where` and
     `skip_bad` are as for `inspect`. `actions` are conditions like those of `where`, for a model
-    that learns to `rank` by them.
+    that learns to `rank` by them. `test` is data to score on, in place of the end of `data`.
 
         recpod.train("events.csv", "runs/first")["test"]["ndcg@10"]
     """
@@ -170,7 +171,8 @@ def train(
         sections = gather(config, settings or {}, flags, _column_settings(columns))
         recipe, model, sections = presets.under_preset(preset, model, sections)
         data = presets.made_up_data(recipe, sections) if data is None else data
-        return train_run(data, items, Path(out).expanduser(), model, sections, hosts, profile)
+        run = Path(out).expanduser()
+        return train_run(data, items, test, run, model, sections, hosts, profile)
 
 
 def plan(

@@ -156,6 +156,10 @@ def train(
     items: Annotated[
         str | None, Option(metavar="FILE", help="The items' titles and attributes.")
     ] = None,
+    test: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="Score on this file, and not on the end of DATA. Repeatable."),
+    ] = None,
     actions: options.Actions = None,
     where: options.Where = None,
     skip_bad: options.SkipBad = False,
@@ -194,6 +198,7 @@ def train(
         model=model,
         preset=preset,
         items=items,
+        test=test or None,
         actions=actions,
         where=where,
         skip_bad=skip_bad,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from recpod.config import Sections, build
 from recpod.data.dataset import Dataset, load_dataset
 from recpod.data.items import read_items
+from recpod.errors import RecpodError
 from recpod.io.settings import DataConfig, ItemsConfig
 from recpod.models.registry import find_model
 from recpod.models.spec import ModelSpec
@@ -41,6 +42,7 @@ def make_job(
     sections: Sections,
     earlier: dict[str, Any] | None = None,
     items: Any = None,
+    test: Any = None,
 ) -> TrainingJob:
     """`earlier` is the record of an attempt at this very run."""
     spec = None if model is None else find_model(model)
@@ -49,6 +51,12 @@ def make_job(
     if source:
         sections = source.inherit(spec.name if spec else None, sections)
         spec = find_model(source.model)
+    if earlier and "every_row" not in earlier["settings"]["data"]:
+        # A run that release 0.1.0 began goes on reading its data by that release's rules.
+        rules = {"every_row": True, "ids": "exact", "guests": False}
+        sections = sections | {"data": rules | sections["data"]}
+    if test is not None:
+        raise RecpodError("--test is not available yet. Use `recpod evaluate RUN FILE`.")
     spec, dataset = _read(data, items, spec, sections, source)
     asked = {
         section: {name: str(value) for name, value in sections[section].items()}

@@ -71,7 +71,11 @@ class ActionPlan(HistoryPlan):
         )
 
     def describe(self) -> dict[str, Any]:
-        return {"base_rates": self._rates, "trained_until": self._trained_until()}
+        return {
+            "base_rates": self._rates,
+            "spellings": self.setup.dataset.spellings,
+            "trained_until": self._trained_until(),
+        }
 
     def report_sections(
         self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool

@@ -52,6 +52,8 @@ class HistoryPredictor(Predictor[Content]):
     def __init__(self, bundle: Bundle, tiers: Tiers, run: Path | None) -> None:
         super().__init__(bundle, tiers)
         self.has_times = "time" in bundle.manifest["columns"]
+        item_column = bundle.manifest["columns"]["item"]
+        self.item_spelling = bundle.manifest.get("spellings", {}).get(item_column)
         self._spec = find_model(bundle.manifest["model"])
         self._arguments = HistoryArguments(bundle, run)
         self._index = bundle.index(ITEMS)
@@ -62,7 +64,8 @@ class HistoryPredictor(Predictor[Content]):
     def read_other_data(self, data: Any, settings: Settings) -> OtherData:
         config = reading_config(self.bundle, settings)
         self._check_settings(config)
-        dataset = load_dataset(data, config, "events")
+        spellings = self.bundle.manifest.get("spellings")
+        dataset = load_dataset(data, config, "events", spellings=spellings)
         log = dataset.content
         assert isinstance(log, EventLog)
         return OtherData(log, config, dataset.summary, split_events(log, config))

@@ -87,7 +87,11 @@ class NextItemPlan(HistoryPlan):
         )
 
     def describe(self) -> dict[str, Any]:
-        return {"seen": self._seen, "trained_until": self._trained_until()}
+        return {
+            "seen": self._seen,
+            "spellings": self.setup.dataset.spellings,
+            "trained_until": self._trained_until(),
+        }
 
     def contents(self, trained: TrainedModel | None) -> Contents:
         """The table of a model without gradients holds each item's count."""
