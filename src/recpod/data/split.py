@@ -1,7 +1,7 @@
 """Which events or rows train, validate and test."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,65 +24,137 @@ class Split:
     protocol: dict[str, Any]
 
 
-def split_events(log: EventLog, config: DataConfig, fresh: np.ndarray | None = None) -> Split:
+def split_events(
+    log: EventLog, config: DataConfig, fresh: np.ndarray | None = None, *, with_test: bool = True
+) -> Split:
     """Each user's training events are the start of their history under either split.
 
     Only `fresh` events are held out, if that mask is given: a warm start has learned the others.
+    Without a test part, validation takes its place at the end.
     """
-    if config.split == "time":
-        return _split_at_moments(log, config, fresh)
-    lengths = np.diff(log.starts)
-    test = log.starts[1:][lengths >= 3] - 1
-    if fresh is not None:
-        test = test[fresh[test - 1]]
-    if not len(test):
-        new = "" if fresh is None else ", two of them new"
-        raise RecpodError(
-            f"No user has the 3 events that training, validation and test need{new}. "
-            "Check --user-col, or give more data."
-        )
-    held = spool.zeros(log.scratch, bool, len(log.items))
-    held[test] = held[test - 1] = True
-    protocol = {"split": "last", "users_too_short_to_hold_out": int((lengths < 3).sum())}
-    train = spool.where(log.scratch, len(held), lambda span: ~held[span])
-    return Split(train, test - 1, test, protocol)
-
-
-def _split_at_moments(log: EventLog, config: DataConfig, fresh: np.ndarray | None) -> Split:
-    times = log.times
-    if times is None:
+    if config.split == "time" and log.times is None:
         raise RecpodError(
             "--split time needs a time column. Name one with --time-col, or use --split last."
         )
-    is_new = np.broadcast_to(True, len(times)) if fresh is None else fresh
-    new_parts = (times[span][is_new[span]] for span in spool.slices(len(times)))
-    new_times = spool.spooled(log.scratch, np.int64, new_parts)
-    cuts = _cuts(len(new_times), config)
-    new_times.partition(cuts)
-    validation_from, test_from = new_times[cuts]
-    del new_times
-
-    def in_validation(span: slice) -> np.ndarray:
-        return is_new[span] & (times[span] >= validation_from) & (times[span] < test_from)
-
-    where = functools.partial(spool.where, log.scratch, len(times))
-    train = where(lambda span: times[span] < validation_from)
-    validation = where(in_validation)
-    test = where(lambda span: is_new[span] & (times[span] >= test_from))
-    if not (len(train) and len(validation) and len(test)):
+    for is_scored, guests in scored_users(log):
+        if config.split == "time":
+            split = _split_at_moments(log, config, fresh, is_scored, with_test)
+        else:
+            split = _split_off_last(log, fresh, is_scored, with_test)
+        if split:
+            return replace(split, protocol=split.protocol | guests)
+    if config.split == "time":
         raise RecpodError(
             "The log has too few distinct times to cut into training, validation and test. "
             "Use --split last."
         )
-    protocol = {
-        "split": "time",
-        "validation_from": isoformat(validation_from),
-        "test_from": isoformat(test_from),
-    }
+    needed = "3 events that training, validation and test"
+    new = ", two of them new"
+    if not with_test:
+        needed = "2 events that training and validation"
+    message = f"No user has the {needed} need{'' if fresh is None else new}. "
+    message += "Check --user-col, or give more data."
+    if case_mask(log) is not None:
+        message += " Returns and dislikes count only with --set data.every_row=true."
+    raise RecpodError(message)
+
+
+def case_mask(log: EventLog) -> np.ndarray | None:
+    """Which events can be held out, or None if all can. A dislike has actions like any event."""
+    return log.is_target if log.actions is None else None
+
+
+def scored_users(log: EventLog) -> Iterator[tuple[np.ndarray, dict[str, str]]]:
+    """Masks of the users to hold out, the better choice first, and what the protocol says of each.
+
+    Scores are of the people who get lists, unless the log is mostly of guests.
+    """
+    everyone = np.ones(len(log.user_ids), bool)
+    if not log.is_guest.any():
+        yield everyone, {}
+        return
+    if 2 * np.diff(log.starts)[log.is_guest].sum() <= len(log.items):
+        yield ~log.is_guest, {"guests": "not scored"}
+    yield everyone, {"guests": "scored"}
+
+
+def _split_off_last(
+    log: EventLog, fresh: np.ndarray | None, is_scored: np.ndarray, with_test: bool
+) -> Split | None:
+    is_case, held = case_mask(log), 2 if with_test else 1
+    cases = None if is_case is None else spool.where(log.scratch, len(is_case), is_case.__getitem__)
+    bounds = log.starts if cases is None else cases.searchsorted(log.starts)
+    is_long = np.diff(bounds) > held
+    users = np.flatnonzero(is_long & is_scored)
+    validation, last = bounds[users + 1] - held, bounds[users + 1] - 1
+    if cases is not None:
+        validation, last = cases[validation], cases[last]
+    if fresh is not None:
+        is_new = fresh[validation]
+        users, validation, last = users[is_new], validation[is_new], last[is_new]
+    if not len(users):
+        return None
+    training_ends = log.starts[1:].copy()
+    training_ends[users] = validation
+
+    def trains(span: slice) -> np.ndarray:
+        events = np.arange(span.start, span.stop)
+        return events < training_ends[log.users_at(events)]
+
+    train = spool.where(log.scratch, len(log.items), trains)
+    protocol = {"split": "last", "users_too_short_to_hold_out": int((is_scored & ~is_long).sum())}
+    return Split(train, validation, last if with_test else last[:0], protocol)
+
+
+def _split_at_moments(
+    log: EventLog,
+    config: DataConfig,
+    fresh: np.ndarray | None,
+    is_scored: np.ndarray,
+    with_test: bool,
+) -> Split | None:
+    """Nothing from the first cut on trains, not even an event that is not scored."""
+    times = log.times
+    assert times is not None
+    masks = [mask for mask in (fresh, case_mask(log)) if mask is not None]
+
+    def can_be_held_out(span: slice) -> np.ndarray:
+        users = log.users_at(np.arange(span.start, span.stop))
+        return np.all([is_scored[users], *(mask[span] for mask in masks)], 0)
+
+    cases = spool.where(log.scratch, len(times), can_be_held_out)
+    if not len(cases):
+        return None
+    case_times = spool.spooled(log.scratch, np.int64, (times[part] for part in spool.parts(cases)))
+    cuts = _cuts(len(cases), config, with_test)
+    case_times.partition(cuts)
+    moments = case_times[cuts]
+    del case_times
+
+    def cases_after(cuts_passed: int) -> np.ndarray:
+        return spool.among(
+            log.scratch,
+            cases,
+            lambda events: moments.searchsorted(times[events], "right") == cuts_passed,
+        )
+
+    train = spool.where(log.scratch, len(times), lambda span: times[span] < moments[0])
+    validation, test = cases_after(1), cases_after(2)
+    if not (len(train) and len(validation)):
+        return None
+    protocol = {"split": "time", "validation_from": isoformat(moments[0])}
+    if with_test:
+        protocol["test_from"] = isoformat(moments[1])
     return Split(train, validation, test, protocol)
 
 
-def split_rows(rows: LabelledRows, config: DataConfig, fresh: np.ndarray | None = None) -> Split:
+def split_rows(
+    rows: LabelledRows,
+    config: DataConfig,
+    fresh: np.ndarray | None = None,
+    *,
+    with_test: bool = True,
+) -> Split:
     """Labelled rows, in time order or else in file order. With `fresh`, only those."""
     if config.split == "last":
         raise RecpodError("--split last is for event logs. Labelled rows split in time order.")
@@ -93,11 +165,14 @@ def split_rows(rows: LabelledRows, config: DataConfig, fresh: np.ndarray | None 
         order = spool.where(rows.scratch, len(rows.labels))
     if fresh is not None:
         order = spool.among(rows.scratch, order, lambda positions: fresh[positions])
-    train, validation, test = np.split(order, _cuts(len(order), config))
+    cuts = _cuts(len(order), config, with_test)
+    train, validation, test = np.split(order, cuts if with_test else [*cuts, len(order)])
     return Split(train, validation, test, {"split": "file order" if rows.times is None else "time"})
 
 
-def _cuts(count: int, config: DataConfig) -> list[int]:
-    """Where validation and test begin, among so many in order."""
-    shares = (1 - config.validation_share - config.test_share, 1 - config.test_share)
+def _cuts(count: int, config: DataConfig, with_test: bool) -> list[int]:
+    """Where validation and any test begin, among so many in order."""
+    shares = [1 - config.validation_share]
+    if with_test:
+        shares = [1 - config.validation_share - config.test_share, 1 - config.test_share]
     return [min(int(count * share + 1e-6), count - 1) for share in shares]

@@ -116,14 +116,17 @@ class RankingModel(nnx.Module, abc.ABC):
 
 
 class Interactions(NamedTuple):
-    """The training events, user by user and oldest first. Items are numbered from 0."""
+    """The training events, user by user and oldest first, without returns and dislikes.
+
+    Items are numbered from 0.
+    """
 
     items: np.ndarray
     seconds: np.ndarray | None
     starts: np.ndarray
     """User `u` has the events from `starts[u]` to `starts[u + 1]`."""
     counts: np.ndarray
-    """Each item's number of events. The most frequent item comes first."""
+    """Each item's number of events. The most frequent comes first, and the last may have none."""
 
 
 class History(NamedTuple):

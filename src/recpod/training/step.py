@@ -336,7 +336,8 @@ class Stepper(Generic[Model]):
         ) -> jax.Array:
             weights, vectors = optax.tree.cast((dense, shared | by_row), self.hardware.precision)
             model = self._abstract_model.fill(weights)
-            return self._objective.loss(model, vectors, inputs) / targets
+            # A batch may hold nothing but returns and dislikes.
+            return self._objective.loss(model, vectors, inputs) / jnp.maximum(targets, 1)
 
         remat = self.choice.remat
         with_gradients = jax.value_and_grad(

@@ -17,24 +17,29 @@ from recpod.schema import SECOND
 
 @dataclass(frozen=True)
 class Catalogue:
-    """The items of the training events, most frequent first. An item file's others have count 0."""
+    """The items of the training events, with how often each was a target, most frequent first.
+
+    An item that was only returned or disliked has the count 0, and so have an item file's others.
+    """
 
     ids: pa.Array
     index: KeyIndex
     counts: np.ndarray
 
     @staticmethod
-    def of(log: EventLog, train: np.ndarray) -> "Catalogue":
+    def of(log: EventLog, train: np.ndarray, is_target: np.ndarray | None = None) -> "Catalogue":
         keys = log.item_keys
         check_no_collision(log.item_ids, keys, "item")
-        counts = np.zeros(len(keys), np.int64)
+        counts, occurs = np.zeros(len(keys), np.int64), np.zeros(len(keys), bool)
         for part in spool.parts(train):
-            np.add.at(counts, log.items[part], 1)
-        return Catalogue.counted(log.item_ids, keys, counts)
+            items = log.items[part]
+            occurs[items] = True
+            np.add.at(counts, items if is_target is None else items[is_target[part]], 1)
+        return Catalogue.counted(log.item_ids.filter(occurs), keys[occurs], counts[occurs])
 
     @staticmethod
     def counted(ids: pa.Array, keys: np.ndarray, counts: np.ndarray) -> "Catalogue":
-        order = np.lexsort((keys, -counts))[: np.count_nonzero(counts)]
+        order = np.lexsort((keys, -counts))
         return Catalogue(ids.take(order), KeyIndex(keys[order]), counts[order])
 
     def find(self, ids: pa.Array) -> np.ndarray:

@@ -48,6 +48,12 @@ def _actions(protocol: Protocol) -> str:
     return "; ".join([f"The first scores are for {first}", *numbered]) + "."
 
 
+def _guests(protocol: Protocol) -> str:
+    if protocol["guests"] == "scored":
+        return "Guests are scored too: they have most of the events, or no known user has a case."
+    return "Only known users are scored. Guests get no lists, so none of their events is a case."
+
+
 def _ranking(protocol: Protocol) -> str:
     seen = "excluded" if protocol["seen"] == "exclude" else "allowed"
     return (
@@ -64,6 +70,7 @@ def _ties(protocol: Protocol) -> str:
 
 _SENTENCES: dict[str, str | Callable[[Protocol], str]] = {
     "trained_on": TRAINED_ON,
+    "guests": _guests,
     "actions": _actions,
     "items_ranked": _ranking,
     "targets_not_in_training": (
@@ -71,6 +78,10 @@ _SENTENCES: dict[str, str | Callable[[Protocol], str]] = {
     ),
     "new_item_cases": (
         "{new_item_cases:,} of those are ranked by their attributes in the row for new items."
+    ),
+    "targets_only_disliked": (
+        "{targets_only_disliked:,} targets were only returned or disliked in training, and count "
+        "as misses."
     ),
     "targets_excluded_as_seen": (
         "{targets_excluded_as_seen:,} targets are excluded as seen, and count as misses."

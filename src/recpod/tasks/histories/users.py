@@ -1,4 +1,7 @@
-"""Every user's whole history, kept in a run beside its bundle and never exported."""
+"""Every user's whole history, kept in a run beside its bundle and never exported.
+
+Guests get no list of their own, and so are not in it.
+"""
 
 from itertools import chain
 from pathlib import Path
@@ -35,13 +38,16 @@ def _latest(block: EventLog) -> pa.Table:
         if column is not None
     }
     latest = np.append(np.diff(block.people) != 0, True)
-    return pa.table({"user": block.user_ids, **lists}).filter(latest)
+    return pa.table({"user": block.user_ids, **lists}).filter(latest & ~block.is_guest)
 
 
 def read_users(run: Path | None) -> pa.Table:
     if run is None:
         raise RecpodError("A bundle holds no users. Give the run's folder, or give a history.")
     try:
-        return pyarrow.parquet.ParquetFile(run / FILE, page_checksum_verification=True).read()
+        users = pyarrow.parquet.ParquetFile(run / FILE, page_checksum_verification=True).read()
     except (OSError, pa.ArrowException) as error:
         raise RecpodError(f"Cannot read the users in {run / FILE}: {error}") from None
+    if not len(users):
+        raise RecpodError(f"{run} was trained only on guests, who get no lists. Give a history.")
+    return users

@@ -27,10 +27,14 @@ def baseline_names(seen: Seen) -> list[str]:
 def transitions_of(
     log: EventLog, train: np.ndarray, catalogue: Catalogue
 ) -> scipy.sparse.csr_array:
-    """As `markov` counts them in the training events."""
-    events = spool.thin(train, MOST_TRANSITIONS)
-    events = events[events > log.starts[log.users_at(events)]]
-    pairs = catalogue.index.find(log.item_keys)[log.items[np.stack([events - 1, events])]]
+    """As `markov` counts them in the training events: from each target to the user's next."""
+    if log.is_target is not None:
+        train = spool.among(log.scratch, train, log.is_target.__getitem__)
+    step = max(-(-len(train) // MOST_TRANSITIONS), 1)
+    later = np.arange(step, len(train), step)
+    events = np.stack([train[later - 1], train[later]])
+    events = events[:, events[0] >= log.starts[log.users_at(events[1])]]
+    pairs = catalogue.index.find(log.item_keys)[log.items[events]]
     before, after = pairs[:, (pairs >= 0).all(0)]
     return count_transitions(before, after, len(catalogue.counts))
 

@@ -11,7 +11,7 @@ from recpod.data.events.log import EventLog
 from recpod.data.events.packing import make_layout
 from recpod.data.events.repeats import LONG, LongHistories, candidate_repeats, event_repeats
 from recpod.data.events.windows import Windows
-from recpod.io.spool import Scratch, Spool, parts, zeros
+from recpod.io.spool import Scratch, Spool, parts, slices, spooled, where, zeros
 from recpod.keys.mapped import fetch_ahead
 from recpod.schema import PADDING, RESERVED_ROWS, SECOND, AnyArray, Layout, Repeats
 
@@ -25,6 +25,7 @@ class TrainingEvents(NamedTuple):
     seconds: np.ndarray | None
     starts: np.ndarray
     new_lengths: np.ndarray | None  # how many of each user's events no earlier run has learned
+    is_target: np.ndarray | None = None
 
     @staticmethod
     def of(
@@ -33,6 +34,7 @@ class TrainingEvents(NamedTuple):
         """`events` rise, and so do the `new_events` among them."""
         positions = catalogue.index.find(log.item_keys)
         items, seconds = Spool(log.scratch, np.int32), Spool(log.scratch, np.int64)
+        is_target = Spool(log.scratch, bool)
         lengths, new_lengths = np.zeros((2, len(log.user_ids)), np.int64)
 
         def count_known(part: np.ndarray, by_user: np.ndarray) -> np.ndarray:
@@ -46,15 +48,38 @@ class TrainingEvents(NamedTuple):
             items.append(positions[log.items[known]])
             if log.times is not None:
                 seconds.append(log.times[known] // SECOND)
+            if log.is_target is not None:
+                is_target.append(log.is_target[known])
         for part in () if new_events is None else parts(new_events):
             count_known(part, new_lengths)
-        all_seconds = seconds.finish()
+        all_seconds, all_flags = seconds.finish(), is_target.finish()
         return TrainingEvents(
             items.finish(),
             None if log.times is None else all_seconds,
             np.append(0, lengths[lengths > 0].cumsum()),
             None if new_events is None else new_lengths[lengths > 0],
+            None if log.is_target is None else all_flags,
         )
+
+    def targets(self, scratch: Scratch) -> "TrainingEvents":
+        """Without the returns and dislikes, and without the users who have nothing else."""
+        if self.is_target is None:
+            return self
+        kept = where(scratch, len(self.items), self.is_target.__getitem__)
+
+        def taken(column: np.ndarray) -> np.ndarray:
+            return spooled(scratch, column.dtype, (column[part] for part in parts(kept)))
+
+        seconds = None if self.seconds is None else taken(self.seconds)
+        starts = np.unique(kept.searchsorted(self.starts))
+        return TrainingEvents(taken(self.items), seconds, starts, None)
+
+    def has_next_item(self) -> bool:
+        """Whether any target follows another event."""
+        if self.is_target is None:
+            return len(self.items) > len(self.starts) - 1
+        targets = sum(map(np.count_nonzero, parts(self.is_target)))
+        return bool(targets > np.count_nonzero(self.is_target[self.starts[:-1]]))
 
 
 class SequenceInputs(NamedTuple):
@@ -82,7 +107,7 @@ class Sampling:
 
 
 class SequenceBatches:
-    """Every training event but a user's first is a target once an epoch. See `Batches`."""
+    """Every target but a user's first event is predicted once an epoch. See `Batches`."""
 
     def __init__(
         self,
@@ -101,22 +126,23 @@ class SequenceBatches:
         masked: float = 0.0,
         fading: float = 0.0,
         alpha: float | None = None,
+        is_target: np.ndarray | None = None,
     ) -> None:
         """`spans` says how many of each user's latest events train. By default, all.
 
         With `masked`, a slot's target is its own event, and only that share of the slots and each
         window's last have weight. The higher `fading`, the less a user's older events count.
-        `alpha` is for `shorten`.
+        `alpha` is for `shorten`. An event that `is_target` does not mark is only an input.
         """
         self._masked, self._fading = masked, fading
         self._ahead = 0 if masked else 1  # from a slot's event to its target
-        self._items, self._starts = items, starts
+        self._items, self._starts, self._is_target = items, starts, is_target
         self._has_times = times is not None
         self._times = zeros(scratch, np.int64, len(items)) if times is None else times
         self.length, self.sampling, self._recency = length, sampling, recency
         self._event_repeats = event_repeats(items, self._times, starts, len(counts), scratch)
         self._long = LongHistories.of(items, starts[:-1], starts[1:], scratch)
-        self._chances = counts / counts.sum()
+        self._chances = _chances_as_negative(items, counts, is_target)
         self._cumulative = np.cumsum(self._chances)
         spans = np.diff(starts) if spans is None else spans
         inputs = np.where(spans > 1, spans - self._ahead, 0)
@@ -141,7 +167,8 @@ class SequenceBatches:
 
         timed = self._has_times & random.shown_times(positions)
         request_times = self._times[following]
-        candidates, log_expected = self._candidates(targets, real, draw)
+        has_target = real if self._is_target is None else real & self._is_target[following]
+        candidates, log_expected = self._candidates(targets, has_target, draw)
         repeats = candidate_repeats(
             self._items,
             self._times,
@@ -153,7 +180,9 @@ class SequenceBatches:
             self._recency,
             self._long,
         )
-        asked = real & (last | (draw(self.length) < self._masked)) if self._masked else real
+        asked = has_target
+        if self._masked:
+            asked = has_target & (last | (draw(self.length) < self._masked))
         emphasis = (1 + later / _RECENT_EVENTS) ** -self._fading
         had, age, gap = self._event_repeats[:, following, None]
         rows = {
@@ -183,7 +212,7 @@ class SequenceBatches:
             fetch_ahead(array, firsts, ends - firsts)
 
     def _candidates(
-        self, targets: np.ndarray, real: np.ndarray, draw: Callable[[int], np.ndarray]
+        self, targets: np.ndarray, has_target: np.ndarray, draw: Callable[[int], np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Sorted candidates, and the log of how often each is expected among them."""
         size, from_row = len(self._chances), self.sampling.from_row
@@ -195,9 +224,23 @@ class SequenceBatches:
         candidates = np.searchsorted(self._cumulative, points).clip(max=size - 1).astype(np.int32)
         if not from_row:
             return candidates, np.log(drawn * self._chances[candidates]).astype(np.float32)
-        filled = real.sum(1, keepdims=True)
+        filled = has_target.sum(1, keepdims=True).clip(min=1)
+        slots = np.argsort(~has_target, 1, kind="stable")  # those with a target come first
         picks = ((np.arange(from_row) + draw(from_row)) / from_row * filled).astype(np.int64)
-        candidates = np.sort(np.hstack([candidates, np.take_along_axis(targets, picks, 1)]))
-        in_row = (candidates[:, :, None] == np.where(real, targets, -1)[:, None]).sum(-1)
+        picked = np.take_along_axis(targets, np.take_along_axis(slots, picks, 1), 1)
+        candidates = np.sort(np.hstack([candidates, picked]))
+        in_row = (candidates[:, :, None] == np.where(has_target, targets, -1)[:, None]).sum(-1)
         expected = drawn * self._chances[candidates] + from_row * in_row / filled
         return candidates, np.log(expected).astype(np.float32)
+
+
+def _chances_as_negative(
+    items: np.ndarray, counts: np.ndarray, is_target: np.ndarray | None
+) -> np.ndarray:
+    """Dislikes count here: an item that is never drawn would never have its score pushed down."""
+    if is_target is not None:
+        counts = counts.copy()
+        for span in slices(len(items)):
+            np.add.at(counts, items[span][~is_target[span]], 1)
+    counts = np.maximum(counts, 1)
+    return counts / counts.sum()

@@ -37,7 +37,7 @@ class Cases:
 
     histories: Histories
     targets: np.ndarray  # catalogue positions; -1 for an item that the model does not know
-    counts: np.ndarray  # each target's training events
+    counts: np.ndarray  # how often each target was one in training
     users: np.ndarray
 
     @staticmethod
@@ -53,7 +53,7 @@ class Cases:
         return scorer.ranks(self.histories, self.targets)
 
     def counted(self, ranks: np.ndarray) -> np.ndarray:
-        """A target without a training event is a miss, even if its attributes gave it a rank."""
+        """An item that was never a target in training is a miss, even if it has a rank."""
         return np.where(self.counts > 0, ranks, MISS)
 
 
@@ -77,18 +77,21 @@ class NextItemEvaluator(Evaluator):
         cases = Cases.of(self.log, split.test, self.catalogue, self.trained_with_times)
         baseline_ranks = self._baseline_ranks(cases, split)
         untrained = int((cases.counts == 0).sum())
+        is_disliked = self._only_disliked(cases, split)
         protocol = {
             "seen": self.scorer.seen,
             "items_ranked": len(self.catalogue.counts),
-            "targets_not_in_training": untrained,
+            "targets_not_in_training": untrained - int(is_disliked.sum()),
             "targets_excluded_as_seen": int((baseline_ranks["popularity"] == MISS).sum())
             - untrained,
             "empty_histories": int((cases.histories.lengths == 0).sum()),
             **time_protocol(self.log, split, self.config, self._reads_time()),
         }
+        if is_disliked.any():
+            protocol["targets_only_disliked"] = int(is_disliked.sum())
         ranks = cases.ranks(self.scorer)
         parts: dict[str, Scores] = {"test": rank_metrics(cases.counted(ranks), cases.users)}
-        is_new = (cases.counts == 0) & (cases.targets >= 0)
+        is_new = (cases.counts == 0) & (cases.targets >= 0) & ~is_disliked
         if is_new.any():
             parts["new_items"] = rank_metrics(ranks[is_new], cases.users[is_new])
             protocol["new_item_cases"] = int(is_new.sum())
@@ -104,6 +107,15 @@ class NextItemEvaluator(Evaluator):
             "item_count": cases.counts,
         }
         return SplitResults(parts, baselines, protocol, pa.table(columns))
+
+    def _only_disliked(self, cases: Cases, split: Split) -> np.ndarray:
+        """The cases whose item has training events, but was the target of none."""
+        is_uncounted = (cases.counts == 0) & (cases.targets >= 0)
+        if self.log.is_target is None or not is_uncounted.any():
+            return np.zeros(len(is_uncounted), bool)
+        trained = Catalogue.of(self.log, split.train, self.log.is_target)
+        is_disliked = np.isin(self.catalogue.index.keys, trained.index.keys[trained.counts == 0])
+        return is_uncounted & is_disliked[cases.targets]
 
     def _baseline_ranks(self, cases: Cases, split: Split) -> dict[str, np.ndarray]:
         counts, seen = self.catalogue.counts, self.scorer.seen

@@ -56,14 +56,21 @@ class NextItemPlan(HistoryPlan):
         events = TrainingEvents.of(self._log, self._events, self._new_events, trained)
         if retired := len(self._events) - len(events.items):
             self.notes.append(f"{retired:,} old events are left out: their items have no row.")
-        self._seen = self._choose_seen_rule(events, len(trained.counts))
+        self._warm_state[TRAINED_ROWS + ITEMS] = np.array([len(trained.counts)])
+        targets = events.targets(self._log.scratch)
+        if not len(targets.items):
+            raise RecpodError(
+                "Every training event is a return or a dislike, so there is nothing to recommend. "
+                "To learn from them all the same, add --set data.every_row=true."
+            )
+        self._seen = self._choose_seen_rule(targets, len(trained.counts))
         self._join_items(ITEMS, trained.index.keys, trained.ids[0].as_py())
         self._catalogue = self._with_added_items(trained)
         self._interactions: Interactions | None = None
         if setup.spec.fit:
-            seconds = None if events.seconds is None else frozen(events.seconds)
+            seconds = None if targets.seconds is None else frozen(targets.seconds)
             self._interactions = Interactions(
-                frozen(events.items), seconds, frozen(events.starts), frozen(trained.counts)
+                frozen(targets.items), seconds, frozen(targets.starts), frozen(trained.counts)
             )
         else:
             self._plan_steps(events, trained.counts)
@@ -117,12 +124,13 @@ class NextItemPlan(HistoryPlan):
     def _trained_catalogue(self) -> Catalogue:
         """The items that get a row, counted over this run and those before it."""
         events = self._events if self._new_events is None else self._new_events
-        catalogue, source = Catalogue.of(self._log, events), self.setup.source
+        catalogue, source = Catalogue.of(self._log, events, self._log.is_target), self.setup.source
         if source:
             old = source.bundle.items().select(["id", "count"])
             # Release 0.1.0 did not record this, but an item without a row has no count.
             trained_rows = np.array([np.count_nonzero(old["count"].to_numpy())])
             source.warm_state.setdefault(TRAINED_ROWS + ITEMS, trained_rows)
+            old = old[: source.warm_state[TRAINED_ROWS + ITEMS][0]]
             new = pa.table({"id": catalogue.ids, "count": catalogue.counts}).cast(old.schema)
             sums = pa.concat_tables([old, new]).group_by("id").aggregate([("count", "sum")])
             ids = sums["id"].combine_chunks()
@@ -153,7 +161,7 @@ class NextItemPlan(HistoryPlan):
         spans = self._spans(np.diff(events.starts), events.new_lengths)
         has_times = self._log.times is not None
         stats = DataStats(has_times, lengths=spans, items=len(counts), seen=self._seen)
-        if not stats.targets:
+        if not (stats.targets and events.has_next_item()):
             raise RecpodError(
                 "No user has two training events, so there is no next item to learn from. "
                 "Give longer histories, or use --model popularity."
@@ -185,6 +193,7 @@ class NextItemPlan(HistoryPlan):
             masked=model.masked_share,
             fading=train.recency or 0.0,
             alpha=train.stochastic_length,
+            is_target=events.is_target,
         )
         self.watched = sample(self.split.validation, train.validation_size)
         histories = Cases.of(self._log, self.watched, self._catalogue).histories

@@ -29,6 +29,7 @@ def sample_sections(
 
     users, examples = log.users_at(targets), []
     _, first_cases = np.unique(log.people[users], return_index=True)
+    first_cases = first_cases[~log.is_guest[users[first_cases]]]
     for case in np.sort(np.random.default_rng(0).permutation(first_cases)[:_SHOWN_USERS]):
         user, target = users[case], targets[case]
         events = slice(max(log.starts[user], target - CUTOFF), target + 1)

@@ -21,6 +21,8 @@ UNTIL, _ROWS = "until", "rows"
 _MONTH = 30 * 86400 * SECOND
 _USERS = tuple(f"users/{part}" for part in ("key", "time", "count", "digest"))
 """Where the fields of each user's `_Marks` are stored."""
+_GUESTS = "guests"
+"""The keys of those users who are only a guest's session."""
 
 
 class _Marks(NamedTuple):
@@ -37,7 +39,7 @@ class _Marks(NamedTuple):
 
 def unchanged(before: WarmState) -> dict[str, np.ndarray]:
     """The watermark after data of which nothing was new."""
-    return {name: before[name] for name in (UNTIL, _ROWS, *_USERS) if name in before}
+    return {name: before[name] for name in (UNTIL, _ROWS, _GUESTS, *_USERS) if name in before}
 
 
 def record_events(log: EventLog, trained: np.ndarray, before: WarmState) -> dict[str, np.ndarray]:
@@ -53,7 +55,8 @@ def record_events(log: EventLog, trained: np.ndarray, before: WarmState) -> dict
     if _USERS[0] in before:
         marks = marks.take(np.lexsort((marks.times, marks.users)))
         marks = marks.take(_last_of_each(marks.users))
-    return dict(zip(_USERS, marks, strict=True))
+    guests = np.append(before.get(_GUESTS, marks.users[:0]), keys_of(log.user_ids)[log.is_guest])
+    return dict(zip(_USERS, marks, strict=True)) | {_GUESTS: np.unique(guests)}
 
 
 def learned_events(log: EventLog, before: WarmState) -> np.ndarray:
@@ -77,7 +80,10 @@ def learned_events(log: EventLog, before: WarmState) -> np.ndarray:
 
 
 def absent_users(log: EventLog, before: WarmState) -> int:
-    return int(np.isin(before[_USERS[0]], keys_of(log.user_ids), invert=True).sum())
+    """How many earlier users the log lacks. Guests are not expected back."""
+    users = before[_USERS[0]]
+    accounted_for = np.append(keys_of(log.user_ids), before.get(_GUESTS, users[:0]))
+    return int(np.isin(users, accounted_for, invert=True).sum())
 
 
 def record_rows(
