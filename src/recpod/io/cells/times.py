@@ -1,113 +1,75 @@
 """Cells as times: int64 nanoseconds since 1970 in UTC."""
 
-import contextlib
-import logging
-import re
+from bisect import bisect
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpod.errors import RecpodError, quote
-from recpod.io.cells.dates import WRITTEN, read_date
+from recpod.io.cells import dates, time_forms
+from recpod.io.cells.dates import DAY, UNREADABLE
 from recpod.io.cells.values import (
-    blank,
+    decimal_mark,
     looks_numeric,
     mask,
     matches,
-    number_text,
+    plain_decimals,
     to_text,
     whole_numbers,
 )
-from recpod.io.column_names import words
-from recpod.io.frame import Column, UndecidedError
+from recpod.io.cells.zones import from_local
+from recpod.io.frame import Column
 from recpod.io.settings import DataConfig
 from recpod.io.spool import parts
 from recpod.schema import SECOND
-
-log = logging.getLogger(__name__)
 
 _UNITS = {"s": SECOND, "ms": 10**6, "us": 10**3, "ns": 1}
 _UNIT_ENDS = [10**11, 10**14, 10**17]
 """Seconds until the year 5138, then the finer units over the same span."""
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_COMPACT = r"^((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)(?:T?([0-2]\d)([0-5]\d)([0-5]\d)?(Z?))?$"
-_DAYS = r"^[2-6]\d{4}([.,]\d+)?$"
-_CLOCK = r"(?i)^([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d([.,]\d+)?)?\s*([ap]m)?$"
-_UNREADABLE = (
-    "is not a time between 1678 and 2261. Mend it, give its form with "
-    "--set data.time_format='%d.%m.%Y %H:%M', or leave the column out with --ignore-col."
-)
+_SPREADSHEET_1970 = 25569
+_YEAR_1900, _YEAR_1986 = -25567 * DAY, 5844 * DAY
 
 
 def looks_like_times(column: Column) -> bool:
     """Whether most values are dates, or numbers large enough to be recent epoch times."""
-    if pa.types.is_timestamp(column.values.type) or pa.types.is_date(column.values.type):
-        return True
-    if not (column.is_text or pa.types.is_primitive(column.values.type)) or pa.types.is_duration(
-        column.values.type
-    ):
-        return False
-    sample = _sample(column)
-    epoch = re.compile(r"[2-9]\d{8}(\.\d+)?|[12]\d{9}(\d{3}){0,3}(\.\d+)?|[2-9]\d{11}|" + _COMPACT)
-    hits = sum(bool(epoch.fullmatch(v) or WRITTEN.fullmatch(v.lower())) for v in sample.to_pylist())
-    return hits > 0.9 * len(sample) or _holds_spreadsheet_days(column.name, sample)
+    kind = column.values.type
+    if pa.types.is_temporal(kind):
+        return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+    return (column.is_text or pa.types.is_primitive(kind)) and time_forms.mostly_times(column)
 
 
 def looks_like_clocks(column: Column) -> bool:
     """Whether most values are times of day, such as `11:34:41`, `9:05` or `10:13 PM`."""
     if not column.is_text:
         return pa.types.is_time(column.values.type)
-    sample = _sample(column)
-    return bool(matches(sample, _CLOCK).sum() > 0.9 * len(sample))
-
-
-def _sample(column: Column) -> pa.Array:
-    """The text of cells from all over the column that are not empty."""
-    rows = np.flatnonzero(~blank(column))
-    return to_text(column.take(pa.array(rows[:: len(rows) // 200 + 1])))
-
-
-def _times_of_day(clock: Column) -> np.ndarray:
-    text = to_text(clock)
-    clock.require(matches(text, _CLOCK), "is not a time of day such as 22:13. Mend it.")
-    moments = pc.replace_substring_regex(text, "^(.)", r"1970-01-01 \1")
-    return to_times(replace(clock, values=moments, written=clock.values), DataConfig())
+    return time_forms.mostly_clocks(column)
 
 
 def to_times(column: Column, config: DataConfig, clock: Column | None = None) -> np.ndarray:
-    """Integers never pass through a float. A time without a zone is in `config.timezone`.
+    """No time passes through a float. One without a zone is in `config.timezone`.
 
     `clock` holds the time of day for each of a column of dates.
     """
-    if clock is not None:
-        days = to_times(column, replace(config, timezone="UTC"))
-        return _from_local(days + _times_of_day(clock), config)
     kind = column.values.type
     if not len(column.values):
         return np.zeros(0, np.int64)
+    if clock is not None:
+        return _with_clock(column, clock, config)
+    if column.values.null_count:
+        column.require(mask(column.values.is_valid()), UNREADABLE)
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind):
-        column.require(mask(column.values.is_valid()), _UNREADABLE)
-        stamps = column.values.cast(pa.timestamp("s")) if pa.types.is_date(kind) else column.values
-        times = _scaled(column, stamps.cast(pa.int64()).to_numpy(), _UNITS[stamps.type.unit])
-        local = pa.types.is_timestamp(stamps.type) and not stamps.type.tz
-        return _from_local(times, config) if local else times
-    if (plain := _plain(column, config)) is not None:
-        return plain
-
-    encoded = to_text(column).dictionary_encode()
-    column.require(mask(encoded.is_valid()), _UNREADABLE)
-    codes = encoded.indices.to_numpy()
-    distinct = replace(
-        column,
-        values=encoded.dictionary,
-        locate=lambda code: column.locate(int(np.argmax(codes == code))),
-    )
-    times = _parse(distinct, form := column.chosen("form") or _form(distinct, config), config)
-    column.choose("form", form)
-    return times[codes]
+        times = _from_typed(column, config)
+    else:
+        form = column.chosen("form") or time_forms.form_of(column, config)
+        times = _from_form(column, form, config)
+        column.choose("form", form)
+    _refuse_stand_ins(column, times)
+    return times
 
 
 def isoformat(time: int) -> str:
@@ -124,157 +86,100 @@ def time_span(times: np.ndarray | None) -> dict[str, str | None]:
     return {"first_time": first, "last_time": last}
 
 
-def _holds_spreadsheet_days(name: str, text: pa.Array) -> bool:
-    """A date cell saved without its format is a count of days: 45244.9 is in November 2023."""
-    return "date" in words(name) and len(text) > 0 and bool(matches(text, _DAYS).all())
+def _with_clock(column: Column, clock: Column, config: DataConfig) -> np.ndarray:
+    days, rest = np.divmod(to_times(column, replace(config, timezone="UTC")), DAY)
+    column.require(rest == 0, f"has a time of day, and so has column {clock.name!r}. Keep one.")
+    text = pa.array(days.astype("M8[D]")).cast(pa.large_string())
+    text = pc.binary_join_element_wise(text, to_text(clock), pa.scalar(" ", text.type))
+    problem = "is not a time of day such as 22:13. Mend it."
+    return dates.read_dates(clock, text, replace(config, time_format=None), problem)
 
 
-def _plain(column: Column, config: DataConfig) -> np.ndarray | None:
-    """What `_parse` gives for whole epoch numbers of one unit, or for ISO dates. Or None."""
-    values, form = column.values, column.chosen("form")
-    if config.time_format or values.null_count:
-        return None
-    if column.is_text and re.match(r"\d{4}-", values[0].as_py()):
-        times = _iso(values, config) if form in (None, "written") else None
-        if times is not None:
-            column.choose("form", "written")
-        return times
-    if form not in (None, "epoch") or (counts := whole_numbers(values)) is None:
-        return None
-    least, most = int(counts.min()), int(counts.max())
-    units = {list(_UNITS)[index] for index in np.searchsorted(_UNIT_ENDS, [least, most], "right")}
-    unit = config.time_unit or column.chosen("unit") or min(units)
-    doubtful = least < 10**8 or re.match(_COMPACT, str(least)) or most * _UNITS[unit] >= 9e18
-    if doubtful or (units != {unit} and not config.time_unit):
-        return None
-    column.choose("form", "epoch")
-    column.choose("unit", unit)
-    return counts * _UNITS[unit]
+def _from_typed(column: Column, config: DataConfig) -> np.ndarray:
+    stamps = column.values
+    if pa.types.is_date(stamps.type):
+        stamps = stamps.cast(pa.timestamp("s"))
+    counts, scale = stamps.cast(pa.int64()).to_numpy(), _UNITS[stamps.type.unit]
+    _require_in_range(column, counts, scale, (int(counts.min()), int(counts.max())))
+    is_local = pa.types.is_timestamp(stamps.type) and not stamps.type.tz
+    return from_local(counts * scale, config) if is_local else counts * scale
 
 
-def _form(column: Column, config: DataConfig) -> str:
-    if config.time_format:
-        return "written"
-    if config.time_unit is None and matches(column.values, _COMPACT).mean() >= 0.5:
-        return "compact"
-    if config.time_unit is None and _holds_spreadsheet_days(column.name, column.values):
-        log.info(f"Column {column.name!r} is read as a spreadsheet's day numbers.")
-        return "days"
-    return "epoch" if looks_numeric(number_text(column)).mean() >= 0.5 else "written"
-
-
-def _parse(column: Column, form: str, config: DataConfig) -> np.ndarray:
+def _from_form(column: Column, form: str, config: DataConfig) -> np.ndarray:
     if form == "epoch":
-        return _parse_epochs(column, config)
-    if form != "written":
-        column.require(matches(column.values, _DAYS if form == "days" else _COMPACT), _UNREADABLE)
-    if form == "days":
-        days = pc.replace_substring(column.values, ",", ".").cast(pa.float64()).to_numpy()
-        return _from_local(np.round((days - 25569) * 86400).astype(np.int64) * SECOND, config)
-    if form == "compact":
-        text = pc.replace_substring_regex(column.values, _COMPACT, r"\1-\2-\3 \4:\5:\6\7")
-        text = pc.replace_substring_regex(text, "(?: :)?:(Z?)$", r"\1")
-        column = replace(column, values=text, written=column.values)
-    times = None if config.time_format else _iso(column.values, config)
-    return _parse_written(column, config) if times is None else times
+        return _from_epochs(column, config)
+    if form == "written":
+        times = dates.read_iso(column.values, config) if column.is_text else None
+        return dates.read_dates(column, to_text(column), config) if times is None else times
+    text = to_text(column)
+    problem = f"{UNREADABLE} If the column counts seconds, add --set data.time_unit=s."
+    if form != "days":
+        return dates.read_dates(column, time_forms.spelled_out(text, form), config, problem)
+    column.require(matches(text, time_forms.FORMS[form].pattern), problem)
+    times = _product(pc.replace_substring(text, ",", "."), DAY) - _SPREADSHEET_1970 * DAY
+    return from_local((times + SECOND // 2) // SECOND * SECOND, config)
 
 
-def _iso(text: pa.Array, config: DataConfig) -> np.ndarray | None:
-    for zone in ("UTC", None):
-        with contextlib.suppress(pa.ArrowInvalid):
-            text[:1].cast(kind := pa.timestamp("ns", zone))  # to fail on all is slow
-            times = text.cast(kind).cast(pa.int64()).to_numpy()
-            return times if zone else _from_local(times, config)
-    return None
-
-
-def _parse_epochs(column: Column, config: DataConfig) -> np.ndarray:
-    text = number_text(column)
-    grouped = matches(text, r"^\d{1,3}((,\d{3}){2,}|(\.\d{3}){2,})$")
-    text = pc.if_else(grouped, pc.replace_substring_regex(text, "[.,]", ""), text)
-    fields = pc.extract_regex(text, r"^(?P<whole>-?[0-8]?\d{1,18})(?:[.,](?P<fraction>\d*))?$")
-    column.require(mask(fields.is_valid()), _UNREADABLE)
-    whole = fields.field("whole").cast(pa.int64()).to_numpy()
-    digits = pc.utf8_slice_codeunits(pc.utf8_rpad(fields.field("fraction"), 9, "0"), 0, 9)
-    sign = np.where(matches(text, "^-"), -1, 1)
-    scale = _UNITS[config.time_unit or _guess_unit(column, np.abs(whole))]
-    nanos = digits.cast(pa.int64()).to_numpy() // (SECOND // scale)
-    return _scaled(column, whole, scale) + sign * nanos
-
-
-def _guess_unit(column: Column, sizes: np.ndarray) -> str:
-    names, units = list(_UNITS), np.searchsorted(_UNIT_ENDS, sizes, "right")
-    typical = column.chosen("unit") or names[np.sort(units)[len(units) // 2]]
+def _from_epochs(column: Column, config: DataConfig) -> np.ndarray:
+    if (counts := whole_numbers(column.values)) is not None:
+        return counts * _scale(column, counts, config)
+    text = to_text(column)
+    if (counts := whole_numbers(text)) is not None:
+        return counts * _scale(column, counts, config)
+    is_short = matches(text, r"^[^eE]{1,38}([eE][-+]?\d\d?)?$")  # as Arrow's decimals must be
+    column.require(looks_numeric(text) & is_short, UNREADABLE)
     column.require(
-        (units == names.index(typical)) | (sizes < 10**8),
-        "is in another unit than other times. Use one unit, or set data.time_unit.",
+        ~matches(text, r"^\d([.,]\d{0,8})?[eE]\+"),
+        "is not a time: it was rounded, as by a spreadsheet. Export it again with all its digits.",
     )
-    column.choose("unit", typical)
-    return typical
+    text = plain_decimals(column, decimal_mark(text) or config.decimal)
+    return _product(text, _scale(column, text.cast(pa.float64()).to_numpy(), config))
 
 
-def _scaled(column: Column, counts: np.ndarray, scale: int) -> np.ndarray:
-    limit = (2**63 - 2 * 86400 * SECOND) // scale
-    column.require(
-        (counts <= limit) & (counts >= -limit),
-        "is not a time between 1678 and 2261. Mend it, or set data.time_unit.",
-    )
-    return counts * scale
+def _product(numbers: pa.Array, scale: int) -> np.ndarray:
+    exact = numbers.cast(pa.decimal256(40, 18), safe=False)
+    return pc.multiply(exact, Decimal(scale)).cast(pa.int64(), safe=False).to_numpy()
 
 
-def _parse_written(column: Column, config: DataConfig) -> np.ndarray:
-    """Dates as people write them. The whole column decides between day first and month first."""
-    values = column.values.to_pylist()
-    known_order = config.date_order or column.chosen("order")
-    orders = [known_order] if known_order else ["dmy", "mdy"]
-    if not known_order and matches(column.values, r"^\d\d-\d\d-\d\d\b").all():
-        orders.append("ymd")
-    readings = [[read_date(value, order, config) for value in values] for order in orders]
-    best = min(readings, key=lambda reading: reading.count(None))
-    if not known_order and matches(column.values, r"^\d\d/\d\d/\d\d\b").all():
-        # Nearly any day-first column reads year first too, but then over decades.
-        year_first = [read_date(value, "ymd", config) for value in values]
-        if None not in (*best, *year_first) and _span(year_first) < _span(best):
-            orders, readings = [*orders, "ymd"], [*readings, year_first]
-    if known_order and not config.date_order:  # the rows that chose it may have been the stray ones
-        for row in (row for row, moment in enumerate(best) if moment is None):
-            if any(read_date(values[row], order, config) for order in ("dmy", "mdy")):
-                column.refuse(
-                    row,
-                    f"is not a time in the order of the dates before it, {known_order}. "
-                    "Name the right one with --set data.date_order=.",
-                )
-    column.require(np.array([moment is not None for moment in best]), _UNREADABLE)
-    for other in readings:
-        if None not in other and other != best:
-            raise UndecidedError(
-                column,
-                next(row for row, moment in enumerate(best) if moment != other[row]),
-                "order",
-                "could have the day or the month first. "
-                f"Add --set data.date_order= with one of {', '.join(orders)}.",
-            )
-    if readings.count(best) == 1:
-        column.choose("order", orders[readings.index(best)])
-    times, zoned = np.array(best, np.int64).T
-    return np.where(zoned, times, _from_local(times, config))
-
-
-def _span(reading: list[tuple[int, bool] | None]) -> int:
-    times = [moment[0] for moment in reading if moment]
-    return max(times) - min(times)
-
-
-def _from_local(times: np.ndarray, config: DataConfig) -> np.ndarray:
-    if config.timezone == "UTC":
-        return times
-    try:
-        local = pa.array(times, pa.timestamp("ns"))
-        zoned = pc.assume_timezone(
-            local, config.timezone, ambiguous="earliest", nonexistent="latest"
+def _scale(column: Column, counts: np.ndarray, config: DataConfig) -> int:
+    """The nanoseconds in the unit of these epoch times."""
+    ends = int(counts.min()), int(counts.max())
+    names = list(_UNITS)
+    units = {names[bisect(_UNIT_ENDS, abs(end))] for end in ends}
+    unit = config.time_unit or column.chosen("unit") or min(units)
+    if units != {unit} and not config.time_unit:
+        _require_in_range(column, counts, 1, ends)
+        sizes, large = np.searchsorted(_UNIT_ENDS, abs(counts), "right"), abs(counts) >= 10**8
+        unit = column.chosen("unit") or names[np.bincount(sizes, large).argmax()]
+        column.require(
+            (sizes == names.index(unit)) | ~large,
+            "is in another unit than other times. Use one unit, or set data.time_unit.",
         )
-    except pa.ArrowException:
-        raise RecpodError(
-            f"data.timezone: {quote(config.timezone)} is not a zone such as Europe/Paris."
-        ) from None
-    return zoned.cast(pa.int64()).to_numpy()
+    _require_in_range(column, counts, _UNITS[unit], ends)
+    column.choose("unit", unit)
+    return _UNITS[unit]
+
+
+def _require_in_range(column: Column, counts: np.ndarray, scale: int, ends: Sequence[int]) -> None:
+    limit = (2**63 - 2 * DAY) // scale
+    if max(map(abs, ends)) > limit:
+        column.require(
+            (counts <= limit) & (counts >= -limit),
+            "is not a time between 1678 and 2261. Mend it, or set data.time_unit.",
+        )
+
+
+def _refuse_stand_ins(column: Column, times: np.ndarray) -> None:
+    """Beside recent times, the first day of a program's calendar means that none is known."""
+    is_recent = times.max() > _YEAR_1986
+    remedy = "Mend it, or if the column counts from a start of its own, set data.time_unit."
+    if times.min() < DAY:
+        real = (np.abs(times) >= DAY) & (times >= _YEAR_1900 + DAY)
+        if is_recent or column.chosen("era") == "recent":
+            column.require(real, f"is not a time: it stands for a missing one. {remedy}")
+        elif not real.all():
+            column.choose("era", "zero")
+    if is_recent and column.chosen("era") == "zero":
+        column.refuse(int(times.argmax()), f"follows a zero that stands for no time. {remedy}")
+    if is_recent:
+        column.choose("era", "recent")

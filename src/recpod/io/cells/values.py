@@ -1,5 +1,7 @@
 """Cells as text, numbers and labels."""
 
+import contextlib
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,12 +14,19 @@ from recpod.keys.numbering import bytes_and_bounds
 NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-")
 """How exports write a missing number. In a column of ids, each of these is an id."""
 
-_POINT = (
-    r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+|[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?)([eE][-+]?[0-9]+)?$"
+_SPACE = " '\u00a0\u202f\u2019"
+_PLAIN = r"(\d+{0}?\d*|{0}\d+)([eE][-+]?\d+)?"
+_POINT = rf"^[-+]?({_PLAIN.format('[.]')}|[1-9]\d?(\d|(,\d\d)*)([,{_SPACE}]\d{{3}})+(\.\d*)?)$"
+_COMMA = rf"^[-+]?({_PLAIN.format(',')}|[1-9]\d?\d?([.{_SPACE}]\d{{3}})+(,\d*)?)$"
+"""Arrow's cast cannot say which cells fail, nor whether groups of digits are in their places."""
+_SIGN = r"%|[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|BRL|SEK|NOK|DKK|PLN|kr\.?|zł|Kč"
+_PLAINER = (
+    ("\u2212", "-"),
+    (rf"^([-+(]?)(?:{_SIGN})[\s\pZ]*|[\s\pZ]*(?:{_SIGN})([-)]?)$", r"\1\2"),
+    (r"^-$", "0"),  # accountants write `$ -`
+    (r"^\((\d.*)\)$|^(\d.*)-$", r"-\1\2"),
 )
-_COMMA = r"^[-+]?([0-9]+,?[0-9]*|,[0-9]+|[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?)([eE][-+]?[0-9]+)?$"
-_ACCOUNTING = r"^(?:\(([0-9][0-9., ]*)\)|([0-9][0-9., ]*)-)$"
-"""Negative numbers, as in `(5)` and `5-`."""
+_SET_DECIMAL = "Add --set data.decimal=comma or --set data.decimal=point."
 _TRUE = r"^(\+?1([.,]0*)?(e[-+]?0+)?|true|t|yes|y)$"
 _FALSE = r"^((0|-1)([.,]0*)?(e[-+]?0+)?|false|f|no|n)$"
 
@@ -29,6 +38,13 @@ def mask(condition: pa.Array) -> np.ndarray:
 
 def matches(text: pa.Array, pattern: str) -> np.ndarray:
     return mask(pc.match_substring_regex(text, pattern))
+
+
+def rewritten(text: pa.Array, *rewrites: tuple[str, str]) -> pa.Array:
+    """With each pattern replaced in turn."""
+    for pattern, replacement in rewrites:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
 
 
 def to_text(column: Column) -> pa.Array:
@@ -75,12 +91,10 @@ def blank(column: Column) -> np.ndarray:
 
 
 def number_text(column: Column) -> pa.Array:
-    """`to_text` with null for a missing number, and without spaces between groups of digits."""
+    """`to_text` with null for a missing number, a leading minus, and no currency or percent."""
     text = to_text(column)
     text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(NO_NUMBER)), None, text)
-    text = pc.replace_substring(text, "\u2212", "-")
-    text = pc.replace_substring_regex(text, _ACCOUNTING, r"-\1\2")
-    return pc.replace_substring_regex(text, "[ '\u00a0\u202f\u2019]([0-9]{3})", r"\1")
+    return rewritten(text, *_PLAINER) if matches(text, r"[^-\d.,]|-$").any() else text
 
 
 def whole_numbers(values: pa.Array) -> np.ndarray | None:
@@ -114,14 +128,15 @@ def looks_numeric(text: pa.Array) -> np.ndarray:
 def to_numbers(column: Column, decimal: str | None = None, dtype: str = "f4") -> np.ndarray:
     """By default float32, the precision on the wire, with NaN for a missing number.
 
-    Without a `decimal` of `point` or `comma`, the column's own values decide.
+    Without a `decimal` of `point` or `comma`, the column's own values decide. So they do with
+    `trained`, for a column that showed no mark in training, but `2.250` then raises no doubt.
     """
     values = column.values
     if column.is_list or pa.types.is_temporal(values.type):
         column.refuse(0, f"is not a number. Leave it out with --ignore-col {column.name!r}.")
     is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
     if not is_number and values.type != pa.bool_():
-        values = _plain_decimals(column, decimal)
+        values = _floats(column, decimal)
     with np.errstate(over="ignore"):
         numbers = values.cast(pa.float64(), safe=False).to_numpy(False).astype(dtype)
     column.require(~np.isinf(numbers), "is not a finite float32. Mend it, or leave the cell empty.")
@@ -136,32 +151,85 @@ def decimal_mark(text: pa.Array) -> str | None:
     return "point" if lead > 0 else "comma"
 
 
-def _plain_decimals(column: Column, decimal: str | None) -> pa.Array:
+def _floats(column: Column, decimal: str | None) -> pa.Array:
     text = to_text(column)
-    if pc.all(pc.ascii_is_decimal(text)).as_py():
-        return text
+    with contextlib.suppress(pa.ArrowInvalid):
+        floats = text.cast(pa.float64())
+        if not column.chosen("sign") and _is_plain(column, text, decimal):
+            _seen(column, "unsigned", floats.drop_null().to_numpy().any())
+            return floats
+    floats = plain_decimals(column, decimal).cast(pa.float64())
+    _check_signs(column, text, mask(floats.cast("bool")))
+    return floats
+
+
+def _is_plain(column: Column, text: pa.Array, decimal: str | None) -> bool:
+    """Whether numbers that Arrow can cast surely mean what it takes them for."""
+    if column.chosen("groups"):
+        return False
+    is_whole = pc.all(pc.ascii_is_decimal(text)).as_py()
+    if is_whole or pc.any(pc.match_substring(text, ".")).as_py() is False:
+        return _seen(column, "wholes", True)
+    if (decimal or column.chosen("decimal") or decimal_mark(text[:100])) != "point":
+        return False
+    column.choose("decimal", "point")
+    return True
+
+
+def plain_decimals(column: Column, decimal: str | None) -> pa.Array:
+    """Text that Arrow can cast to a number."""
     text = number_text(column)
-    decimal = decimal or column.chosen("decimal") or decimal_mark(text)
-    readable = matches(text, _COMMA if decimal == "comma" else _POINT)
+    trained = decimal == "trained"
+    mark = (None if trained else decimal) or column.chosen("decimal") or decimal_mark(text)
     column.require(
-        readable | mask(text.is_null()),
-        f"is not a number with a decimal {decimal or 'point'}. Mend it, set data.decimal, or "
+        matches(text, _COMMA if mark == "comma" else _POINT) | mask(text.is_null()),
+        f"is not a number with a decimal {mark or 'point'}. Mend it, set data.decimal, or "
         f"if the column holds categories, train with --categorical-col {column.name!r}.",
     )
-    if decimal is None:
-        for row in np.flatnonzero(mask(pc.match_substring(text, ",")))[:1]:
-            raise UndecidedError(
-                column,
-                row,
-                "decimal",
-                "could be a fraction or thousands. "
-                "Add --set data.decimal=comma or --set data.decimal=point.",
-            )
-    if decimal or mask(pc.match_substring(text, ".")).any():
-        column.choose("decimal", decimal or "point")
-    if decimal == "comma":
-        return pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
-    return pc.replace_substring(text, ",", "")
+    if mark is None:
+        _check_marks_are_fractions(column, text, trained)
+    elif mark == "comma" and column.chosen("groups"):
+        column.refuse(0, f"follows numbers whose points were read as fractions. {_SET_DECIMAL}")
+    else:
+        column.choose("decimal", mark)
+    if mark == "comma":
+        return rewritten(text, (f"[.{_SPACE}]", ""), (",", "."))
+    return rewritten(text, (f"[,{_SPACE}]", ""))
+
+
+def _check_marks_are_fractions(column: Column, text: pa.Array, trained: bool) -> None:
+    """For a column in which every point or comma could also mark thousands."""
+    commas, points = matches(text, ","), matches(text, r"\.")
+    wholes = _seen(column, "wholes", (mask(text.is_valid()) & ~points).any())
+    groups = _seen(column, "groups", points.any())
+    if commas.any() or (groups and not trained and (wholes or column.separator == ";")):
+        marked = commas if commas.any() else points
+        problem = "could be" if marked.any() else "follows numbers such as 2.250, which could be"
+        problem += f" a fraction or thousands. {_SET_DECIMAL}"
+        raise UndecidedError(column, int(marked.argmax()), "decimal", problem)
+
+
+def _check_signs(column: Column, text: pa.Array, nonzero: np.ndarray) -> None:
+    """Amounts in two currencies cannot be compared, and nor can `15%` and `0.2`."""
+    signs = pc.struct_field(pc.extract_regex(text, f"(?P<sign>{_SIGN})"), "sign")
+    sign = column.chosen("sign") or next(iter(signs.drop_null()[:1].to_pylist()), None)
+    unsigned = nonzero & mask(signs.is_null())
+    others = mask(pc.not_equal(signs, sign or "")) | (unsigned & (sign == "%"))
+    if others.any() or (_seen(column, "unsigned", unsigned.any()) and sign == "%"):
+        column.refuse(
+            int(others.argmax()),
+            f"is in a column that mixes {sign} with another unit. Convert it to one unit, or "
+            f"leave it out with --ignore-col {column.name!r}.",
+        )
+    if sign:
+        column.choose("sign", sign)
+
+
+def _seen(column: Column, what: str, here: bool | np.bool_) -> bool:
+    """Whether these cells or an earlier piece of the column had `what`."""
+    if here:
+        column.choose(what, "seen")
+    return bool(here or column.chosen(what))
 
 
 def label_codes(column: Column) -> np.ndarray:
