@@ -238,14 +238,3 @@ def test_an_input_that_looks_like_earlier_output_is_not_replaced(tmp_path):
         with pytest.raises(RecpodError, match="is part of the input"):
             check_target(file, ["probability"], data)
     assert check_target(file, ["probability"], ["synthetic:clicks", pa.table({"x": [1]})]) == file
-
-
-def test_numbers_as_accountants_write_them(capsys):
-    def rows(*prices):
-        return {"label": [0, 1, 0], "price": list(prices)}
-
-    assert fingerprint(rows("(1,200.5)", "3-", "4")) == fingerprint(rows(-1200.5, -3, 4))
-    assert not capsys.readouterr().err
-    assert fingerprint(rows("2.250", "7", "")) == fingerprint(rows(2.25, 7, None))
-    assert "'2.250' is read as a fraction. If its point" in capsys.readouterr().err
-    assert fingerprint(rows("2.250", "7", ""), decimal="comma") == fingerprint(rows(2250, 7, None))

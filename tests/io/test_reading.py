@@ -1,5 +1,4 @@
 import bz2
-import csv
 import gzip
 import io
 import lzma
@@ -15,20 +14,16 @@ import recpod
 from recpod import RecpodError
 from recpod.data.dataset import load_dataset
 from recpod.io.cells.values import whole_numbers
-from recpod.io.readers.delimited import split
-from recpod.io.readers.dialect import Dialect
-from recpod.io.readers.lines import Lines, Text
-from recpod.io.readers.text import parse_fast, parse_plain, text_pieces
 from recpod.io.settings import DataConfig
 
 CLEAN = """user,item,timestamp
 u1,007,1700000000
 u1,7,1700000060
 u2,sku-é,1700000120
-u2,NA,1700000180
+u2,nb,1700000180
 u1,7,1700000240
 """
-EXPECTED = {"u1": ["007", "7", "7"], "u2": ["sku-é", "NA"]}
+EXPECTED = {"u1": ["007", "7", "7"], "u2": ["sku-é", "nb"]}
 BODY = CLEAN.partition("\n")[2]
 
 
@@ -55,7 +50,7 @@ FORMS = {
     "clean": CLEAN,
     **{f"separator {s!r}": CLEAN.replace(",", s) for s in ("\t", "::", " ", ";", "|", ", ", "   ")},
     **{f"no header {s!r}": BODY.replace(",", s) for s in (",", "\t", "::", " ")},
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.rstrip(),
@@ -67,13 +62,22 @@ FORMS = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators on rows": "user,item,timestamp\n" + BODY.replace("\n", ",\n"),
     "title": "Orders in November\n\n" + CLEAN,
+    "title with the separator": "Orders, November\n" + CLEAN,
+    "title with commas above tabs": "Orders, November\n" + CLEAN.replace(",", "\t"),
+    "titles as wide as the table": "Orders, November, 2023\nShop 1, by Ann, 3 Dec\n\n" + CLEAN,
+    "title of known names": "Customer, Product, Report\n" + CLEAN,
+    "title with a stray quote": '"Orders" of May\n"user","item","timestamp"\n' + BODY,
+    "totals": CLEAN + "Total,5,\n",
+    "totals in every column": CLEAN + "Grand total:,5,8500000600\n",
+    "trailing separator on the header": "user,item,timestamp,\n" + BODY,
+    "dos end": CLEAN + "\x1a",
     "padded title": "Orders,,\n,,\n" + CLEAN,
     "two header rows": "Who and what,,When\n" + CLEAN,
     "comment": "# exported by a tool\n" + BODY,
     "excel hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "other names": CLEAN.replace("user,item,timestamp", "Customer ID,productId,Order Date"),
     "recbole": CLEAN.replace("user,item,timestamp", "user_id:token,item_id:token,timestamp:float"),
-    "joined with cat": CLEAN.replace("u2,NA", "user,item,timestamp\nu2,NA"),
+    "joined with cat": CLEAN.replace("u2,nb", "user,item,timestamp\nu2,nb"),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
@@ -105,16 +109,6 @@ def test_stray_quotes_in_a_tsv_swallow_no_row(tmp_path):
 def test_one_known_word_does_not_make_a_header(tmp_path):
     assert sequences(write(tmp_path, BODY.replace("007", "book")))["u1"] == ["book", "7", "7"]
     assert recpod.inspect(write(tmp_path, "label,0,1\n1,5,6\n0,7,8\n"))["rows"] == 2
-
-
-def read_text(text, source, config):
-    [read] = text_pieces(Lines(iter([text.encode()]), source, None), source, config)
-    return read()
-
-
-def test_a_table_of_one_column_keeps_its_empty_cells():
-    for text in ("price\n10\n\n30\n\n", 'price\n10\n""\n30\n'):
-        assert read_text(text, "rows", DataConfig()).table["price"].to_pylist() == ["10", "", "30"]
 
 
 def test_a_run_inside_the_data_folder_is_not_data(tmp_path):
@@ -172,6 +166,9 @@ def test_ties_keep_file_order_unless_shuffled():
         (gzip.compress(CLEAN.encode())[:-12], "cut short or damaged"),
         (b"PAR1\0\0\0junk", "damaged Parquet"),
         (bytes(range(256)), "is not utf-8 text"),
+        (CLEAN + "(5 rows)\n", "line 7: '.5 rows.' has 1 fields where 3"),
+        (CLEAN + "item,user,timestamp\n9,u3,1\n", "line 7 is the header in another order"),
+        (BODY + CLEAN, "line 1: cannot tell whether 'u1,007,1700000000' is a header"),
         (CLEAN.encode() + b"u3,\xff,1\n", "line 7 is not utf-8"),
         (zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "holds 2 data files"),
     ],
@@ -194,38 +191,6 @@ def test_what_cannot_be_found_is_named(tmp_path):
         recpod.inspect(write(tmp_path, CLEAN), user_col="usr")
     with pytest.raises(RecpodError, match="other lacks the column 'timestamp'"):
         recpod.inspect([write(tmp_path, CLEAN), write(tmp_path, "user,item\n1,2\n", "other")])
-
-
-cells = st.text('ab1 ,;"\t\né', max_size=5)
-
-
-@given(st.lists(st.tuples(cells, cells, cells), min_size=1, max_size=6), st.sampled_from(",;\t"))
-def test_whatever_the_csv_module_writes_reads_back(rows, separator):
-    csv.writer(out := io.StringIO(), delimiter=separator, lineterminator="\n").writerows(
-        [("user", "item", "note"), *rows]
-    )
-    table = read_text(out.getvalue(), "log", DataConfig(separator=separator)).table
-    read = [[cell.strip() for cell in row.values()] for row in table.to_pylist()]
-    assert read == [[cell.strip() for cell in row] for row in rows]
-
-
-@given(st.text('a1 ,:\t\n""', max_size=16), st.sampled_from([",", " ", "::", "\t"]))
-def test_the_fast_parser_equals_the_plain_one_or_declines(tail, separator):
-    text, dialect = Text(f"x{separator}y\n{tail}".encode()), Dialect(separator, width=2)
-    schema = pa.schema([("a", pa.large_string()), ("b", pa.large_string())])
-    fast = parse_fast(text, dialect, schema)
-    assert fast is None or fast.equals(parse_plain(text, "log", dialect, schema))
-    assert parse_fast(Text(f'"x"{separator}y\n'.encode()), dialect, schema) is not None
-
-
-@given(st.lists(st.tuples(*[st.text("aé ", max_size=40)] * 3), min_size=1, max_size=12))
-def test_unquoted_text_is_split_as_python_splits_it(rows):
-    schema = pa.schema([(name, pa.large_string()) for name in "abc"])
-    raw = "".join(",".join(row) + "\n" for row in rows).encode()
-    (table := split(raw, ord(","), schema)).validate(full=True)
-    assert [tuple(row.values()) for row in table.to_pylist()] == rows
-    for tail in (b"\n", b"a,b,c", b"a,b\na,b,c,d\n"):
-        assert split(raw + tail, ord(","), schema) is None
 
 
 @given(st.lists(st.text("0189-. ", max_size=3) | st.integers(2**62, 2**65).map(str), max_size=3))

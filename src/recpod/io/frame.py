@@ -62,6 +62,8 @@ class Frame:
     """Those of the other pieces, if it is one piece of the data. None if it is all of the data."""
     separator: str | None = None
     """Between the cells, if it was delimited text."""
+    aliases: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For a column such as `item`: what a file that was matched to it calls it, and that file."""
 
     def column(self, name: str) -> "Column":
         values = self.table.column(name)

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,14 +16,14 @@ from recpod.errors import RecpodError
 from recpod.io import synthetic
 from recpod.io.frame import Frame, check_width, unique_names
 from recpod.io.output import unescaped
-from recpod.io.readers.decoding import decoded
+from recpod.io.readers.delimited.pieces import text_pieces
 from recpod.io.readers.files import File, find_files
 from recpod.io.readers.joining import join
 from recpod.io.readers.json_rows import is_by_line, is_json, read_json
 from recpod.io.readers.lines import Lines
-from recpod.io.readers.published import Part
+from recpod.io.readers.object_lists import Unnesting
+from recpod.io.readers.published import Part, encoding_of
 from recpod.io.readers.sheets import sheet_text
-from recpod.io.readers.text import text_pieces
 from recpod.io.readers.unpacking import Unpacked, check_expansion, is_zip, opened
 from recpod.io.settings import DataConfig
 
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 _SNIFFED_BYTES = 1 << 16
+_TEXT_BYTES = 1 << 22
+"""Text that is read whole is still decoded and parsed so much at a time."""
 _CELL_BYTES = 16
 """What a cell of a typed table counts for in a piece's size."""
 
@@ -62,7 +66,7 @@ def joined(frames: list[Frame]) -> Frame:
         raise RecpodError(f"{frames[0].source} is empty: it has no rows of data.")
     for source in {frame.source for frame in frames} - {frame.source for frame in filled}:
         log.warning(f"{source} is empty, and was passed over.")
-    return filled[0] if len(filled) == 1 else join(filled)
+    return join(filled)
 
 
 def listed(data: object, part: Part = "log") -> list[File | Frame]:
@@ -88,20 +92,26 @@ def pieces(
     part: Part = "log",
 ) -> Iterator[Piece]:
     """The source in pieces of about `size` bytes, or without a size in one. There is always one."""
-    if isinstance(source, Frame):
-        yield from _slices(source, size)
-        return
     single = (config.user_col, config.item_col, config.time_col, config.label_col)
     several = config.categorical_cols + config.numeric_cols + config.multi_hot_cols
     names = {
         n for n in (*expected, *single, *several, *config.ignore_cols) if n and not n.isdigit()
     }
+    unnesting = Unnesting(config.item_col, names) if part == "log" else None
+    if isinstance(source, Frame):
+        yield from _unnested(_slices(source, size), unnesting)
+        return
     with opened(source, config.max_expansion, part) as file:
         if file.head.startswith(b"PAR1") and b"\0" in file.head[:200]:
-            yield from _parquet_pieces(file, source, config, size)
+            yield from _unnested(_parquet_pieces(file, source, config, size), unnesting)
             return
-        for reader in _text_readers(file, str(source), config, size, names):
+        for reader in _text_readers(file, str(source), config, size, names, unnesting):
             yield Piece(reader, file.share_read)
+
+
+def _unnested(typed: Iterator[Piece], unnesting: Unnesting | None) -> Iterator[Piece]:
+    for piece in typed:
+        yield piece._replace(read=partial(unnesting.apply, piece.read())) if unnesting else piece
 
 
 def from_memory(data: Any, source: str = "the table") -> Frame:
@@ -165,22 +175,40 @@ def _rows_in(size: int, columns: int) -> int:
 
 
 def _text_readers(
-    file: Unpacked, source: str, config: DataConfig, size: int | None, names: set[str]
+    file: Unpacked,
+    source: str,
+    config: DataConfig,
+    size: int | None,
+    names: set[str],
+    unnesting: Unnesting | None,
 ) -> Iterator[Callable[[], Frame]]:
     if is_zip(file.head):
-        lines = Lines(iter([sheet_text(file.read(), source, config.sheet).encode()]), source, size)
-        yield from text_pieces(lines, source, replace(config, separator=",", quoted=True), names)
+        lines = Lines(iter([sheet_text(file.read(), source, config.sheet).encode()]), source)
+        yield from _delimited(lines, replace(config, separator=",", quoted=True), size, names)
         return
-    chunks = iter(partial(file.read, max(size, len(file.head)) if size else -1), b"")
-    lines = Lines(decoded(chunks, source, config.encoding), source, size)
-    if not is_json(lines.start(_SNIFFED_BYTES)):
-        for reader in text_pieces(lines, source, config, names):
-            yield partial(lambda reader: unescaped(reader()), reader)
-    elif is_by_line(lines.start(_SNIFFED_BYTES << 4)):
-        while text := lines.cut(None):
-            yield partial(read_json, text.raw.decode(), source, config.skip_bad, text.line)
+    start = file.read(_TEXT_BYTES)
+    chunks = chain([start], iter(partial(file.read, _TEXT_BYTES), b""))
+    lines = Lines(chunks, source, config.encoding or encoding_of(file.name, start))
+    sample = lines.start(_SNIFFED_BYTES << 4).decode(errors="ignore")
+    as_json = partial(read_json, source=source, skip_bad=config.skip_bad, unnesting=unnesting)
+    if not is_json(sample[:_SNIFFED_BYTES]):
+        yield from _delimited(lines, config, size, names)
+    elif not is_by_line(sample):
+        yield partial(as_json, lines.start(sys.maxsize).decode())
     else:
-        yield partial(read_json, lines.rest(), source, config.skip_bad)
+        while text := lines.peek(size) if size else lines.start(sys.maxsize):
+            yield partial(as_json, text.decode(), first_line=lines.number)
+            lines.drop(text)
+
+
+def _delimited(
+    lines: Lines, config: DataConfig, size: int | None, names: set[str]
+) -> Iterator[Callable[[], Frame]]:
+    readers = text_pieces(lines, config, size or _TEXT_BYTES, names)
+    if size is None:
+        readers = iter([partial(join, [reader() for reader in readers])])
+    for reader in readers:
+        yield partial(lambda reader: unescaped(reader()), reader)
 
 
 def _parquet_pieces(

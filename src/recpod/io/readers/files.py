@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -12,8 +12,13 @@ from recpod.fs.objects import Url
 from recpod.io.readers import published
 
 _NOT_DATA = re.compile(
-    r"^[._]|^~\$|^(readme|licen[cs]e|description)(\.|$)|\.(md|crc)$", re.IGNORECASE
+    r"^\.|^~\$|\.(md|crc)$|_\$folder\$$"
+    r"|^(readme|licen[cs]e|description)($|\.(?!csv|tsv|json|parquet|xlsx))"
+    r"|^_(success|(common_|spark_)?metadata|(committed|started)_.*|temporary|_macosx|_pycache__)$",
+    re.IGNORECASE,
 )
+_VERSIONED = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+"""The folders that mark a table which keeps the files of its earlier versions."""
 _WILDCARD = re.compile(r"[*?\[]")
 
 File = Path | Url
@@ -24,6 +29,15 @@ _OUTPUT_MARKERS = ("run.json", PREPARED, PREPARING)
 
 def is_data(parts: Sequence[str]) -> bool:
     return not any(map(_NOT_DATA.search, parts))
+
+
+def refuse_versioned(table: File, names: Iterable[str]) -> None:
+    """`names` are those of the files and folders in and around it."""
+    if kind := next((_VERSIONED[name] for name in names if name in _VERSIONED), None):
+        raise RecpodError(
+            f"{table} holds a {kind} table, whose files include rows that were since replaced or "
+            "deleted. Export the table as plain Parquet or CSV, and name that."
+        )
 
 
 def is_prepared(folder: str | os.PathLike[str]) -> bool:
@@ -37,6 +51,10 @@ def find_files(name: str | os.PathLike[str], part: published.Part = "log") -> Se
     From the folder of a published data set, it takes only the file that holds `part`.
     """
     files = _all_files(name)
+    if Path(name).expanduser() not in files:  # a file that is named is read wherever it lies
+        around = {folder for file in files if isinstance(file, Path) for folder in file.parents}
+        for folder in around:
+            refuse_versioned(folder, (mark for mark in _VERSIONED if (folder / mark).is_dir()))
     paths = [str(file) for file in files]
     known = published.member(paths, part, str(name))
     return [files[paths.index(known)]] if known else files
@@ -64,10 +82,11 @@ def _all_files(name: str | os.PathLike[str]) -> Sequence[File]:
     if not _WILDCARD.search(str(path)):
         raise RecpodError(f"{path} does not exist. Give a file, a folder or a quoted glob.")
     matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
+    fixed = next(depth for depth, part in enumerate(path.parts) if _WILDCARD.search(part))
     matched = [
         file
         for match in sorted(matches, key=_natural)
-        if not _NOT_DATA.search(match.name)
+        if is_data([part for part in match.parts[fixed:] if part not in path.parts])
         for file in _all_files(match)
     ]
     if not matched:
@@ -94,6 +113,7 @@ def _find_objects(url: Url) -> list[Url]:
     root = Url(url.scheme, "/".join(parts[:fixed]))
     names = [PurePosixPath(name) for name in root.files()]
     _refuse_prepared(root, list(map(str, names)))
+    refuse_versioned(root, (part for name in names for part in name.parts))
     runs = {name.parent for name in names if name.name in _OUTPUT_MARKERS}
     files = [
         root / str(name)

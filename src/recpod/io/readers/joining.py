@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import re
 from collections import Counter
 from dataclasses import replace
 from itertools import accumulate
@@ -17,12 +18,17 @@ from recpod.io.frame import Column, Frame
 
 log = logging.getLogger(__name__)
 
+_GENERIC = {"user", "u", "item", "i", "a"}
+"""What `user_id`, `uid` and the like are ids of. They stand for any user or item."""
+
 
 def join(frames: list[Frame]) -> Frame:
     """A column that a file lacks is empty there, and is listed in `lacking`."""
     rejects = tuple(reject for frame in frames for reject in frame.rejects)
-    frames = [frame for frame in frames if len(frame.table)]
+    frames = [frame for frame in frames if len(frame.table)] or frames[:1]
     first = frames[0]
+    if len(frames) == 1:
+        return replace(first, rejects=rejects)
     known = list(first.names)
     aligned = [first]
     for frame in frames[1:]:
@@ -37,8 +43,17 @@ def join(frames: list[Frame]) -> Frame:
         return frames[index].locate(row - (ends[index - 1] if index else 0))
 
     lacking = {n: frame.source for frame in aligned[::-1] for n in known if not frame.has(n)}
-    source = f"{first.source} and {len(frames) - 1} more"
-    return Frame(pa.table(columns), source, locate, first.named, rejects, lacking)
+    others = len({frame.source for frame in frames}) - 1
+    separators = [frame.separator for frame in frames if frame.separator]
+    return replace(
+        first,
+        table=pa.table(columns),
+        source=f"{first.source} and {others} more" if others else first.source,
+        locate=locate,
+        rejects=rejects,
+        lacking=lacking,
+        separator=";" if ";" in separators else next(iter(separators), None),
+    )
 
 
 def match_names(frame: Frame, known: list[str], first: Frame) -> list[str]:
@@ -57,10 +72,11 @@ def match_names(frame: Frame, known: list[str], first: Frame) -> list[str]:
                 if (
                     meaning(name)
                     and alike[meaning(name)] == rivals[meaning(name)] == 1
-                    and not (by_role and meaning(name) == "label")
+                    and (not by_role or meaning(name) in ("user", "item", "time"))
                 ):
                     renames[name] = earlier[meaning(name)]
                     if by_role:
+                        _check_same_thing(name, frame, renames[name], first)
                         log.warning(f"{frame.source}: {name!r} is taken for {renames[name]!r}.")
         if 2 * len(renames) > min(len(frame.names), len(first.names)):
             return [renames.get(name, name) for name in frame.names]
@@ -70,6 +86,25 @@ def match_names(frame: Frame, known: list[str], first: Frame) -> list[str]:
         f"{frame.source} has the columns {', '.join(frame.names)}, but {first.source} has "
         f"{', '.join(first.names)}. Name only files of one log."
     )
+
+
+def _check_same_thing(name: str, frame: Frame, earlier: str, first: Frame) -> None:
+    """Tracks and films are both items, and track 7 is not film 7."""
+    if names.role_of(name) == "time" or _thing(name) in _GENERIC:
+        return
+    other, source = earlier, first.source
+    if _thing(earlier) in _GENERIC:
+        other, source = first.aliases.setdefault(earlier, (name, frame.source))
+    if _thing(name) != _thing(other):
+        raise RecpodError(
+            f"{frame.source} has {name!r} where {source} has {other!r}, so their ids may be of "
+            "different things. Name only files of one log, or if the ids are the same, give the "
+            "column one name in both."
+        )
+
+
+def _thing(name: str) -> str:
+    return re.sub("(id|idx|key|no|number|code)$", "", names.plain(name))
 
 
 def _join_column(name: str, frames: list[Frame]) -> pa.ChunkedArray:

@@ -10,10 +10,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from recpod.errors import RecpodError, quote
 from recpod.io.frame import Frame, Reject, check_width, reject_line, unique_names
+from recpod.io.readers.object_lists import ObjectList, Unnesting
 
 _MOST_KEYS = 32
 """An inner object with more is a map: only the keys that most rows have become columns."""
@@ -32,7 +34,13 @@ def is_by_line(text: str) -> bool:
     return bool(re.match(r"\s*\{.*\}\s*\n\s*\{", text))
 
 
-def read_json(text: str, source: str, skip_bad: bool, first_line: int | None = None) -> Frame:
+def read_json(
+    text: str,
+    source: str,
+    skip_bad: bool,
+    unnesting: Unnesting | None,
+    first_line: int | None = None,
+) -> Frame:
     """Rows may have different keys. An inner object's become columns such as `user.id`.
 
     With a `first_line`, the text is some lines of a file that `is_by_line`.
@@ -46,13 +54,29 @@ def read_json(text: str, source: str, skip_bad: bool, first_line: int | None = N
         else:
             problem = "is not a whole JSON object."
             rejects.append(reject_line(f"{source}, line {line}", written, problem, skip_bad))
+    lists: dict[str, list[Any]] = {}
+    table = _table(rows, source, lists)
+    frame = Frame(table, source, lambda row: f"{source}, line {lines[row]}", rejects=tuple(rejects))
+    return unnesting.apply(frame, _object_lists(lists, source)) if unnesting else frame
+
+
+def _table(rows: list[dict[str, Any]], source: str, lists: dict[str, list[Any]]) -> pa.Table:
+    """`lists` gains the values of each column that holds lists."""
     try:
-        columns = list(_columns("", rows, source))
+        columns = list(_columns("", rows, source, lists))
     except (UnicodeError, RecursionError) as error:
         raise RecpodError(f"{source} holds a value that cannot be read: {error}.") from None
-    names = unique_names([name for name, _ in columns])
-    table = pa.table([values for _, values in columns], names)
-    return Frame(table, source, lambda row: f"{source}, line {lines[row]}", rejects=tuple(rejects))
+    return pa.table([values for _, values in columns], unique_names([name for name, _ in columns]))
+
+
+def _object_lists(lists: dict[str, list[Any]], source: str) -> Iterator[ObjectList]:
+    """What is no object, in a list of them, counts as one without any field."""
+    for name, values in lists.items():
+        cells = [value if isinstance(value, list) else [] for value in values]
+        objects = [inner if isinstance(inner, dict) else {} for cell in cells for inner in cell]
+        if any(objects):
+            counts = np.array([len(cell) for cell in cells])
+            yield ObjectList(name.strip(), counts, _table(objects, source, {}))
 
 
 def _records(text: str, source: str, first_line: int | None) -> Iterator[tuple[int, str, Any]]:
@@ -103,7 +127,9 @@ def _python_dict(text: str) -> Any:
         return None
 
 
-def _columns(name: str, values: list[Any], source: str) -> Iterator[tuple[str, pa.Array]]:
+def _columns(
+    name: str, values: list[Any], source: str, lists: dict[str, list[Any]]
+) -> Iterator[tuple[str, pa.Array]]:
     kinds = set(map(type, values)) - {type(None)}
     records = [value for value in values if isinstance(value, dict)] if dict in kinds else []
     keys = {key: None for record in records for key in record}
@@ -115,13 +141,14 @@ def _columns(name: str, values: list[Any], source: str) -> Iterator[tuple[str, p
         check_width(len(keys), source)
         for key in keys:
             inner = [value.get(key) if isinstance(value, dict) else None for value in values]
-            yield from _columns(f"{name}.{key}" if name else str(key) or " ", inner, source)
+            yield from _columns(f"{name}.{key}" if name else str(key) or " ", inner, source, lists)
         if is_map or kinds != {dict}:  # what is left, under a name that suggests no role
             others = [
                 _other_keys(value, keys) if isinstance(value, dict) else value for value in values
             ]
-            yield from _columns(f"{name} (other)", others, source)
+            yield from _columns(f"{name} (other)", others, source, lists)
     elif list in kinds:
+        lists[name] = values
         yield (
             name,
             pa.array([list(_leaves(value)) for value in values], pa.list_(pa.large_string())),

@@ -1,135 +1,87 @@
-"""Cutting a stream of text into pieces that end where a record ends."""
+"""A file's bytes as lines of UTF-8, some at a time."""
 
+import codecs
+import io
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
 
-from recpod.errors import RecpodError
-from recpod.io.readers.decoding import NotTextError
-from recpod.kernel_cache import kernel
+from recpod.errors import RecpodError, quote
 
 _LONGEST_LINE = 1 << 24
-_LONGEST_QUOTED = 1 << 17
-"""The limit of Python's csv module."""
-_QUOTE, _NEWLINE, _SPACE = b'"\n '
-_START, _PLAIN, _QUOTED, _CLOSED = range(4)
-
-
-class Text(NamedTuple):
-    """Whole records in UTF-8, from this line of their file on."""
-
-    raw: bytes
-    line: int = 1
-    is_first: bool = True
+_MARKS = {
+    (codecs.BOM_UTF8,): "utf-8",
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
 
 
 class Lines:
-    """A piece is as many records as are in `size` bytes, or one. Without a size, it is all."""
+    """`number` is the line that comes next. Every line ends with a line feed."""
 
-    def __init__(self, chunks: Iterator[bytes], source: str, size: int | None) -> None:
-        self._chunks, self._source, self._size = chunks, source, size
-        self._held, self._line, self._ended, self._is_first = b"", 1, False, True
+    def __init__(self, chunks: Iterator[bytes], source: str, declared: str | None = None) -> None:
+        """A byte-order mark comes before the `declared` encoding, and that before UTF-8."""
+        first = next(chunks, b"")
+        marked = next((name for marks, name in _MARKS.items() if first.startswith(marks)), None)
+        try:
+            b"\0\0\0\0".decode(encoding := marked or declared or "utf-8", "ignore")
+        except LookupError:
+            raise RecpodError(f"data.encoding: {quote(declared)} is no known encoding.") from None
+        self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+        self._chunks, self._encoding = chain([first], chunks, [b""]), encoding
+        self.source, self.number, self._held = source, 1, b""
 
-    def start(self, size: int) -> str:
+    def start(self, size: int) -> bytes:
         """Of what is left, without taking it."""
         self._fill(size)
-        return self._held[:size].decode(errors="ignore")
+        return self._held[:size]
 
-    def head(self, size: int) -> str:
-        """Likewise, in whole lines."""
-        self._check(end := self._end(size, None))
-        return self._held[:end].decode()
+    def peek(self, size: int) -> bytes:
+        """Likewise, the whole lines among so many bytes, or else one line."""
+        self._fill(size)
+        end = self._held.rfind(b"\n", 0, min(size, _LONGEST_LINE + 1)) + 1
+        if end or not self._held:
+            return self._held[:end]
+        if size > _LONGEST_LINE:
+            place = f"{self.source}, line {self.number}"
+            raise RecpodError(f"{place} has over {_LONGEST_LINE:,} bytes. Is it a table?")
+        return self.peek(2 * size)
 
-    def skip(self, lines: int) -> None:
-        """Of those that `head` gave."""
-        end = 0
-        for _ in range(lines):
-            end = self._held.find(b"\n", end) + 1 or len(self._held)
-        self._held, self._line = self._held[end:], self._line + lines
+    def ends_with(self, text: bytes) -> bool:
+        """Whether `text`, which `peek` gave, is all that is left."""
+        return len(self._held) == len(text)
 
-    def rest(self) -> str:
-        self._fill(None)
-        return self._held.decode()
+    def drop(self, text: bytes) -> None:
+        self._held = self._held[len(text) :]
+        self.number += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
 
-    def cut(self, separator: str | None) -> Text | None:
-        """The first piece may be empty. A `separator` says that fields may be quoted."""
-        self._fill(self._size)
-        end = self._end(self._size, separator) if self._size else len(self._held)
-        if not (end or self._is_first):
-            return None
-        self._check(end)
-        text = Text(self._held[:end], self._line, self._is_first)
-        self._held, self._is_first = self._held[end:], False
-        if self._size:
-            self._line += int(np.count_nonzero(_bytes(text.raw) == _NEWLINE))
-        return text
-
-    def _end(self, size: int, separator: str | None) -> int:
-        while True:
-            self._fill(size + 1)
-            if len(self._held) <= size:
-                return len(self._held)
-            end = self._held.rfind(b"\n", 0, size) + 1
-            if size > _LONGEST_LINE:  # reading or checking it will name the fault
-                return end or size
-            if end and separator and len(separator) == 1 and self._held.find(b'"', 0, end) >= 0:
-                end = _scan(_bytes(self._held)[:end], _bytes(separator.encode()))[0]
-            if end:
-                return end
-            size *= 2
-
-    def _fill(self, size: int | None) -> None:
+    def _fill(self, size: int) -> None:
         parts, count = [self._held], len(self._held)
+        while count <= size and (chunk := next(self._chunks, None)) is not None:
+            parts.append(self._decode(chunk, parts))
+            count += len(parts[-1])
+        self._held = b"".join(parts)
+        if count <= size and not self._held.endswith(b"\n"):
+            last = self._held.removesuffix(b"\x1a").removesuffix(b"\n")  # DOS ends files so
+            self._held = last and last + b"\n"
+
+    def _decode(self, chunk: bytes, earlier: list[bytes]) -> bytes:
         try:
-            while not self._ended and (size is None or count < size):
-                chunk = next(self._chunks, None)
-                parts.append(chunk or b"")
-                self._ended, count = chunk is None, count + len(parts[-1])
-        except NotTextError as error:
-            line = self._line + sum(part.count(b"\n") for part in (*parts, error.before))
-            raise RecpodError(
-                f"{self._source}, line {line} is not {error.encoding} text. If the file is text, "
-                "name its encoding with --set data.encoding=NAME."
-            ) from None
-        self._held = b"".join(filter(None, parts))
-
-    def _check(self, stop: int) -> None:
-        start = 0
-        while stop - start > _LONGEST_LINE:
-            if (end := self._held.rfind(b"\n", start, start + _LONGEST_LINE + 1)) < 0:
-                line = self._line + self._held.count(b"\n", 0, start)
-                raise RecpodError(
-                    f"{self._source}, line {line} has over {_LONGEST_LINE:,} bytes. Is it a table?"
-                )
-            start = end + 1
+            text, nul, _ = self._decoder.decode(chunk, final=not chunk).partition("\0")
+            if not nul:
+                return text.replace("\ufeff", "").encode()
+        except UnicodeDecodeError as error:
+            text = error.object[: error.start].decode(error.encoding, "ignore")
+        except UnicodeError:  # as for `utf-16` without its mark
+            text = ""
+        breaks = b"".join(earlier).count(b"\n") + io.StringIO(text, None).read().count("\n")
+        raise RecpodError(
+            f"{self.source}, line {self.number + breaks} is not {self._encoding} text, and the "
+            "file is neither Parquet nor xlsx. Save it as UTF-8, or name its encoding with --set "
+            "data.encoding=NAME, such as cp1252, cp1251 or utf-16-le."
+        )
 
 
-def is_regular(raw: bytes, separator: str) -> bool:
-    """Whether every CSV reader agrees on its quotes: each closes, and just at its field's end."""
-    return bool(_scan(_bytes(raw), _bytes(separator.encode()))[1])
-
-
-def _bytes(raw: bytes) -> np.ndarray:
-    return np.frombuffer(raw, np.uint8)
-
-
-@kernel
-def _scan(text: np.ndarray, separator: np.ndarray) -> tuple[int, bool]:
-    """Where the last whole record ends, and `is_regular`."""
-    state, end, opened, regular, last = _START, 0, 0, len(separator) == 1, separator[-1]
-    for offset, byte in enumerate(text):
-        if state == _QUOTED:
-            if byte == _QUOTE:
-                state, regular = _CLOSED, regular and offset - opened < _LONGEST_QUOTED
-        elif byte == _NEWLINE:
-            state, end = _START, offset + 1
-        elif byte == last or (byte == 9 and last == _SPACE):
-            state = _START
-        elif byte == _QUOTE and state != _PLAIN:
-            state, opened = _QUOTED, offset if state == _START else opened
-        elif state == _START and byte == _SPACE:
-            regular = False
-        else:
-            state, regular = _PLAIN, regular and state != _CLOSED
-    return end, regular and state != _QUOTED
+def first_lines(text: bytes, count: int) -> bytes:
+    return text[: len(text) - len(text.split(b"\n", count)[-1])]

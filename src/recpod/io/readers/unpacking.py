@@ -18,7 +18,7 @@ import pyarrow as pa
 from recpod.errors import RecpodError
 from recpod.fs.objects import Url
 from recpod.io.readers import published
-from recpod.io.readers.files import File, is_data
+from recpod.io.readers.files import File, is_data, refuse_versioned
 
 _FREE_BYTES = 1 << 26
 """Any file may grow to this, however small it is."""
@@ -36,14 +36,17 @@ _OPENERS: dict[bytes, Any] = {
 
 
 class Unpacked:
-    """A stream that refuses to grow past `data.max_expansion`. `head` is its first bytes."""
+    """A stream that refuses to grow past `data.max_expansion`. `head` is its first bytes.
+
+    `name` is that of the file, or of the member of an archive.
+    """
 
     def __init__(
         self, stream: IO[bytes], file: IO[bytes], path: File, size: int, expansion: float
     ) -> None:
         self._stream, self._file, self._path = stream, file, path
         self.size, self._expansion = size, expansion
-        self._count = 0
+        self.name, self._count = str(path), 0
         self._ahead = b""
         self.head = self._ahead = self.read(_HEAD)
 
@@ -100,6 +103,7 @@ def opened(path: File, expansion: float, part: published.Part = "log") -> Iterat
                 tar = _tar(content, stack)
                 member = next(member for member in tar if member.name == name)
                 content = content.around(tar.extractfile(member))
+                content.name = name
             elif is_zip(content.head):
                 file = content.seekable_file()
                 archive = zipfile.ZipFile(file)
@@ -111,7 +115,9 @@ def opened(path: File, expansion: float, part: published.Part = "log") -> Iterat
                     file.seek(0)
                     content = content.around(file)
                 else:
-                    content = content.around(archive.open(_chosen(path, names, part)))
+                    name = _chosen(path, names, part)
+                    content = content.around(archive.open(name))
+                    content.name = name
         yield content
 
 
@@ -149,6 +155,7 @@ def check_expansion(path: File, size: int, expanded: int, expansion: float) -> N
 
 
 def _chosen(path: File, names: list[str], part: published.Part) -> str:
+    refuse_versioned(path, (folder for name in names for folder in name.split("/")))
     names = [name for name in names if is_data(name.removeprefix("./").split("/"))]
     if known := published.member(names, part, str(path)):
         return known

@@ -1,0 +1,1 @@
+"""Delimited text. Arrow parses it, and these modules say how."""
