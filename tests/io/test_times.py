@@ -65,6 +65,7 @@ def read(values, name="x", **settings):
         "Wed Nov 15 2023 03:43:20 GMT+0530 (India Standard Time)",
         "Tuesday, November 14th, 2023 at 10:13:20\u202fp.m.",
         "2023/11/14 11:13:20 PM GMT+1",
+        "2023/11/15 03:43:20 utc+530",
         "14/Nov/2023:22:13:20 +0000",
         "14-NOV-23 10.13.20.000000 PM",
         "14NOV2023:22:13:20",
@@ -157,7 +158,7 @@ def test_any_text_is_read_or_refused(cells):
 
 @pytest.mark.parametrize(
     "value",
-    ["31.04.2023", "29 Feb 2023", "1112023 10:00", "14 Marraskuu 2023", "2023-11-14 25:00", ""],
+    ["31.04.2023", "29 Feb 2023", "1112023 10:00", "14 Marraskuu 2023", "2023-11-14 2:00 +99", ""],
 )
 def test_no_date_is_made_up(value):
     with pytest.raises(UnreadableError, match="row 2"):
@@ -286,3 +287,15 @@ def test_a_clock_has_its_own_zone_and_its_own_errors():
             with_clock("2023-11-14", clock)
     with pytest.raises(RecpodError, match="has a time of day"):
         with_clock("2023-11-14 10:00", "11:00")
+
+
+def test_a_users_format_keeps_a_zone_that_the_cell_names():
+    cells, form = ["2023-11-14 22 UTC"], "%Y-%m-%d %H %Z"
+    assert read(cells, time_format=form, timezone="Asia/Tokyo") == ["2023-11-14T22:00:00Z"]
+
+
+def test_fractions_of_a_counter_are_doubted_only_in_text():
+    assert to_times(column([1.125, 2.0]), DataConfig()).tolist() == [1125 * 10**6, 2 * 10**9]
+    with pytest.raises(RecpodError, match="data.decimal"):
+        read(["1.125", "2"])
+    assert read(["1.125", "2"], decimal="comma")[0] == "1970-01-01T00:18:45Z"

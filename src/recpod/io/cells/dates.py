@@ -23,8 +23,9 @@ UNREADABLE = (
     "--set data.time_format='%d.%m.%Y %H:%M', or leave the column out with --ignore-col."
 )
 CLOCK = (
-    r"(?P<clock>\d\d?[:.]\d\d(?:[:.]\d\d)?)(?:[.,](?P<fraction>\d+))?\pZ*(?P<half>(?i:[ap]\.?m\.?))?"
-    r" ?(?:(?:UTC|GMT)?(?P<offset>[Zz]|[-+]\d\d?(?::[0-5]\d|[0-5]\d)?)(?: ?[(\[A-Z].*| [-+]\d+)?"
+    r"(?P<clock>\d\d?[:.]\d\d(?:[:.]\d\d)?)(?:[.,](?P<fraction>\d+))?"
+    r"\pZ*(?P<half>(?i:[ap]\.?m\.?))? ?"
+    r"(?:(?i:utc|gmt)?(?P<offset>[Zz]|[-+](?:1[0-4]|0?\d)(?::?[0-5]\d)?)(?: ?[(\[A-Z].*| [-+]\d+)?"
     r"|(?P<zone>utc|gmt|[A-Z]{2,5}|[A-Z]\w+/[\w/]+))?"
 )
 """What `strptime` cannot read is cut out: a fraction, and a zone, whose offset beats its name."""
@@ -51,8 +52,8 @@ def read_dates(
     if config.time_format:
         moments = each_distinct(partial(_in_format, config.time_format), text)
         column.require(mask(moments.is_valid()), problem)
-        times = moments.to_numpy()
-        return times if "%z" in config.time_format.lower() else from_local(times, config)
+        zoned = "%z" in config.time_format or matches(text, r"\b(UTC|GMT)\b|\dZ$")
+        return np.where(zoned, moments.to_numpy(), from_local(moments.to_numpy(), config))
     if (iso := read_iso(text, config)) is not None:
         return iso
     date, clock, zones = each_distinct(_split, text).flatten()

@@ -126,13 +126,14 @@ def _from_epochs(column: Column, config: DataConfig) -> np.ndarray:
     text = to_text(column)
     if (counts := whole_numbers(text)) is not None:
         return counts * _scale(column, counts, config)
-    is_short = matches(text, r"^[^eE]{1,38}([eE][-+]?\d\d?)?$")  # as Arrow's decimals must be
+    is_short = matches(text, r"^[^eE]{1,38}([eE][-+]?[01]?\d)?$")  # as Arrow's decimals must be
     column.require(looks_numeric(text) & is_short, UNREADABLE)
     column.require(
         ~matches(text, r"^\d([.,]\d{0,8})?[eE]\+"),
         "is not a time: it was rounded, as by a spreadsheet. Export it again with all its digits.",
     )
-    text = plain_decimals(column, decimal_mark(text) or config.decimal)
+    mark = (decimal_mark(text) or config.decimal) if column.is_text else "point"
+    text = plain_decimals(column, mark)
     return _product(text, _scale(column, text.cast(pa.float64()).to_numpy(), config))
 
 
