@@ -92,12 +92,11 @@ def test_rows_score_alike_from_a_table_and_from_its_csv(tmp_path):
     )
 
 
-def test_scoring_the_past_of_a_time_split_warns(tmp_path, capsys):
-    recpod.train(shop_log(), tmp_path, model="popularity", split="time")
-    recpod.evaluate(tmp_path, shop_log())
-    assert "may have been trained on" not in capsys.readouterr().err
-    recpod.evaluate(tmp_path, shop_log().sort_by("timestamp")[:2000])
-    assert "may have been trained on" in capsys.readouterr().err
+def test_the_past_of_a_time_split_is_not_scored(tmp_path):
+    metrics = recpod.train(shop_log(), tmp_path, model="popularity", split="time")
+    assert recpod.evaluate(tmp_path, shop_log())["test"] == metrics["test"]
+    with pytest.raises(recpod.RecpodError, match="has trained on all 200 cases"):
+        recpod.evaluate(tmp_path, shop_log().sort_by("timestamp")[:2000])
 
 
 def test_output_never_replaces_input(rows_run, rows_file):

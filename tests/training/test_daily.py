@@ -55,13 +55,13 @@ def vectors(run, table):
     )
 
 
-def test_a_refit_learns_from_every_row_and_keeps_the_fair_scores(days, capsys):
+def test_a_refit_learns_from_every_row_and_keeps_the_fair_scores(days):
     metrics, chosen = recpod.evaluate(days[0]), recpod.evaluate(days[0] / "selection")
     assert metrics["test"] == chosen["test"]
     assert metrics["refit"]["steps"] == pytest.approx(chosen["train"]["best_step"] / 0.8, abs=2)
     assert vectors(days[0], "shop_id") != vectors(days[0] / "selection", "shop_id")
-    recpod.evaluate(days[0], DAYS[0])
-    assert "has been trained on rows that are scored here" in capsys.readouterr().err
+    with pytest.raises(RecpodError, match="has trained on all 150 cases"):
+        recpod.evaluate(days[0], DAYS[0])
 
 
 def test_a_warm_start_grows_keeps_and_retires(days):
@@ -112,11 +112,15 @@ def test_a_wrong_date_retires_nothing_more():
     assert staying(np.array([-(10**17), 0]), times, "30d").tolist() == [False, True]
 
 
-def test_predicting_and_scoring_say_what_is_amiss(days, capsys):
+def test_predicting_and_scoring_say_what_is_amiss(days):
     with pytest.raises(RecpodError, match="lacks the model's column 'price'"):
         recpod.predict(days[0], [DAYS[1], DAYS[1].drop(columns="price")])
-    recpod.evaluate(days[0], DAYS[:2])
-    assert "1,500 cases are no later than" in capsys.readouterr().err
+    only_new = recpod.evaluate(days[0], DAYS[1])["test"]
+    for model in (days[0], days[0] / "bundle"):
+        scores = recpod.evaluate(model, DAYS[:2])
+        assert (scores["protocol"]["left_out_as_trained_on"], scores["test"]) == (1500, only_new)
+    chained = recpod.evaluate(days[1], pd.concat(DAYS).sample(frac=1, random_state=0))["protocol"]
+    assert (chained["left_out_as_trained_on"], chained["test_cases"]) == (1500 + 1200, 300 + 1500)
 
 
 @pytest.fixture

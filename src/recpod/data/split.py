@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from recpod.io import spool
 from recpod.io.cells.times import isoformat
 from recpod.io.settings import DataConfig
 
+_Content = TypeVar("_Content", bound=EventLog | LabelledRows)
+
 
 @dataclass(frozen=True)
 class Split:
@@ -22,6 +24,14 @@ class Split:
     validation: np.ndarray
     test: np.ndarray
     protocol: dict[str, Any]
+    test_data: EventLog | LabelledRows | None = None
+    """What the `test` positions are in, if they come from another file."""
+    history_ends: np.ndarray | None = None
+    """If its cases have no order: for each of its users, where the history of all of them ends."""
+
+    def tested(self, content: _Content) -> _Content:
+        """What the `test` positions are in, given the data that was split."""
+        return content if self.test_data is None else cast(_Content, self.test_data)
 
 
 def split_events(
@@ -57,6 +67,11 @@ def split_events(
     if case_mask(log) is not None:
         message += " Returns and dislikes count only with --set data.every_row=true."
     raise RecpodError(message)
+
+
+def history_ends_of(log: EventLog, events: np.ndarray, by_user: np.ndarray | None) -> np.ndarray:
+    """Where the history of each case ends: at the case itself, unless `Split.history_ends` says."""
+    return events if by_user is None else by_user[log.users_at(events)]
 
 
 def case_mask(log: EventLog) -> np.ndarray | None:

@@ -4,13 +4,12 @@ import pyarrow as pa
 
 from recpod.evaluation.metrics.clicks import click_differences
 from recpod.evaluation.metrics.estimate import Estimate
-from recpod.evaluation.metrics.ranks import rank_differences
+from recpod.evaluation.metrics.ranks import SET_SIZE, rank_differences, set_differences
 
 
 def of_ranks(cases: pa.Table, base: pa.Table) -> dict[str, Estimate]:
-    return rank_differences(
-        cases["rank"].to_numpy(), base["rank"].to_numpy(), base["user"].to_numpy()
-    )
+    differences = set_differences if SET_SIZE in base.column_names else rank_differences
+    return differences(cases["rank"].to_numpy(), base["rank"].to_numpy(), base["user"].to_numpy())
 
 
 def of_labels(cases: pa.Table, base: pa.Table) -> dict[str, Estimate]:

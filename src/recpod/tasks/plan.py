@@ -43,6 +43,8 @@ class Setup:
     """Whether `model` is an earlier run's, in which None is a choice too."""
     width_is_asked: bool = False
     holds_out_nothing: bool = False
+    test_file: Dataset | None = None
+    """The test cases, if they are not part of `dataset`. They never train."""
 
 
 class TrainingPlan(abc.ABC):

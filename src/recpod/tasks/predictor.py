@@ -147,6 +147,13 @@ class Predictor(abc.ABC, Generic[Content]):
         """Read and split DATA as training did, with `settings` laid over training's."""
 
     @abc.abstractmethod
+    def trained_cases(self, other: OtherData, run: Path | None) -> np.ndarray | None:
+        """Which of its test cases the model trained on. None if no record can tell them apart.
+
+        `run` is the folder that holds the bundle, if one does.
+        """
+
+    @abc.abstractmethod
     def evaluator(self, content: EventLog | LabelledRows, config: DataConfig) -> Evaluator:
         """For data of the form that it was trained on."""
 

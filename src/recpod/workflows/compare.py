@@ -49,6 +49,11 @@ def _check_comparable(base: _Run, run: _Run) -> None:
         for fact in _PROTOCOL
         if first.get(fact) != second.get(fact)
     ]
+    if first.get("test_file") != second.get("test_file"):
+        raise RecpodError(
+            f"{base.name} and {run.name} cannot be compared: they were not scored on the same "
+            "--test file. Train both with the same one."
+        )
     if base.metrics["data"]["fingerprint"] != run.metrics["data"]["fingerprint"]:
         reasons.append("they read other data, or other columns of it")
     if not reasons and run.cases["position"].equals(base.cases["position"]):

@@ -1,20 +1,22 @@
 """`recpod evaluate`: a finished run's scores, or its model's on other data."""
 
-import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from recpod.bundle.format import METRICS, Bundle, find_bundle
+from recpod.data.split import Split
 from recpod.errors import RecpodError
 from recpod.evaluation.evaluate import evaluate
 from recpod.fs.folder import Folder
-from recpod.io.cells.times import isoformat
-from recpod.tasks.predictor import OtherData, Settings
+from recpod.tasks.predictor import OtherData, Predictor, Settings
 from recpod.tasks.registry import load
 from recpod.training.run_folder import read_json
 
-log = logging.getLogger(__name__)
+_SPLITTING = ("split", "validation_share", "test_share")
 
 
 def stored_scores(run: Path, settings: Settings) -> dict[str, Any]:
@@ -27,26 +29,44 @@ def score_other_data(run: Path, data: Any, settings: Settings) -> dict[str, Any]
     predictor = load(run)
     manifest = predictor.bundle.manifest
     other = predictor.read_other_data(data, settings)
-    _warn_if_trained_on(manifest, other, is_split_alike=not settings)
+    split = other.split
+    if not _is_test_of_training(manifest, other):
+        split = _without_trained_cases(predictor, other, run)
     evaluator = predictor.evaluator(other.content, other.config)
-    findings = evaluate(evaluator, other.split, with_validation=False)
+    findings = evaluate(evaluator, split, with_validation=False)
     return {"model": manifest["model"], "data": other.summary, **findings.scores}
 
 
-def _warn_if_trained_on(
-    manifest: Mapping[str, Any], other: OtherData, is_split_alike: bool
-) -> None:
-    is_training_data = other.summary["fingerprint"] == manifest["fingerprint"]
-    if is_training_data and (manifest["refitted"] or manifest["warm_start"]):
-        log.warning(
-            "The model was refitted or warm-started on this data, so it has been trained on rows "
-            "that are scored here. Its run holds the fair scores."
-        )
+def _is_test_of_training(manifest: Mapping[str, Any], other: OtherData) -> bool:
+    """Whether these are the very cases that the model's training held out."""
+    return (
+        other.summary["fingerprint"] == manifest["fingerprint"]
+        and all(getattr(other.config, name) == manifest["data"][name] for name in _SPLITTING)
+        and not (manifest["refitted"] or manifest["warm_start"] or manifest.get("test_file"))
+    )
+
+
+def _without_trained_cases(predictor: Predictor, other: OtherData, path: Path) -> Split:
+    """Where no record says which cases trained, all up to the end of training are left out."""
+    manifest, split = predictor.bundle.manifest, other.split
     times, until = other.content.times, manifest["trained_until"]
-    if times is None or until is None or (is_training_data and is_split_alike):
-        return
-    if early := int((times[other.split.test] <= until).sum()):
-        log.warning(
-            f"{early:,} cases are no later than {isoformat(until)}, when the training data ends. "
-            "The model may have been trained on them."
+    is_early = None if times is None or until is None else times[split.test] <= until
+    is_trained = predictor.trained_cases(other, None if predictor.bundle.source == path else path)
+    if is_trained is None:
+        is_trained = is_early
+    if is_trained is None:
+        if other.summary["fingerprint"] == manifest["fingerprint"]:
+            raise RecpodError(
+                f"The model was trained on this data, and {path} does not record on which part of "
+                "it. Give newer data. `recpod evaluate RUN`, with no data, shows the fair scores."
+            )
+        return replace(split, protocol=split.protocol | {"overlap_unchecked": True})
+    if is_trained.all():
+        raise RecpodError(
+            f"The model has trained on all {len(split.test):,} cases, or on what came after them. "
+            "Give newer data. `recpod evaluate RUN`, with no data, shows the fair scores."
         )
+    facts = {"left_out_as_trained_on": int(is_trained.sum())}
+    if is_early is not None:
+        facts["cases_before_training_ends"] = int(np.count_nonzero(is_early & ~is_trained))
+    return replace(split, test=split.test[~is_trained], protocol=split.protocol | facts)

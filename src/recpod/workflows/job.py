@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from recpod.config import Sections, build
 from recpod.data.dataset import Dataset, load_dataset
+from recpod.data.holdout.reading import read_test_file
 from recpod.data.items import read_items
 from recpod.errors import RecpodError
 from recpod.io.settings import DataConfig, ItemsConfig
@@ -47,6 +48,11 @@ def make_job(
     """`earlier` is the record of an attempt at this very run."""
     spec = None if model is None else find_model(model)
     warm_start = build(TrainConfig, sections["train"], "train").warm_start
+    if warm_start and test is not None:
+        raise RecpodError(
+            "--test does not go with --warm-start, which is scored on the end of the new data. "
+            "Leave --test out, and afterwards run `recpod evaluate RUN FILE`."
+        )
     source = SourceRun(warm_start) if warm_start else None
     if source:
         sections = source.inherit(spec.name if spec else None, sections)
@@ -55,9 +61,14 @@ def make_job(
         # A run that release 0.1.0 began goes on reading its data by that release's rules.
         rules = {"every_row": True, "ids": "exact", "guests": False}
         sections = sections | {"data": rules | sections["data"]}
-    if test is not None:
-        raise RecpodError("--test is not available yet. Use `recpod evaluate RUN FILE`.")
     spec, dataset = _read(data, items, spec, sections, source)
+    test_file = None if test is None else read_test_file(test, dataset)
+    test_fingerprint = test_file.summary["fingerprint"] if test_file else None
+    if earlier and earlier["settings"].get("test_file", {}).get("fingerprint") != test_fingerprint:
+        raise RecpodError(
+            "--out holds a run with another --test file, or with none. Give --test as for that "
+            "run, or give --out another folder."
+        )
     asked = {
         section: {name: str(value) for name, value in sections[section].items()}
         for section in ("model", "train")
@@ -66,7 +77,7 @@ def make_job(
     if earlier and is_resumed:
         # Defaults may change between releases. A run keeps those that it began with.
         sections = sections | {name: earlier["settings"][name] | sections[name] for name in asked}
-    plan = make_plan(dataset, spec.name, sections, source, is_resumed)
+    plan = make_plan(dataset, spec.name, sections, source, is_resumed, test_file)
     settings = {
         "data": asdict(plan.data),
         "model": asdict(plan.model),
@@ -74,6 +85,7 @@ def make_job(
         "items": sections["items"],
         "pretrained": plan.initial.checksums,
         "item_file": {"fingerprint": dataset.items.fingerprint() if dataset.items else None},
+        "test_file": {"fingerprint": test_fingerprint},
     }
     if not plan.train.refit:  # the raw cells are large, and only a second plan would need them
         plan.setup = replace(plan.setup, dataset=replace(dataset, frame=None))
@@ -87,6 +99,7 @@ def make_plan(
     sections: Sections,
     source: SourceRun | None = None,
     is_resumed: bool = False,
+    test_file: Dataset | None = None,
 ) -> TrainingPlan:
     spec = find_model(model)
     task = TASKS[spec.task]
@@ -97,7 +110,17 @@ def make_plan(
         source.check(settings, dataset.content.times is not None, task.fixed_data_settings)
     model_is_chosen = is_resumed or source is not None
     width_is_asked = "width" in sections["model"]
-    return task.plan(Setup(dataset, spec, config, train, source, model_is_chosen, width_is_asked))
+    setup = Setup(dataset, spec, config, train, source, model_is_chosen, width_is_asked)
+    plan = task.plan(replace(setup, test_file=test_file))
+    if test_file:
+        plan.notes.insert(0, _test_file_note(test_file))
+    return plan
+
+
+def _test_file_note(test_file: Dataset) -> str:
+    dropped = test_file.summary["dropped"]
+    reasons = "".join(f" Dropped {count:,} more: {why}." for why, count in dropped.items())
+    return f"The --test file has {test_file.summary['rows']:,} rows.{reasons}"
 
 
 def _read(

@@ -98,11 +98,12 @@ def train(
 
 
 def _announce(plan: TrainingPlan, run: RunFolder) -> None:
-    dataset = plan.setup.dataset
+    dataset, test_file = plan.setup.dataset, plan.setup.test_file
     for line in [*describe(dataset.summary), *plan.notes, *plan.initial.notes, *run.describe()]:
         log.info(line)
-    if dataset.rejects and run.hosts.rank == 0:
-        write_rows(run.files.local / rejects.FILE, [rejects.as_table(dataset.rejects)])
+    rejected = dataset.rejects + (test_file.rejects if test_file else ())
+    if rejected and run.hosts.rank == 0:
+        write_rows(run.files.local / rejects.FILE, [rejects.as_table(rejected)])
         run.files.publish(rejects.FILE)
         log.info(f"The unreadable rows are in {run.files}/{rejects.FILE}.")
 
@@ -150,6 +151,8 @@ def _train_and_score(
     if setup.source:
         results.scores["protocol"] |= setup.source.protocol
     metrics = {"format": FORMAT, "model": setup.spec.name, "data": setup.dataset.summary}
+    if setup.test_file:
+        metrics["test_data"] = setup.test_file.summary
     metrics |= {**results.scores, "train": {**progress, "processes": hosts.count}}
     report = page.render(
         metrics,
@@ -256,6 +259,7 @@ def _export(job: TrainingJob, trained: TrainedModel | None, run: RunFolder, refi
         "fingerprint": record["fingerprint"],
         "refitted": refitted,
         "warm_start": setup.source.bundle.manifest["sha256"] if setup.source else None,
+        "test_file": record["settings"]["test_file"]["fingerprint"],
         "created": int(time.time()),
         **contents.description,
     }

@@ -140,6 +140,11 @@ class Histories:
         names = ("starts", "ends", "request_times", "has_times", "has_request_time")
         return replace(self, **{name: getattr(self, name)[which] for name in names})
 
+    def differs_from_previous(self) -> np.ndarray:
+        """False for a history that asks just what the one before it does."""
+        asked = (self.starts, self.ends, self.request_times, self.has_times, self.has_request_time)
+        return np.append(True, np.any([part[1:] != part[:-1] for part in asked], 0))[: len(self)]
+
     @property
     def lengths(self) -> np.ndarray:
         return self.ends - self.starts

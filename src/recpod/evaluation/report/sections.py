@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from recpod.evaluation.metrics.ranks import CUTOFF, rank_metrics
+from recpod.evaluation.metrics.ranks import CUTOFF, SET_SIZE, rank_metrics
 from recpod.evaluation.report.charts import Chart, bar_chart, line_chart
 
 _GROUPS = 5
@@ -83,6 +83,8 @@ def by_group(cases: pa.Table, model: str, baselines: Sequence[str]) -> Section:
         sizes = {label: int(mask.sum()) for label, mask in groups.items()}
         charts.append(bar_chart(f"Test {_NDCG}", x_label, sizes, series))
     note = "Groups are of about equal size, where ties allow. The lines are 95% intervals."
+    if SET_SIZE in cases.column_names:
+        note += " Here each target is scored alone, and not as part of its user's set."
     return Section("Where it does well", [Charts(charts), note])
 
 

@@ -10,6 +10,12 @@ _SPLITS = {
     "users' later events can be in training",
     "time": "cut in time",
     "file order": "cut in file order",
+    "test file": "the test is the file of --test, which never trains",
+}
+_VALIDATION_SPLITS = {
+    "last": "each user's last event",
+    "time": "the latest part",
+    "file order": "the last part",
 }
 
 Protocol = Mapping[str, Any]
@@ -27,8 +33,8 @@ def score_rows(metrics: dict[str, Any]) -> list[list[str]]:
             rows.append((f"({model} on {part.replace('_', ' ')})", metrics[part], intervals[part]))
     table = [["test, with 95% intervals", *metrics["test"]]]
     for name, values, spans in rows:
-        cells = (f"{values[m]:.4f} [{spans[m][0]:.3f}, {spans[m][1]:.3f}]" for m in values)
-        table.append([name, *cells])
+        cells = {m: f"{values[m]:.4f} [{spans[m][0]:.3f}, {spans[m][1]:.3f}]" for m in values}
+        table.append([name, *(cells.get(metric, "") for metric in metrics["test"])])
     return table
 
 
@@ -46,6 +52,10 @@ def _actions(protocol: Protocol) -> str:
     first, *others = protocol["actions"]
     numbered = (f"_{number} is for {action}" for number, action in enumerate(others, 2))
     return "; ".join([f"The first scores are for {first}", *numbered]) + "."
+
+
+def _validation(protocol: Protocol) -> str:
+    return f"Validation is {_VALIDATION_SPLITS[protocol['validation_split']]} in DATA."
 
 
 def _guests(protocol: Protocol) -> str:
@@ -70,6 +80,32 @@ def _ties(protocol: Protocol) -> str:
 
 _SENTENCES: dict[str, str | Callable[[Protocol], str]] = {
     "trained_on": TRAINED_ON,
+    "validation_split": _validation,
+    "left_out_as_in_data": (
+        "{left_out_as_in_data:,} rows of the file are also in DATA, and are left out."
+    ),
+    "left_out_as_duplicates": (
+        "{left_out_as_duplicates:,} targets of the file are duplicates, and are left out."
+    ),
+    "left_out_as_trained_on": (
+        "{left_out_as_trained_on:,} more are left out, since the model has trained on them or on "
+        "what came after them."
+    ),
+    "overlap_unchecked": (
+        "The model keeps no record by which to check that these cases are new to it. A run's "
+        "folder has one, unless release 0.1.0 wrote it."
+    ),
+    "cases_before_training_ends": (
+        "{cases_before_training_ends:,} cases are from before the end of training, so the model "
+        "knows of later events."
+    ),
+    "cases_without_order": (
+        "The cases have no times, so each is predicted from its user's events in DATA alone."
+    ),
+    "test_users": (
+        "Recall and NDCG are of one list against each user's set of targets, averaged over "
+        "{test_users:,} users."
+    ),
     "guests": _guests,
     "actions": _actions,
     "items_ranked": _ranking,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import scipy.sparse
 import scipy.special
 
 from recpod.data.events.log import EventLog
-from recpod.data.split import Split
+from recpod.data.split import Split, history_ends_of
 from recpod.distributed.devices import Devices
 from recpod.evaluation.evaluate import Evaluator, Scores, SplitResults, sample
 from recpod.evaluation.labels import (
@@ -52,7 +52,7 @@ def action_rates(
 
 @dataclass(frozen=True)
 class ActionEvaluator(Evaluator):
-    """Each event is predicted from all that its user did before it."""
+    """Each event is predicted from all that its user did before it, or before `history_ends`."""
 
     log: EventLog
     config: DataConfig
@@ -64,22 +64,25 @@ class ActionEvaluator(Evaluator):
     rates: Sequence[float]
     trained_with_times: bool = True
     devices: Devices | None = None
+    history_ends: np.ndarray | None = None
 
     def score(self, positions: np.ndarray) -> Scores:
         return label_metrics(self._logits(positions), self._labels(positions))
 
     def test(self, split: Split) -> SplitResults:
-        action_rates(self.log, self.config.actions, split.test, "test")
-        logits, labels = self._logits(split.test), self._labels(split.test)
+        log = split.tested(self.log)
+        tested = replace(self, log=log, history_ends=split.history_ends)
+        action_rates(log, self.config.actions, split.test, "test")
+        logits, labels = tested._logits(split.test), tested._labels(split.test)
         baselines = {}
         if not (self.devices and self.devices.hosts.rank):
             constant = np.broadcast_to(scipy.special.logit(self.rates), labels.shape)
-            baselines["logistic_regression"] = label_metrics(self._logistic(split), labels)
+            baselines["logistic_regression"] = label_metrics(self._logistic(split, tested), labels)
             baselines["base_rate"] = label_metrics(constant, labels)
         protocol = {
             "actions": list(self.config.actions),
-            "unknown_ids": int((self._item_rows[self.log.items[split.test]] == UNKNOWN).sum()),
-            **time_protocol(self.log, split, self.config, self._reads_time()),
+            "unknown_ids": int((tested._item_rows[log.items[split.test]] == UNKNOWN).sum()),
+            **time_protocol(log, split, self.config, self._reads_time()),
         }
         cases = label_cases(split.test, logits, labels.astype(np.uint8))
         return SplitResults({"test": label_metrics(logits, labels)}, baselines, protocol, cases)
@@ -115,23 +118,25 @@ class ActionEvaluator(Evaluator):
     def _window_logits(self, events: np.ndarray) -> np.ndarray:
         """The events' windows are gathered first, so that their vectors take a single read."""
         # A window's oldest token also holds the event before it.
-        lengths = np.minimum(events - self._firsts(events), self.model.max_length) + 1
+        history_ends = history_ends_of(self.log, events, self.history_ends)
+        lengths = np.minimum(history_ends - self._firsts(events), self.model.max_length) + 1
         ends = lengths.cumsum()
-        gathered = np.arange(ends[-1]) + np.repeat(events + 1 - ends, lengths)
+        gathered = np.arange(ends[-1]) + np.repeat(history_ends + 1 - ends, lengths)
+        gathered[ends - 1] = events
         windows = ActionLog.of(self.log, gathered, self._item_rows)
         rows = np.unique(np.append(windows.rows, PADDING))
         vectors = self.read_rows(rows)
         scorer = ActionScorer(self.model, lambda wanted: vectors[rows.searchsorted(wanted)])
         return scorer.of_events(windows, ends - lengths, ends - 1, self._has_times)
 
-    def _logistic(self, split: Split) -> np.ndarray:
+    def _logistic(self, split: Split, tested: "ActionEvaluator") -> np.ndarray:
         """The test logits of a logistic regression for each action."""
         train = sample(split.train, LOGISTIC_ROWS)
         validation = sample(split.validation, LOGISTIC_ROWS)
-        totals = [self._running_total(action) for action in range(len(self.rates))]
-        train_rows, validation_rows, test_rows = (
-            self._design(events, totals) for events in (train, validation, split.test)
-        )
+        totals = self._running_totals()
+        train_rows, validation_rows = self._design(train, totals), self._design(validation, totals)
+        test_totals = totals if tested.log is self.log else tested._running_totals()
+        test_rows = tested._design(split.test, test_totals)
         logits = [
             logistic_regression(train_rows, labels, validation_rows, validation_labels)(test_rows)
             for labels, validation_labels in zip(
@@ -139,6 +144,9 @@ class ActionEvaluator(Evaluator):
             )
         ]
         return np.stack(logits, 1)
+
+    def _running_totals(self) -> list[np.ndarray]:
+        return [self._running_total(action) for action in range(len(self.rates))]
 
     def _running_total(self, action: int) -> np.ndarray:
         """For each event of the log, how many events before it met the action."""
@@ -154,12 +162,13 @@ class ActionEvaluator(Evaluator):
         """The item, the user's rate of each action so far, their last actions, and how long ago
         those were."""
         firsts, rates = self._firsts(events), np.array(self.rates)
-        met = np.stack([total[events] - total[firsts] for total in totals], 1)
-        user_rates = (met + _PRIOR_EVENTS * rates) / (events - firsts + _PRIOR_EVENTS)[:, None]
+        ends = history_ends_of(self.log, events, self.history_ends)
+        met = np.stack([total[ends] - total[firsts] for total in totals], 1)
+        user_rates = (met + _PRIOR_EVENTS * rates) / (ends - firsts + _PRIOR_EVENTS)[:, None]
         odds = scipy.special.logit(user_rates) - scipy.special.logit(rates)
         now = ActionLog.of(self.log, events, self._item_rows)
-        last = ActionLog.of(self.log, np.maximum(events - 1, firsts), self._item_rows)
-        signs = (2 * labels_of(last.actions, len(rates)) - 1) * (events > firsts)[:, None]
+        last = ActionLog.of(self.log, np.maximum(ends - 1, firsts), self._item_rows)
+        signs = (2 * labels_of(last.actions, len(rates)) - 1) * (ends > firsts)[:, None]
         numbers = np.column_stack([odds, signs, np.log1p(now.seconds - last.seconds) / 4])
         ones = np.ones(len(events)), (np.arange(len(events)), now.rows)
         items = scipy.sparse.csr_array(ones, shape=(len(events), RESERVED_ROWS + len(self.items)))

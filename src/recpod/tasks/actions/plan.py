@@ -117,7 +117,7 @@ class ActionPlan(HistoryPlan):
         )
         self.watched = sample(self.split.validation, train.validation_size)
         action_rates(log, actions, self.watched, "validation")
-        action_rates(log, actions, self.split.test, "test")
+        action_rates(self.split.tested(log), actions, self.split.test, "test")
         watched_lengths = self.watched - log.starts[log.users_at(self.watched)] + 1
         watched_events = np.minimum(watched_lengths, model.max_length).sum()
         self.train = history_pace(train, windows.steps_per_epoch, watched_events / spans.sum())

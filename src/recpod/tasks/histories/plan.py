@@ -8,6 +8,7 @@ import pyarrow as pa
 from recpod.bundle.heldout import LABEL, TARGET
 from recpod.config import with_defaults
 from recpod.data.events.log import EventLog
+from recpod.data.holdout.cases import split_with_test_events
 from recpod.data.shuffling import shuffle
 from recpod.data.split import split_events
 from recpod.io import spool
@@ -33,7 +34,11 @@ class HistoryPlan(TrainingPlan):
         before = source.warm_state if source else {}
         is_fresh = source.fresh(watermark.learned_events(log, before)) if source else None
         self._log = log
-        self.split = split_events(log, self.data, is_fresh)
+        if setup.test_file:
+            assert isinstance(setup.test_file.content, EventLog)
+            self.split = split_with_test_events(log, setup.test_file.content, self.data)
+        else:
+            self.split = split_events(log, self.data, is_fresh)
         self.data = with_defaults(self.data, split="last")
         self.heldout = _held_out_cases(log, self.split.validation)
         self._events = self.split.train

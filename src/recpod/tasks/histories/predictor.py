@@ -20,7 +20,9 @@ from recpod.store.settings import Tiers
 from recpod.store.table import Table
 from recpod.tasks.histories.arguments import HistoryArguments
 from recpod.tasks.histories.task import ITEMS
+from recpod.tasks.histories.trained import trained_events
 from recpod.tasks.predictor import OtherData, Predictor, Settings
+from recpod.training.warm_start import watermark
 
 
 class ItemTable(Protocol):
@@ -69,6 +71,13 @@ class HistoryPredictor(Predictor[Content]):
         log = dataset.content
         assert isinstance(log, EventLog)
         return OtherData(log, config, dataset.summary, split_events(log, config))
+
+    def trained_cases(self, other: OtherData, run: Path | None) -> np.ndarray | None:
+        assert isinstance(other.content, EventLog)
+        warm_state = watermark.stored(run)
+        if not (run and warm_state):
+            return None
+        return trained_events(other.content, run, warm_state, self.has_times)[other.split.test]
 
     def requests_of(self, cases: pa.Table) -> pa.Table:
         """Of a held-out history that is longer than a request may be, only the end is sent."""

@@ -44,10 +44,14 @@ def _latest(block: EventLog) -> pa.Table:
 def read_users(run: Path | None) -> pa.Table:
     if run is None:
         raise RecpodError("A bundle holds no users. Give the run's folder, or give a history.")
-    try:
-        users = pyarrow.parquet.ParquetFile(run / FILE, page_checksum_verification=True).read()
-    except (OSError, pa.ArrowException) as error:
-        raise RecpodError(f"Cannot read the users in {run / FILE}: {error}") from None
+    users = stored_histories(run)
     if not len(users):
         raise RecpodError(f"{run} was trained only on guests, who get no lists. Give a history.")
     return users
+
+
+def stored_histories(run: Path) -> pa.Table:
+    try:
+        return pyarrow.parquet.ParquetFile(run / FILE, page_checksum_verification=True).read()
+    except (OSError, pa.ArrowException) as error:
+        raise RecpodError(f"Cannot read the users in {run / FILE}: {error}") from None

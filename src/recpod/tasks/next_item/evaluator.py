@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from recpod.data.events.histories import Catalogue, Histories
 from recpod.data.events.log import EventLog
-from recpod.data.split import Split
+from recpod.data.split import Split, history_ends_of
 from recpod.distributed.devices import Devices
 from recpod.evaluation.evaluate import Evaluator, Scores, SplitResults
-from recpod.evaluation.metrics.ranks import MISS, rank_metrics
+from recpod.evaluation.metrics.ranks import MISS, SET_SIZE, rank_metrics, set_metrics
 from recpod.io.settings import DataConfig
 from recpod.models.base import FittedModel, SequenceModel
 from recpod.models.spec import ModelSpec
@@ -41,12 +41,20 @@ class Cases:
     users: np.ndarray
 
     @staticmethod
-    def of(log: EventLog, events: np.ndarray, catalogue: Catalogue, timed: bool = True) -> "Cases":
-        """`events` rise."""
+    def of(
+        log: EventLog,
+        events: np.ndarray,
+        catalogue: Catalogue,
+        timed: bool = True,
+        history_ends: np.ndarray | None = None,
+    ) -> "Cases":
+        """`events` rise. `history_ends` is as in a `Split`."""
         positions = catalogue.index.find(log.item_keys)
         targets = positions[log.items[events]]
         counts = np.where(targets < 0, 0, catalogue.counts[targets])
-        histories = Histories.before(log, events, positions, timed)
+        histories = Histories.before(
+            log, history_ends_of(log, events, history_ends), positions, timed
+        )
         return Cases(histories, targets, counts, log.people[log.users_at(events)])
 
     def ranks(self, scorer: RankScorer) -> np.ndarray:
@@ -74,7 +82,11 @@ class NextItemEvaluator(Evaluator):
         return rank_metrics(cases.counted(cases.ranks(self.scorer)), cases.users)
 
     def test(self, split: Split) -> SplitResults:
-        cases = Cases.of(self.log, split.test, self.catalogue, self.trained_with_times)
+        log, as_sets = split.tested(self.log), split.history_ends is not None
+        cases = Cases.of(
+            log, split.test, self.catalogue, self.trained_with_times, split.history_ends
+        )
+        metrics = set_metrics if as_sets else rank_metrics
         baseline_ranks = self._baseline_ranks(cases, split)
         untrained = int((cases.counts == 0).sum())
         is_disliked = self._only_disliked(cases, split)
@@ -85,18 +97,18 @@ class NextItemEvaluator(Evaluator):
             "targets_excluded_as_seen": int((baseline_ranks["popularity"] == MISS).sum())
             - untrained,
             "empty_histories": int((cases.histories.lengths == 0).sum()),
-            **time_protocol(self.log, split, self.config, self._reads_time()),
+            **time_protocol(log, split, self.config, self._reads_time()),
         }
         if is_disliked.any():
             protocol["targets_only_disliked"] = int(is_disliked.sum())
         ranks = cases.ranks(self.scorer)
-        parts: dict[str, Scores] = {"test": rank_metrics(cases.counted(ranks), cases.users)}
+        parts: dict[str, Scores] = {"test": metrics(cases.counted(ranks), cases.users)}
         is_new = (cases.counts == 0) & (cases.targets >= 0) & ~is_disliked
         if is_new.any():
-            parts["new_items"] = rank_metrics(ranks[is_new], cases.users[is_new])
+            parts["new_items"] = metrics(ranks[is_new], cases.users[is_new])
             protocol["new_item_cases"] = int(is_new.sum())
         baselines: dict[str, Scores] = {
-            name: rank_metrics(column, cases.users) for name, column in baseline_ranks.items()
+            name: metrics(column, cases.users) for name, column in baseline_ranks.items()
         }
         columns = {
             "position": split.test,
@@ -106,6 +118,9 @@ class NextItemEvaluator(Evaluator):
             "history_length": cases.histories.lengths,
             "item_count": cases.counts,
         }
+        if as_sets:
+            protocol["test_users"] = len(np.unique(cases.users))
+            columns[SET_SIZE] = np.bincount(cases.users)[cases.users]
         return SplitResults(parts, baselines, protocol, pa.table(columns))
 
     def _only_disliked(self, cases: Cases, split: Split) -> np.ndarray:

@@ -119,7 +119,7 @@ class NextItemPlan(HistoryPlan):
             return [by_group]
         predictor = load()
         assert isinstance(predictor, NextItemPredictor)
-        return [by_group, *sample_sections(predictor, self._log, self.split.test)]
+        return [by_group, *sample_sections(predictor, self._log, self.split)]
 
     def _trained_catalogue(self) -> Catalogue:
         """The items that get a row, counted over this run and those before it."""

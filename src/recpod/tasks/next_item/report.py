@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpod.data.events.log import EventLog
+from recpod.data.split import Split, history_ends_of
 from recpod.evaluation.evaluate import sample
 from recpod.evaluation.metrics.ranks import CUTOFF
 from recpod.evaluation.report import sections
@@ -15,11 +16,13 @@ _SAMPLED_CASES, _SHOWN_USERS = 2000, 5
 
 
 def sample_sections(
-    predictor: NextItemPredictor, log: EventLog, test: np.ndarray
+    predictor: NextItemPredictor, log: EventLog, split: Split
 ) -> list[sections.Section]:
     """How much of the catalogue the lists cover, and a few users' lists."""
-    targets, catalogue = sample(test, _SAMPLED_CASES), predictor.catalogue
-    histories = Cases.of(log, targets, catalogue, predictor.has_times).histories
+    log = split.tested(log)
+    targets, catalogue = sample(split.test, _SAMPLED_CASES), predictor.catalogue
+    histories = Cases.of(log, targets, catalogue, predictor.has_times, split.history_ends).histories
+    ends = history_ends_of(log, targets, split.history_ends)
     lists, _ = predictor.scorer.top(histories, CUTOFF)
 
     def named(ids: pa.Array) -> list[str]:
@@ -31,8 +34,8 @@ def sample_sections(
     _, first_cases = np.unique(log.people[users], return_index=True)
     first_cases = first_cases[~log.is_guest[users[first_cases]]]
     for case in np.sort(np.random.default_rng(0).permutation(first_cases)[:_SHOWN_USERS]):
-        user, target = users[case], targets[case]
-        events = slice(max(log.starts[user], target - CUTOFF), target + 1)
+        user, end = users[case], ends[case]
+        events = np.append(np.arange(max(log.starts[user], end - CUTOFF), end), targets[case])
         *history, chosen = named(log.item_ids.take(log.items[events]))
         recommended = named(catalogue.ids.take(lists[case][lists[case] >= 0]))
         examples.append(sections.Example(log.user_ids[user].as_py(), history, chosen, recommended))

@@ -1,7 +1,7 @@
 """Scoring held-out rows, beside a logistic regression on the same inputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
@@ -40,11 +40,12 @@ class RowEvaluator(Evaluator):
         return click_metrics(logits, self.rows.labels[positions])
 
     def test(self, split: Split) -> SplitResults:
-        labels = self.rows.labels[split.test]
-        logits, unknown_ids = self._logits(split.test)
+        tested = replace(self, rows=split.tested(self.rows))
+        labels = tested.rows.labels[split.test]
+        logits, unknown_ids = tested._logits(split.test)
         baselines: dict[str, Scores] = {}
         if len(split.train) and not (self.devices and self.devices.hosts.rank):
-            baselines["logistic_regression"] = click_metrics(self._logistic(split), labels)
+            baselines["logistic_regression"] = click_metrics(self._logistic(split, tested), labels)
         constant = np.full(len(labels), np.log(self.base_rate / (1 - self.base_rate)))
         baselines["base_rate"] = click_metrics(constant, labels)
         cases = label_cases(split.test, logits[:, None], labels[:, None])
@@ -63,14 +64,14 @@ class RowEvaluator(Evaluator):
 
         return self.devices.share_out(len(positions), score) if self.devices else score(slice(None))
 
-    def _logistic(self, split: Split) -> np.ndarray:
+    def _logistic(self, split: Split, tested: "RowEvaluator") -> np.ndarray:
         train, validation = split.train[-LOGISTIC_ROWS:], sample(split.validation, VALIDATION_ROWS)
         labels = self.rows.labels
         predict = logistic_regression(
             self._design(train), labels[train], self._design(validation), labels[validation]
         )
         parts = spool.parts(split.test, _ROWS_AT_ONCE)
-        return np.concatenate([predict(self._design(part)) for part in parts])
+        return np.concatenate([predict(tested._design(part)) for part in parts])
 
     def _design(self, positions: np.ndarray) -> scipy.sparse.csr_array:
         """The same inputs for a linear model: the numbers, and a column for each table row."""

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from recpod.bundle.heldout import LABEL
 from recpod.config import with_defaults
+from recpod.data.holdout.cases import split_with_test_rows
 from recpod.data.rows.labelled import Cells, LabelledRows, without_empty_rows
 from recpod.data.rows.transforms import Transforms
 from recpod.data.split import split_rows
@@ -92,13 +93,20 @@ class RowPlan(TrainingPlan):
         )
 
     def describe(self) -> dict[str, Any]:
-        until = self._warm_state.get(watermark.UNTIL)
+        until, first_rows = map(self._warm_state.get, (watermark.UNTIL, watermark.ROWS))
         return {
             "transforms": self._transforms.to_json(),
             "base_rate": self._base_rate,
             "spellings": self.setup.dataset.spellings,
             "trained_until": None if until is None else int(until[0]),
+            "trained_rows": None if first_rows is None else first_rows.tolist(),
         }
+
+    def warm_state(self, trained: TrainedModel | None) -> dict[str, np.ndarray]:
+        source = self.setup.source
+        added = self.split.train[:0] if source and source.learned_everything else self.split.train
+        sample = watermark.record_sample(self._rows, added, source.warm_state if source else None)
+        return super().warm_state(trained) | sample
 
     def report_sections(
         self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
@@ -108,9 +116,13 @@ class RowPlan(TrainingPlan):
     def _split_rows(self) -> None:
         rows, source = self._rows, self.setup.source
         is_fresh = source.fresh(watermark.learned_rows(rows, source.warm_state)) if source else None
-        split = split_rows(rows, self.data, is_fresh)
+        if test_file := self.setup.test_file:
+            assert isinstance(test_file.content, LabelledRows)
+            split = split_with_test_rows(rows, test_file.content, self.data)
+        else:
+            split = split_rows(rows, self.data, is_fresh)
         if self.setup.holds_out_nothing:
-            parts = (split.train, split.validation, split.test)
+            parts = [split.train, split.validation, *([] if test_file else [split.test])]
             blocks = (block for part in parts for block in spool.parts(part))
             split = replace(split, train=spool.spooled(rows.scratch, np.int64, blocks))
         self.split = split
@@ -128,9 +140,12 @@ class RowPlan(TrainingPlan):
         rows, label = self._rows, str(self._roles.label)
         positives = self.setup.dataset.summary["positives"]
         check_both_labels(positives, len(rows.labels), label, "the rows")
-        parts = {"training": self.split.train, "validation": self.watched, "test": self.split.test}
-        for name, part in parts.items():
-            check_both_labels(rows.positives(part), len(part), label, f"the {name} rows")
+        for name, content, part in (
+            ("training", rows, self.split.train),
+            ("validation", rows, self.watched),
+            ("test", self.split.tested(rows), self.split.test),
+        ):
+            check_both_labels(content.positives(part), len(part), label, f"the {name} rows")
         return rows.positives(self.split.train) / len(self.split.train)
 
     def _fit_vocabularies(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from recpod.bundle.restoring import reading_config, restore, stored_roles
 from recpod.data import prepared
 from recpod.data.dataset import load_dataset, read_content
 from recpod.data.events.log import EventLog
+from recpod.data.holdout.overlap import copied_rows
 from recpod.data.rows.labelled import LabelledRows, read_features
 from recpod.data.rows.transforms import Transforms
 from recpod.data.split import Split, split_rows
@@ -44,6 +46,7 @@ from recpod.tasks.rows.item_column import find_item_column
 from recpod.tasks.rows.scoring.packed import Packed
 from recpod.tasks.rows.scoring.requests import RowReader
 from recpod.tasks.rows.scoring.scorer import BATCH_SIZES, RankingScorer
+from recpod.training.warm_start import watermark
 
 log = logging.getLogger(__name__)
 
@@ -134,6 +137,17 @@ class RowPredictor(Predictor[Packed]):
         check_both_labels(rows.positives(split.test), len(split.test), roles.label, "the rows")
         return OtherData(rows, config, summary, split)
 
+    def trained_cases(self, other: OtherData, run: Path | None) -> np.ndarray | None:
+        rows, test = other.content, other.split.test
+        assert isinstance(rows, LabelledRows)
+        is_trained = self._trained_rows(rows, run)
+        if is_trained is None:
+            return None
+        if len(left := test[~is_trained[test]]):
+            what = "the rows that the model has not trained on"
+            check_both_labels(rows.positives(left), len(left), str(self.roles.label), what)
+        return is_trained[test]
+
     def evaluator(self, content: EventLog | LabelledRows, config: DataConfig) -> RowEvaluator:
         assert isinstance(content, LabelledRows)
         vocabularies = {table: self.bundle.index(table) for table in self.tables}
@@ -187,6 +201,24 @@ class RowPredictor(Predictor[Packed]):
         config = replace(reading_config(self.bundle, settings), skip_bad=False)
         frame = self._read_frame(data, config)
         return Packed.of(read_features(frame, self.roles, config, self._spellings))
+
+    def _trained_rows(self, rows: LabelledRows, run: Path | None) -> np.ndarray | None:
+        """With times, and without a hash to tell each row by, all up to the last that trained."""
+        manifest, warm_state = self.bundle.manifest, watermark.stored(run)
+        sample, until = watermark.sampled_rows(warm_state), manifest["trained_until"]
+        if rows.times is not None and until is not None and not (sample and sample.tells_every_row):
+            return rows.times <= until
+        first_rows = warm_state.get(watermark.ROWS, manifest.get("trained_rows"))
+        count = 0 if first_rows is None else watermark.same_labels(rows, *map(int, first_rows))
+        if sample is None:
+            return np.arange(len(rows.labels)) < count if count else None
+        is_copy = copied_rows(rows, sample, count)
+        if is_copy is None:
+            raise RecpodError(
+                "Far more of these rows equal a training row than chance explains, and the copies "
+                "cannot be told from the others. Give only the rows that the model has not seen."
+            )
+        return is_copy
 
     def _read_frame(self, data: Any, config: DataConfig, *also_needed: str) -> Frame:
         """`data` under the column names of training. It must have the features."""

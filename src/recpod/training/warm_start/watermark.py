@@ -1,26 +1,33 @@
-"""Which events or rows a run has trained on, so that a warm start never holds one of them out.
+"""Which events or rows a run has trained on, so that none of them is ever scored as new.
 
 The watermark is part of a run's warm state, and covers the runs before it too.
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import safetensors.numpy
 import xxhash
 
 from recpod.data.events.log import EventLog
+from recpod.data.holdout.overlap import RowSample
 from recpod.data.rows.labelled import LabelledRows
+from recpod.errors import RecpodError
 from recpod.io.spool import parts, spooled, thin, zeros
 from recpod.keys.ids import keys_of, mix
 from recpod.keys.index import KeyIndex
 from recpod.schema import SECOND
+from recpod.training.warm_start.source import WARM_STATE
 
 WarmState = Mapping[str, np.ndarray]
-UNTIL, _ROWS = "until", "rows"
+UNTIL, ROWS = "until", "rows"
 _MONTH = 30 * 86400 * SECOND
 _USERS = tuple(f"users/{part}" for part in ("key", "time", "count", "digest"))
 """Where the fields of each user's `_Marks` are stored."""
+_HASHES, _TIMES, _LIMIT = (f"sample/{part}" for part in ("hashes", "times", "limit"))
 _GUESTS = "guests"
 """The keys of those users who are only a guest's session."""
 
@@ -37,9 +44,19 @@ class _Marks(NamedTuple):
         return _Marks(*(column[positions] for column in self))
 
 
+def stored(run: Path | None) -> WarmState:
+    """It is empty for a bundle, and for a run that kept none."""
+    if run is None or not (run / WARM_STATE).exists():
+        return {}
+    try:
+        return safetensors.numpy.load_file(run / WARM_STATE)
+    except safetensors.SafetensorError as error:
+        raise RecpodError(f"{run / WARM_STATE} is damaged: {error}. Restore it.") from None
+
+
 def unchanged(before: WarmState) -> dict[str, np.ndarray]:
     """The watermark after data of which nothing was new."""
-    return {name: before[name] for name in (UNTIL, _ROWS, _GUESTS, *_USERS) if name in before}
+    return {name: before[name] for name in (UNTIL, ROWS, _GUESTS, *_USERS) if name in before}
 
 
 def record_events(log: EventLog, trained: np.ndarray, before: WarmState) -> dict[str, np.ndarray]:
@@ -79,6 +96,14 @@ def learned_events(log: EventLog, before: WarmState) -> np.ndarray:
     return spooled(log.scratch, bool, (learned(block) for _, block in log.blocks()))
 
 
+def last_trained(user_ids: pa.Array, before: WarmState) -> tuple[np.ndarray, np.ndarray]:
+    """For each user: how many events trained if there are no times, and else the last's second."""
+    marks = _Marks(*(before[name] for name in _USERS))
+    users = KeyIndex(marks.users).find(keys_of(user_ids))
+    seconds = np.where(users < 0, np.iinfo(np.int64).min, marks.times[users] // SECOND)
+    return np.where(users < 0, 0, marks.counts[users]), seconds
+
+
 def absent_users(log: EventLog, before: WarmState) -> int:
     """How many earlier users the log lacks. Guests are not expected back."""
     users = before[_USERS[0]]
@@ -91,7 +116,7 @@ def record_rows(
 ) -> dict[str, np.ndarray]:
     if rows.times is None:
         count = int(trained.max()) + 1
-        return {_ROWS: np.array([count, _digest(rows, count)], np.uint64)}
+        return {ROWS: np.array([count, _digest(rows, count)], np.uint64)}
     first, last = np.quantile(rows.times[thin(trained, 1 << 16)], [0.01, 0.99], method="lower")
     # One date far in the future would make every later row old.
     limit = min(int(last) + max(int(last) - int(first), _MONTH), 2**63 - 1)
@@ -105,10 +130,32 @@ def learned_rows(rows: LabelledRows, before: WarmState) -> np.ndarray:
     if rows.times is not None:
         until = before[UNTIL][0]
         return spooled(rows.scratch, bool, (times <= until for times in parts(rows.times)))
-    count, digest = before[_ROWS].tolist()
     learned = zeros(rows.scratch, bool, len(rows.labels))
-    learned[:count] = _digest(rows, count) == digest
+    learned[: same_labels(rows, *before[ROWS].tolist())] = True
     return learned
+
+
+def same_labels(rows: LabelledRows, count: int, digest: int) -> int:
+    """`count` if the rows begin with the labels that `ROWS` records, and else 0."""
+    return count if _digest(rows, count) == digest else 0
+
+
+def record_sample(
+    rows: LabelledRows, trained: np.ndarray, before: WarmState | None
+) -> dict[str, np.ndarray]:
+    """Hashes of the trained rows. `before` is None for a run that starts afresh."""
+    earlier = None if before is None else sampled_rows(before)
+    if before is not None and earlier is None:  # it would lack the earlier runs' rows
+        return {}
+    sample = RowSample.of(rows, trained, earlier)
+    record = {_HASHES: sample.hashes, _LIMIT: np.array([sample.limit], np.uint64)}
+    return record if sample.times is None else record | {_TIMES: sample.times}
+
+
+def sampled_rows(before: WarmState) -> RowSample | None:
+    if _HASHES not in before:
+        return None
+    return RowSample(before[_HASHES], before.get(_TIMES), int(before[_LIMIT][0]))
 
 
 def _digest(rows: LabelledRows, count: int) -> int:

@@ -6,11 +6,10 @@ import numpy as np
 
 from recpod.data.events.histories import Histories
 from recpod.errors import RecpodError
-from recpod.evaluation.metrics.ranks import MISS
 from recpod.inference.programs import check_finite
 from recpod.models.base import FittedModel, History
 from recpod.schema import Seen
-from recpod.tasks.next_item.scoring.selection import ItemFilter, Top, best_of
+from recpod.tasks.next_item.scoring.selection import ItemFilter, Top, best_of, target_ranks
 
 
 class FittedScorer:
@@ -44,12 +43,8 @@ class FittedScorer:
         return items, best
 
     def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
-        ranks = np.full(len(targets), MISS)
-        for row in np.flatnonzero(targets >= 0).tolist():
-            scores = self._scores(histories, row)
-            if scores[targets[row]] > -np.inf:
-                ranks[row] = np.count_nonzero(scores >= scores[targets[row]])
-        return ranks
+        distinct = np.flatnonzero(histories.differs_from_previous()).tolist()
+        return target_ranks(histories, targets, (self._scores(histories, row) for row in distinct))
 
     def warm(self) -> None:
         self.top(Histories.of(np.zeros(1, np.int32), None, np.array([0]), np.array([1])), 1)

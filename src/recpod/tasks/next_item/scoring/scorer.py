@@ -10,13 +10,18 @@ import numpy as np
 from recpod.data.events.histories import Histories
 from recpod.data.events.packing import Packing, make_layout
 from recpod.data.events.repeats import candidate_repeats
-from recpod.evaluation.metrics.ranks import MISS
 from recpod.inference.programs import Program, blocks, check_finite, sizes_up_to
 from recpod.models.base import ItemVectors, SequenceModel
 from recpod.schema import Layout, Repeats, Seen
 from recpod.tasks.histories.predictor import ItemTable
 from recpod.tasks.next_item.scoring.search import ItemIndex
-from recpod.tasks.next_item.scoring.selection import NO_ITEMS, ItemFilter, Top, best_of
+from recpod.tasks.next_item.scoring.selection import (
+    NO_ITEMS,
+    ItemFilter,
+    Top,
+    best_of,
+    target_ranks,
+)
 
 _BLOCK_EVENTS = 6400
 _BLOCK_SCORES = 1 << 20
@@ -80,14 +85,14 @@ class SequenceScorer:
 
     def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
         """Each target's rank from 1, below all it ties with. `MISS` if it is -1 or excluded."""
-        ranks = np.empty(len(histories), np.int64)
-        for first, part, states in self._parts(histories):
-            for block, scores in self._scores(part, states):
-                rows = slice(first + block.start, first + block.stop)
-                target_scores = scores[np.arange(len(scores)), targets[rows]]
-                reachable = (targets[rows] >= 0) & (target_scores > -np.inf)
-                ranks[rows] = np.where(reachable, (scores >= target_scores[:, None]).sum(1), MISS)
-        return ranks
+        distinct = histories[histories.differs_from_previous()]
+        rows = (
+            row
+            for _, part, states in self._parts(distinct)
+            for _, scores in self._scores(part, states)
+            for row in scores
+        )
+        return target_ranks(histories, targets, rows)
 
     def states(self, histories: Histories) -> np.ndarray:
         """The state after each history's last event."""

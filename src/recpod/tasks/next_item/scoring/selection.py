@@ -1,9 +1,12 @@
 """Which items a history may be given, and the best of those that it scored."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from recpod.data.events.histories import Histories
+from recpod.evaluation.metrics.ranks import MISS
 from recpod.kernel_cache import frozen, kernel
 
 NO_ITEMS = np.zeros(0, np.int32)
@@ -27,6 +30,19 @@ class ItemFilter(NamedTuple):
             None if allowed is None else np.unique(allowed[allowed >= 0]),
             NO_ITEMS if blocked is None else blocked[blocked >= 0],
         )
+
+
+def target_ranks(
+    histories: Histories, targets: np.ndarray, rows: Iterator[np.ndarray]
+) -> np.ndarray:
+    """`rows` has the catalogue's scores for each history that differs from the one before it."""
+    ranks, differs = np.full(len(targets), MISS), histories.differs_from_previous()
+    for case, target in enumerate(targets.tolist()):
+        if differs[case]:
+            scores = next(rows)
+        if target >= 0 and scores[target] > -np.inf:
+            ranks[case] = np.count_nonzero(scores >= scores[target])
+    return ranks
 
 
 def best_of(scores: np.ndarray, k: int, barred: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,1 @@
+"""Test cases from another file, and which of them the training data holds already."""

@@ -1,0 +1,97 @@
+"""Reading the file of `--test` as the training data was read."""
+
+from dataclasses import replace
+from typing import Any
+
+from recpod.data import prepared
+from recpod.data.dataset import Dataset, load_dataset, read_content
+from recpod.data.kinds import kind_of
+from recpod.errors import RecpodError, suggest
+from recpod.io import column_names, sources
+from recpod.io.frame import Frame
+from recpod.io.roles import Roles
+
+
+def read_test_file(data: Any, training: Dataset) -> Dataset:
+    """With the roles, spellings and settings of `training`.
+
+    The dates do not apply, since a test file is mostly later. Nor does what depends on a user's or
+    an item's other events, most of which are not in this file.
+    """
+    roles, spellings = training.roles, training.spellings
+    config = replace(
+        training.config,
+        since=None,
+        until=None,
+        duplicates="keep",
+        min_user_events=1,
+        min_item_events=1,
+        visit_gap=None,
+    )
+    if prepared.find(data):
+        return load_dataset(data, config, kind_of(roles).name, roles, spellings)
+    names = [column["name"] for column in training.columns]
+    frame = sources.read(data, replace(config, layout="table") if roles.label else config, names)
+    frame = _renamed(frame, names, roles)
+    for name in _needed(roles):
+        if not frame.has(name):
+            raise RecpodError(
+                f"--test {frame.source} lacks the column {name!r} of DATA. Give it that name "
+                f"there. {suggest(name, frame.names)}"
+            )
+        if name in frame.lacking:
+            raise RecpodError(f"--test {frame.lacking[name]} lacks the column {name!r} of DATA.")
+    absent: dict[str, Any] = {
+        role: None
+        for role, name in vars(roles).items()
+        if isinstance(name, str) and not frame.has(name)
+    }
+    roles = replace(roles, **absent)
+    content, summary, frame, _ = read_content(frame, roles, config, spellings)
+    summary["fingerprint"] = content.fingerprint()
+    columns = frame.describe_columns()
+    return Dataset(content, roles, config, columns, spellings, frame.rejects, summary, None)
+
+
+def _needed(roles: Roles) -> list[str]:
+    return [name for name in (roles.user, roles.item, roles.label, *roles.features) if name]
+
+
+def _renamed(frame: Frame, names: list[str], roles: Roles) -> Frame:
+    """The frame with the `names` that its columns have in the training data."""
+    renames = _by_name(frame, names, roles) if frame.named else _by_position(frame, names, roles)
+    return replace(
+        frame,
+        table=frame.table.rename_columns([renames.get(name, name) for name in frame.names]),
+        lacking={renames.get(name, name): file for name, file in frame.lacking.items()},
+    )
+
+
+def _by_name(frame: Frame, names: list[str], roles: Roles) -> dict[str, str]:
+    """A name may be spelt in another way. The user, item and time may have any usual name."""
+    renames: dict[str, str] = {}
+    role_by_name = {roles.user: "user", roles.item: "item", roles.time: "time"}
+    spare = set(frame.names) - set(names)
+    for name in names:
+        if frame.has(name):
+            continue
+        plain = column_names.plain(name)
+        alike = [other for other in spare if plain and column_names.plain(other) == plain]
+        if not alike and name in role_by_name:
+            alike = [other for other in spare if column_names.role_of(other) == role_by_name[name]]
+        if len(alike) == 1:
+            renames[alike[0]] = name
+            spare.remove(alike[0])
+    return renames
+
+
+def _by_position(frame: Frame, names: list[str], roles: Roles) -> dict[str, str]:
+    """A file without a header has all of the columns, or only those that are needed."""
+    needed = set(_needed(roles))
+    for layout in (names, [name for name in names if name in needed]):
+        if len(layout) == len(frame.names):
+            return dict(zip(frame.names, layout, strict=True))
+    raise RecpodError(
+        f"--test {frame.source} has no header and {len(frame.names)} columns, and DATA has "
+        f"{len(names)}. Give it the same columns, or a header."
+    )
