@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _SNIFFED_BYTES = 1 << 16
 _TEXT_BYTES = 1 << 22
-"""Text that is read whole is still decoded and parsed so much at a time."""
+"""Text that is read whole is still parsed so much at a time."""
 _CELL_BYTES = 16
 """What a cell of a typed table counts for in a piece's size."""
 
@@ -187,7 +187,7 @@ def _text_readers(
         yield from _delimited(lines, replace(config, separator=",", quoted=True), size, names)
         return
     start = file.read(_TEXT_BYTES)
-    chunks = chain([start], iter(partial(file.read, _TEXT_BYTES), b""))
+    chunks = chain([start], file.chunks())
     lines = Lines(chunks, source, config.encoding or encoding_of(file.name, start))
     sample = lines.start(_SNIFFED_BYTES << 4).decode(errors="ignore")
     as_json = partial(read_json, source=source, skip_bad=config.skip_bad, unnesting=unnesting)

@@ -30,19 +30,19 @@ class Lines:
             raise RecpodError(f"data.encoding: {quote(declared)} is no known encoding.") from None
         self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
         self._chunks, self._encoding = chain([first], chunks, [b""]), encoding
-        self.source, self.number, self._held = source, 1, b""
+        self.source, self.number, self._held = source, 1, bytearray()
 
     def start(self, size: int) -> bytes:
         """Of what is left, without taking it."""
         self._fill(size)
-        return self._held[:size]
+        return bytes(memoryview(self._held)[:size])
 
     def peek(self, size: int) -> bytes:
         """Likewise, the whole lines among so many bytes, or else one line."""
         self._fill(size)
         end = self._held.rfind(b"\n", 0, min(size, _LONGEST_LINE + 1)) + 1
         if end or not self._held:
-            return self._held[:end]
+            return bytes(memoryview(self._held)[:end])
         if size > _LONGEST_LINE:
             place = f"{self.source}, line {self.number}"
             raise RecpodError(f"{place} has over {_LONGEST_LINE:,} bytes. Is it a table?")
@@ -53,20 +53,17 @@ class Lines:
         return len(self._held) == len(text)
 
     def drop(self, text: bytes) -> None:
-        self._held = self._held[len(text) :]
+        del self._held[: len(text)]
         self.number += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
 
     def _fill(self, size: int) -> None:
-        parts, count = [self._held], len(self._held)
-        while count <= size and (chunk := next(self._chunks, None)) is not None:
-            parts.append(self._decode(chunk, parts))
-            count += len(parts[-1])
-        self._held = b"".join(parts)
-        if count <= size and not self._held.endswith(b"\n"):
+        while len(self._held) <= size and (chunk := next(self._chunks, None)) is not None:
+            self._held += self._decode(chunk)
+        if len(self._held) <= size and not self._held.endswith(b"\n"):
             last = self._held.removesuffix(b"\x1a").removesuffix(b"\n")  # DOS ends files so
             self._held = last and last + b"\n"
 
-    def _decode(self, chunk: bytes, earlier: list[bytes]) -> bytes:
+    def _decode(self, chunk: bytes) -> bytes:
         try:
             text, nul, _ = self._decoder.decode(chunk, final=not chunk).partition("\0")
             if not nul:
@@ -75,7 +72,7 @@ class Lines:
             text = error.object[: error.start].decode(error.encoding, "ignore")
         except UnicodeError:  # as for `utf-16` without its mark
             text = ""
-        breaks = b"".join(earlier).count(b"\n") + io.StringIO(text, None).read().count("\n")
+        breaks = self._held.count(b"\n") + io.StringIO(text, None).read().count("\n")
         raise RecpodError(
             f"{self.source}, line {self.number + breaks} is not {self._encoding} text, and the "
             "file is neither Parquet nor xlsx. Save it as UTF-8, or name its encoding with --set "

@@ -67,6 +67,11 @@ class Unpacked:
                 check_expansion(self._path, self.size, self._count, self._expansion)
         return b"".join(filter(None, parts))
 
+    def chunks(self) -> Iterator[bytes]:
+        """The rest, in parts that fit the processor's cache, unless each part takes a request."""
+        size = 1 << 22 if isinstance(self._path, Url) else 1 << 18
+        return iter(lambda: self.read(size), b"")
+
     def seekable_file(self) -> IO[bytes]:
         """The whole content as a file. Call it before anything is read."""
         return self._file if self._stream is self._file else io.BytesIO(self.read())

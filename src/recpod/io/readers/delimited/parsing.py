@@ -89,6 +89,7 @@ def has_text(cells: pa.Array) -> np.ndarray:
 def _read_csv(
     text: bytes, delimiter: bytes, quoted: bool, columns: dict[str, pa.DataType]
 ) -> pa.Table:
+    quoted = quoted and b'"' in text
     return pyarrow.csv.read_csv(
         pa.py_buffer(text),
         pyarrow.csv.ReadOptions(
@@ -97,7 +98,7 @@ def _read_csv(
         pyarrow.csv.ParseOptions(
             delimiter=delimiter.decode(),
             quote_char=quoted and '"',
-            newlines_in_values=quoted and b'"' in text,
+            newlines_in_values=quoted,
             ignore_empty_lines=len(columns) > 1,
         ),
         pyarrow.csv.ConvertOptions(column_types=columns, check_utf8=False),
