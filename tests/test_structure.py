@@ -24,7 +24,8 @@ TASK_CLASSES |= {"Encoder", "ActionEncoder", "RankingModel", "SequenceModel", "F
 EXEMPT = {
     "tasks/": "the tasks themselves",
     "models/spec.py": "it says which task each base class is for",
-    "io/roles.py": "it tells whether a file is an event log or labelled rows",
+    "io/evidence/assign.py": "it tells whether a file is an event log or labelled rows",
+    "io/roles.py": "a log's summary lists its actions among the roles",
     "embedding/plan.py": "there, rows is a way to shard a table",
     "embedding/banks/bank.py": "the same",
     "store/settings.py": "there, rows is a unit of size",

@@ -36,6 +36,7 @@ class Columns(TypedDict, total=False):
 
     user_col: str | int | None
     item_col: str | int | None
+    session_col: str | int | None
     time_col: str | int | None
     label_col: str | int | None
     categorical_cols: Sequence[str | int] | None
@@ -47,6 +48,9 @@ class Columns(TypedDict, total=False):
 def inspect(
     data: Any,
     *,
+    items: Any = None,
+    users: Any = None,
+    rows: int = 0,
     where: Sequence[str] | None = None,
     skip_bad: bool = False,
     rejects: PathLike | None = None,
@@ -57,24 +61,32 @@ def inspect(
     """Read `data` as `train` would, and report its rows, its columns' roles and what was dropped.
 
     `where` has conditions such as "rating>=4". `skip_bad` leaves out the rows that cannot be read,
-    and so does `rejects`, which lists them in that CSV or Parquet file.
+    and so does `rejects`, which lists them in that CSV or Parquet file. Tables of `items` and of
+    `users` are reported under `item_file` and `user_file`. `rows` adds a `preview` of so many rows,
+    as they were understood.
 
         recpod.inspect("events.csv", user_col="customer")["users"]
     """
     from recpod.config import build, gather
     from recpod.data.dataset import load_dataset
+    from recpod.data.inspection import inspect_side_file
     from recpod.io.output import check_target, write_rows
     from recpod.io.rejects import COLUMNS, as_table
-    from recpod.io.settings import DataConfig
+    from recpod.io.settings import DataConfig, ItemsConfig, UsersConfig
 
     target = None if rejects is None else check_target(_path(rejects), COLUMNS, data)
     flags = _reading_settings(where, skip_bad or bool(target))
     sections = gather(config, settings or {}, flags, _column_settings(columns))
     with showing_logs():
         dataset = load_dataset(data, build(DataConfig, sections["data"], "data"))
+        report = dataset.summary | ({"preview": dataset.preview(rows)} if rows > 0 else {})
+        for side, kind in ((items, ItemsConfig), (users, UsersConfig)):
+            if side is not None:
+                reading = build(kind, sections[f"{kind.role}s"], f"{kind.role}s")
+                report[f"{kind.role}_file"] = inspect_side_file(dataset, side, reading)
     if target:
         write_rows(target, [as_table(dataset.rejects)])
-    return dataset.summary
+    return report
 
 
 def prepare(

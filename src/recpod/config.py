@@ -16,7 +16,7 @@ import msgspec
 
 from recpod.errors import RecpodError, quote, suggest
 
-SECTIONS = ("data", "items", "model", "train", "hardware")
+SECTIONS = ("data", "items", "users", "model", "train", "hardware")
 
 Sections = dict[str, dict[str, Any]]
 T = TypeVar("T")

@@ -40,8 +40,8 @@ def test_a_further_column_needs_only_a_field_and_its_values(tmp_path, monkeypatc
     def schema(roles, config):
         return (*columns.event_schema(roles, config), Field("price", "number"))
 
-    def parse(frame, roles, config):
-        parsed = columns.parse_events(frame, roles, config)
+    def parse(frame, *rules):
+        parsed = columns.parse_events(frame, *rules)
         parsed.values["price"] = to_numbers(frame.column("item")) / 2
         return parsed
 

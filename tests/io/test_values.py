@@ -5,7 +5,8 @@ import pytest
 
 import recpod
 from recpod import RecpodError
-from recpod.io.cells.ids import to_bags, to_ids
+from recpod.io.cells.bags import to_bags
+from recpod.io.cells.ids import to_ids
 from recpod.io.cells.values import to_labels
 from recpod.io.sources import from_memory
 

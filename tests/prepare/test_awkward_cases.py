@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -113,16 +114,41 @@ def test_an_inch_mark_does_not_make_a_file_quoted(read, small):
     assert read(text).content.item_ids.to_pylist() == ['12" pizza', "i", '"Heroes" album']
 
 
-def test_a_time_column_that_comes_late_is_named(tmp_path, small, capsys):
-    small(head=10)
-    data = [saved(tmp_path / "a", "user,item\nu,i\nv,i\n"), saved(tmp_path / "b", timed(10**9))]
-    recpod.prepare(data, tmp_path / "out")
-    assert "Column 'time' has no value in the first rows" in capsys.readouterr().err
+def test_a_time_column_that_only_a_late_file_has_is_refused(read, small):
+    small(head=1)
+    with pytest.raises(RecpodError, match="0 lacks the column 'time'"):
+        read("user,item\nu,i\nv,i\n", timed(10**9))
 
 
-def test_an_id_with_and_without_a_point_is_named(tmp_path, capsys):
-    data = saved(tmp_path / "log", "user,item\n7,1.0\n8.0,2.0\n7.0,1.0\n")
-    for read in (recpod.inspect, lambda path: recpod.prepare(path, tmp_path / "out")):
-        assert read(data)["users"] == 3
-        said = capsys.readouterr().err
-        assert "'user' has both '7' and '7.0'" in said and "'item'" not in said
+@pytest.mark.parametrize("form", ["empty cells", "another file", "a JSON key"])
+def test_a_column_that_begins_late_is_a_feature(read, small, form):
+    small(head=20)
+    rows = [{"label": n % 2, "x": n % 7} | ({"late": n / 2} if n > 150 else {}) for n in range(200)]
+    contents = {
+        "empty cells": [pd.DataFrame(rows).to_csv(index=False)],
+        "another file": [pd.DataFrame(part).to_csv(index=False) for part in (rows[:99], rows[99:])],
+        "a JSON key": ["".join(json.dumps(row) + "\n" for row in rows)],
+    }
+    dataset = read(*contents[form])
+    assert dataset.summary["columns"] == {"label": "label", "numeric": ["x", "late"]}
+    assert dataset.summary["fingerprint"] == recpod.inspect(pd.DataFrame(rows))["fingerprint"]
+
+
+def test_ratings_that_begin_late_mark_dislikes(read, small):
+    small(head=20)
+    text = "user,item,rating\n" + "".join(f"{n % 9},{n % 11},\n" for n in range(200))
+    assert read(text + "1,2,1\n1,3,5\n").summary["non_targets"] == 1
+
+
+def test_a_rating_beyond_the_scale_of_the_first_rows_stops(read, small):
+    small(head=20)
+    text = "user,item,rating\n" + "".join(f"{n % 9},{n % 11},4\n" for n in range(200)) + "1,2,9\n"
+    with pytest.raises(RecpodError, match="line 202.*'9' is above.*data.rating_scale=1,10"):
+        read(text)
+    assert read(text, rating_scale=(1, 10)).summary["non_targets"] == 200
+
+
+def test_days_with_and_without_a_point_have_the_same_ids(read, small):
+    small(head=2)
+    log = read("user,item\n7,1\n8,2\n", "user,item\n7.0,1.0\n8.0,2.00\n").content
+    assert (log.user_ids.to_pylist(), log.item_ids.to_pylist()) == (["7", "8"], ["1", "2"])

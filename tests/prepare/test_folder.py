@@ -64,12 +64,13 @@ LIKED = {"data.actions": ["rating>=4", "rating=1"]}
     ("table", "settings"), [(shop_log, {}), (rated_log, LIKED), (shop_rows, {})]
 )
 def test_a_kill_loses_one_piece_and_changes_no_byte(table, settings, tmp_path, small, monkeypatch):
-    data, out = in_files(tmp_path / "data", table().to_pandas()), tmp_path / "out"
+    data = in_files(tmp_path / "data", table().to_pandas(integer_object_nulls=True))
+    out = tmp_path / "out"
     killed = subprocess.run([sys.executable, "-c", DYING, data, out, json.dumps(settings)])
     assert killed.returncode == -signal.SIGKILL
     with pytest.raises(RecpodError, match="not prepared to the end"):
         recpod.inspect(out)
-    small(piece=4096, head=1 << 24)
+    small(piece=4096, head=200_000)
     add, places = job._Job._add, []
     monkeypatch.setattr(job._Job, "_add", lambda *a: places.append(a[1].place) or add(*a))
     recpod.prepare(data, out, skip_bad=True, settings=settings)

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 import recpod
 from recpod import RecpodError
-from recpod.inference.cells import read_ids
+from recpod.inference.cells import read_ids, role_for
 from recpod.inference.tensors import DTYPES, Tensors, to_bytes
+from recpod.io.cells.ids import NO_ID, respell, to_ids
+from recpod.io.frame import Column
 from recpod.keys.scheme import key_of
 from recpod.serving.backends.bundle import open_bundle
 
@@ -23,14 +25,15 @@ EDGES = [
     for end in ("", ".0")
 ]
 ids = (
-    st.sampled_from([*EDGES, "True", "fAlse", "a|b", " | c |"])
+    st.sampled_from([*EDGES, "True", "fAlse", "a|b", " | c |", "NULL", "3.00"])
     | st.text(max_size=4)
     | st.text("aé ", max_size=80)
 )
 
 
-def keys_of(values):
-    return read_ids(np.frombuffer(to_bytes(np.array(values, object)), np.uint8), len(values))
+def keys_of(values, spelling=None):
+    data = np.frombuffer(to_bytes(np.array(values, object)), np.uint8)
+    return read_ids(data, len(values), role_for(spelling))
 
 
 def check_keys(values):
@@ -43,6 +46,17 @@ def check_keys(values):
 @given(st.lists(ids, max_size=20))
 def test_bytes_get_the_key_of_their_text(values):
     check_keys([*values, *EDGES])
+
+
+@given(
+    st.lists(st.text("-.017 ", max_size=6) | st.sampled_from([*NO_ID, "na"]) | ids),
+    st.sampled_from(["whole", "id", "exact"]),
+)
+def test_bytes_are_respelt_as_a_table_is(values, spelling):
+    wanted = respell(to_ids(Column("", pa.array(values, pa.large_string()), str)), spelling)
+    _, keys, present = keys_of(values, spelling)
+    assert present.tolist() == wanted.is_valid().to_pylist()
+    assert keys.tolist() == list(map(key_of, wanted.drop_null().to_pylist()))
 
 
 def test_exactly_arrows_white_space_is_trimmed():

@@ -35,6 +35,7 @@ def plan(
     preset: options.Preset = None,
     user_col: options.User = None,
     item_col: options.Item = None,
+    session_col: options.Session = None,
     time_col: options.Time = None,
     label_col: options.Label = None,
     categorical_cols: options.Categorical = None,

@@ -63,12 +63,18 @@ def inspect(
     data: options.Data,
     user_col: options.User = None,
     item_col: options.Item = None,
+    session_col: options.Session = None,
     time_col: options.Time = None,
     label_col: options.Label = None,
     categorical_cols: options.Categorical = None,
     numeric_cols: options.Numeric = None,
     multi_hot_cols: options.MultiHot = None,
     ignore_cols: options.Ignore = None,
+    items: options.Items = None,
+    users: Annotated[str | None, Option(metavar="FILE", help="The users' attributes.")] = None,
+    rows: Annotated[
+        int | None, Option(metavar="N", help="Rows to show. By default 5, and none with --json.")
+    ] = None,
     where: options.Where = None,
     skip_bad: options.SkipBad = False,
     rejects: Annotated[
@@ -78,11 +84,14 @@ def inspect(
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show how data is read: its rows, its columns' roles, and what is dropped."""
-    from recpod.data.dataset import describe
-
+    """Show how data is read: its columns' roles, what is dropped, and a few rows."""
+    if rows is None:
+        rows = 0 if as_json else 5
     summary = api.inspect(
         data,
+        items=items,
+        users=users,
+        rows=rows,
         where=where,
         skip_bad=skip_bad,
         rejects=rejects,
@@ -90,7 +99,7 @@ def inspect(
         settings=parse_assignments(settings),
         **options.columns(context),
     )
-    output.show(summary, describe, as_json)
+    output.show(summary, output.inspection, as_json)
 
 
 @app.command()
@@ -104,6 +113,7 @@ def prepare(
     ] = None,
     user_col: options.User = None,
     item_col: options.Item = None,
+    session_col: options.Session = None,
     time_col: options.Time = None,
     label_col: options.Label = None,
     categorical_cols: options.Categorical = None,
@@ -147,15 +157,14 @@ def train(
     preset: options.Preset = None,
     user_col: options.User = None,
     item_col: options.Item = None,
+    session_col: options.Session = None,
     time_col: options.Time = None,
     label_col: options.Label = None,
     categorical_cols: options.Categorical = None,
     numeric_cols: options.Numeric = None,
     multi_hot_cols: options.MultiHot = None,
     ignore_cols: options.Ignore = None,
-    items: Annotated[
-        str | None, Option(metavar="FILE", help="The items' titles and attributes.")
-    ] = None,
+    items: options.Items = None,
     test: Annotated[
         list[str] | None,
         Option(metavar="FILE", help="Score on this file, and not on the end of DATA. Repeatable."),

@@ -25,12 +25,14 @@ Set = Annotated[
 
 User = Annotated[str | None, _column("user", "Who acted. A name, or a position from 0.")]
 Item = Annotated[str | None, _column("item", "What they acted on.")]
+Session = Annotated[str | None, _column("session", "What stands for the user of a guest's events.")]
 Time = Annotated[str | None, _column("time", "When. Without one, file order is time order.")]
 Label = Annotated[str | None, _column("label", "The 0 or 1 to predict.")]
 Categorical = Annotated[list[str] | None, _column("categorical", "A feature of ids. Repeatable.")]
 Numeric = Annotated[list[str] | None, _column("numeric", "A feature of numbers. Repeatable.")]
 MultiHot = Annotated[list[str] | None, _column("multi-hot", "Several ids a cell. Repeatable.")]
 Ignore = Annotated[list[str] | None, _column("ignore", "A column to leave out. Repeatable.")]
+Items = Annotated[str | None, Option(metavar="FILE", help="The items' titles and attributes.")]
 Where = Annotated[
     list[str] | None,
     Option(

@@ -7,9 +7,52 @@ from typing import Any
 from recpod.evaluation.report import wording
 from recpod.messages import printable
 
+_MOST_COLUMNS_ACROSS, _MOST_COLUMNS_DOWN, _WIDEST_CELL = 7, 60, 32
+
 
 def show(result: Any, lines: Callable[[Any], Iterable[str]], as_json: bool) -> None:
     print(json.dumps(result, indent=2) if as_json else printable("\n".join(lines(result))))
+
+
+def inspection(report: dict[str, Any]) -> list[str]:
+    from recpod.data.dataset import describe
+
+    lines = [*describe(report), *_preview(report.get("preview", []))]
+    for role in ("item", "user"):
+        if file := report.get(f"{role}_file"):
+            lines += [
+                "",
+                f"The {role} file has {file['rows']:,} {role}s. {file['matched']:,} of them are in "
+                f"the data, and it lacks {file['lacking']:,} of the data's.",
+            ]
+            columns = {name: [file["columns"][name]] for name in ("id", "title")}
+            for name, kind in file["attributes"].items():
+                columns.setdefault(kind, []).append(name)
+            columns["ignored"] = file["columns"]["ignored"]
+            lines += [
+                f"  {kind}: {', '.join(names)}" for kind, names in columns.items() if any(names)
+            ]
+            lines += _preview(file["preview"])
+    return lines
+
+
+def _preview(rows: list[dict[str, Any]]) -> list[str]:
+    """A table of many columns is turned, so that each column is a line."""
+    if not rows:
+        return []
+    table = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
+    if len(table[0]) > _MOST_COLUMNS_ACROSS:
+        table = [list(column) for column in zip(*table, strict=True)][:_MOST_COLUMNS_DOWN]
+    return ["", *aligned(table)]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        value = f"[{', '.join(map(str, value))}]"
+    text = " ".join(("(missing)" if value is None else str(value)).split())
+    return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."
 
 
 def scores(metrics: dict[str, Any]) -> list[str]:

@@ -8,12 +8,21 @@ import pyarrow as pa
 from recpod.data import prepared
 from recpod.data.items import ItemFile
 from recpod.data.kinds import Content, Summary, kind_of
-from recpod.errors import RecpodError
+from recpod.data.preview import Preview
+from recpod.errors import RecpodError, suggest
 from recpod.io import rejects, sources
-from recpod.io.cells.id_normalization import Spellings, learn_spellings
+from recpod.io.cells.id_normalization import (
+    Spellings,
+    decimal_spellings,
+    entity_spellings,
+    feature_spellings,
+)
+from recpod.io.column_names import plain
+from recpod.io.evidence.assign import assign_roles, with_rating_scale
+from recpod.io.evidence.sample import sample_of
 from recpod.io.filters import filtered
 from recpod.io.frame import Frame, Reject
-from recpod.io.roles import Kind, Roles, assign_roles, check_lacking, find_column
+from recpod.io.roles import Kind, Roles, check_lacking, find_column
 from recpod.io.settings import DataConfig
 from recpod.schema import Schema
 
@@ -37,6 +46,10 @@ class Dataset:
         """A field for each column that the content holds."""
         return kind_of(self.roles).schema(self.roles, self.config)
 
+    def preview(self, count: int) -> Preview:
+        reading = self.frame, self.roles, self.config, self.spellings
+        return kind_of(self.roles).preview(self.content, reading, count)
+
 
 def load_dataset(
     data: Any,
@@ -49,18 +62,35 @@ def load_dataset(
     if folder := prepared.find(data):
         folder.check_spellings(spellings)
         return _from_prepared(folder, config, kind, roles)
-    if roles:
-        frame = sources.read(data, config, roles.features)
-        for name in filter(None, (*roles.features, roles.label, roles.time)):
-            find_column(frame, name, "The earlier run's columns")
-    else:
-        frame = sources.read(data, config)
-        roles = assign_roles(frame, config, kind)
+    frame = sources.read(data, config, (*roles.required, *roles.features) if roles else ())
+    sample = sample_of(frame)
+    roles = _kept_roles(frame, roles) if roles else assign_roles(sample, config, kind)
+    config = with_rating_scale(config, sample, roles)
     content, summary, frame, spellings = read_content(frame, roles, config, spellings)
     summary["fingerprint"] = content.fingerprint()
     config = _with_hashed_names(config, frame, roles)
     columns = frame.describe_columns()
     return Dataset(content, roles, config, columns, spellings, frame.rejects, summary, frame)
+
+
+def _kept_roles(frame: Frame, earlier: Roles) -> Roles:
+    """The roles of an earlier run, under this data's names. It may lack sessions and outcomes."""
+
+    def find(name: str) -> str:
+        return find_column(frame, name, "The earlier run's columns")
+
+    for name in earlier.features:
+        if not frame.has(name):
+            raise RecpodError(
+                f"{frame.source} lacks the earlier run's column {name!r}. "
+                f"{suggest(name, frame.names)}"
+            )
+    single = ("user", "item", "time", "clock", "label")
+    named = {role: find(name) for role in single if (name := getattr(earlier, role))}
+    by_plain_name = {plain(name): name for name in frame.names}
+    outcomes = (by_plain_name.get(plain(name)) for name in earlier.outcomes)
+    session = earlier.session and by_plain_name.get(plain(earlier.session))
+    return replace(earlier, **named, session=session, outcomes=tuple(filter(None, outcomes)))  # type: ignore[arg-type]
 
 
 def _from_prepared(
@@ -104,10 +134,13 @@ def read_content(
     kind = kind_of(roles)
     kind.check_settings(roles, config)
     check_lacking(frame.lacking, roles)
+    sample = sample_of(frame)
+    of_ids = entity_spellings(sample, roles, config)
+    of_ids |= feature_spellings(sample, roles, config) if spellings is None else spellings
     frame, dropped = filtered(frame, roles, config)
 
     def read(frame: Frame) -> tuple[Content, Summary, Spellings]:
-        learned = learn_spellings(frame, roles, config.decimal) if spellings is None else spellings
+        learned = decimal_spellings(frame, roles) | of_ids if spellings is None else of_ids
         content, summary = kind.read(frame, roles, config, learned)
         return content, summary, learned
 
@@ -121,13 +154,14 @@ def read_content(
 
 def describe(summary: Summary) -> list[str]:
     """The summary in a few lines."""
-    what = kind_of(Roles.from_description(summary["columns"])).describe(summary)
+    kind = kind_of(Roles.from_description(summary["columns"]))
     first, last = summary["first_time"], summary["last_time"]
     span = f", from {first} to {last}" if first else ""
-    lines = [f"Read {summary['rows']:,} {what}{span}."]
+    lines = [f"Read {summary['rows']:,} {kind.describe(summary)}{span}."]
     for role, names in {**summary["columns"], "ignored": summary["ignored"]}.items():
         if names:
             lines.append(f"  {role}: {names if isinstance(names, str) else ', '.join(names)}")
     if not span:
         lines.append("  time: none, so file order is time order")
-    return lines + [f"Dropped {count:,} rows: {why}." for why, count in summary["dropped"].items()]
+    lines += [f"Dropped {count:,} rows: {why}." for why, count in summary["dropped"].items()]
+    return lines + kind.remarks(summary)

@@ -6,20 +6,25 @@
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
+
 from recpod.data.events.columns import event_schema
 from recpod.data.events.log import EventLog
 from recpod.data.events.reading import read_events
 from recpod.data.events.stored import open_log
 from recpod.data.prepare.events import EventWriter
 from recpod.data.prepare.writer import Workspace, Writer
+from recpod.data.preview import Preview, Reading, preview_events, preview_rows
 from recpod.data.rows.labelled import LabelledRows, read_rows, row_schema
 from recpod.data.rows.stored import open_rows
 from recpod.errors import RecpodError
 from recpod.io.cells.id_normalization import Spellings
-from recpod.io.column_names import role_of
+from recpod.io.filters import NOT_HAPPENED
 from recpod.io.frame import Frame
 from recpod.io.roles import Kind, Roles
 from recpod.io.settings import DataConfig
+from recpod.io.spool import slices
+from recpod.keys.ids import keys_of
 from recpod.schema import Schema
 
 Content: TypeAlias = EventLog | LabelledRows
@@ -37,9 +42,6 @@ class DataKind(Protocol):
     def check_settings(self, roles: Roles, config: DataConfig) -> None:
         """Refuse the settings that cannot apply to this data."""
 
-    def could_use(self, column: str, roles: Roles) -> bool:
-        """Whether a column that was left out might have had a role."""
-
     def read(
         self, frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
     ) -> tuple[Content, Summary]: ...
@@ -52,6 +54,14 @@ class DataKind(Protocol):
 
     def describe(self, summary: Summary) -> str:
         """The words that follow the number of rows in a message."""
+
+    def remarks(self, summary: Summary) -> list[str]:
+        """Sentences on what was done with some rows or columns, and how to change it."""
+
+    def preview(self, content: Any, reading: Reading, count: int) -> Preview: ...
+
+    def keys_of_column(self, content: Any, roles: Roles, column: str) -> np.ndarray:
+        """Those of the distinct ids in a column."""
 
 
 def kind_of(roles: Roles) -> DataKind:
@@ -70,13 +80,10 @@ class _Events:
             setting = "visit_gap" if config.visit_gap else "duplicates=same_time"
             raise RecpodError(f"data.{setting} needs a time column. Name one with --time-col.")
 
-    def could_use(self, column: str, roles: Roles) -> bool:
-        return not roles.time and role_of(column) == "time"
-
     def read(
         self, frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
     ) -> tuple[EventLog, Summary]:
-        return read_events(frame, roles, config)
+        return read_events(frame, roles, config, spellings)
 
     def writer(self, workspace: Workspace) -> Writer[Any]:
         return EventWriter(workspace)
@@ -90,6 +97,31 @@ class _Events:
     def describe(self, summary: Summary) -> str:
         counted = [name for name in ("users", "items", "visits") if name in summary]
         return "events, " + ", ".join(f"{summary[name]:,} {name}" for name in counted)
+
+    def remarks(self, summary: Summary) -> list[str]:
+        remarks = []
+        if "guests" in summary:
+            remarks.append(
+                f"{summary['guest_events']:,} events have no user, and are kept by their "
+                f"{summary['columns']['session']} as {summary['guests']:,} guests. Guests train, "
+                "but get no list."
+            )
+        if "non_targets" in summary:
+            remarks.append(
+                f"{summary['non_targets']:,} events stay in histories but are no targets, since "
+                f"{summary['non_target_rule']}."
+            )
+        if "non_targets" in summary or NOT_HAPPENED in summary["dropped"]:
+            remarks.append("To count every row as a target, add --set data.every_row=true.")
+        return remarks
+
+    def preview(self, content: EventLog, reading: Reading, count: int) -> Preview:
+        return preview_events(content, count)
+
+    def keys_of_column(self, content: EventLog, roles: Roles, column: str) -> np.ndarray:
+        if column == roles.item:
+            return content.item_keys
+        return np.unique(keys_of(content.user_ids.filter(~content.is_guest)))
 
 
 class _Rows:
@@ -106,9 +138,6 @@ class _Rows:
                 "are for event logs."
             )
 
-    def could_use(self, column: str, roles: Roles) -> bool:
-        return True
-
     def read(
         self, frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
     ) -> tuple[LabelledRows, Summary]:
@@ -124,3 +153,21 @@ class _Rows:
 
     def describe(self, summary: Summary) -> str:
         return f"labelled rows, {summary['positives'] / summary['rows']:.1%} positive"
+
+    def remarks(self, summary: Summary) -> list[str]:
+        if "outcomes" not in summary["columns"]:
+            return []
+        return [
+            "Outcomes are known only afterwards, so they are no features. To use one, name it with "
+            "--numeric-col or --categorical-col."
+        ]
+
+    def preview(self, content: LabelledRows, reading: Reading, count: int) -> Preview:
+        return preview_rows(content, reading, count)
+
+    def keys_of_column(self, content: LabelledRows, roles: Roles, column: str) -> np.ndarray:
+        keys = np.zeros(0, np.int64)
+        for span in slices(len(content.labels)):
+            cells = content.features.take(np.arange(span.start, span.stop)).cells[column]
+            keys = np.union1d(keys, cells.keys)
+        return keys

@@ -15,10 +15,11 @@ from recpod.data.kinds import Content, Summary, kind_of
 from recpod.errors import RecpodError
 from recpod.io import rejects
 from recpod.io.cells.id_normalization import Spellings
+from recpod.io.filters import NOT_HAPPENED
 from recpod.io.frame import Reject
 from recpod.io.readers.files import PREPARED, is_prepared
 from recpod.io.roles import Roles
-from recpod.io.settings import AFTER_READING, DataConfig
+from recpod.io.settings import AFTER_READING, DataConfig, stored_settings
 from recpod.keys.scheme import KEY_SCHEME
 
 FORMAT = "recpod-prepared/1"
@@ -41,7 +42,7 @@ class Prepared:
             self.columns: list[dict[str, Any]] = manifest["columns"]
             self.spellings: Spellings = manifest["spellings"]
             self.roles = Roles.from_description(self.summary["columns"])
-            self.config = build(DataConfig, manifest["data"], "data")
+            self.config = build(DataConfig, stored_settings(manifest["data"]), "data")
             for name, expected in manifest["files"].items():
                 size = (folder / name).stat().st_size
                 if size != expected:
@@ -81,12 +82,26 @@ class Prepared:
             # A column flag may also name the column that was chosen without it.
             chosen = getattr(self.roles, name.removesuffix("s").removesuffix("_col"), None)
             allowed = (stored, chosen, getattr(default, name))
-            if name not in _GUARDS and getattr(config, name) not in allowed:
+            value = getattr(config, name)
+            if name not in _GUARDS and value not in allowed and self._would_differ(name, value):
                 raise RecpodError(
                     f"{self.folder} is prepared already, with data.{name}={json.dumps(stored)}. "
                     "Give that setting to `recpod prepare`."
                 )
         return replace(config, **fixed)
+
+    def _would_differ(self, setting: str, value: Any) -> bool:
+        """Whether the files would read otherwise under this value, as far as the folder shows."""
+        summary, dropped = self.summary, self.summary["dropped"]
+        if setting == "every_row":
+            return "non_targets" in summary or NOT_HAPPENED in dropped
+        if setting == "guests":
+            return "guests" in summary
+        if setting == "rating_scale":
+            return self.config.rating_scale is not None and self.config.rating_scale[1] != value[1]
+        if setting == "ids":
+            return self.manifest.get("respelled", False)
+        return True
 
     def check_spellings(self, earlier: Spellings | None) -> None:
         """Refuse booleans that an earlier run read as plain text, or the reverse.

@@ -7,6 +7,7 @@ They take only the usual cases. For any other they return False, and their refer
 import numpy as np
 
 from recpod.data.rows.labelled import MAX_BAG
+from recpod.io.cells.ids import NO_ID
 from recpod.kernel_cache import inlined, kernel
 from recpod.keys.machine import (
     address_of,
@@ -24,13 +25,20 @@ KIND, ITEM_BYTES, PER_ROW, COLUMN, ROLE, SEPARATOR = range(6)
 KINDS = "Obiuf"
 """NumPy's letters for the kinds of element. A plan's `KIND` is an index into this."""
 _TEXT, _BOOL, _SIGNED, _UNSIGNED, _FLOAT = range(5)
-NUMBER, ID, WHOLE_ID, BOOLEAN_ID = range(4)
-"""A plan's `ROLE`. A whole id may end in ".0", and a boolean id is true or false in any case."""
+NUMBER, ID, WHOLE_ID, NULLABLE_ID, BOOLEAN_ID = range(5)
+"""A plan's `ROLE`. A whole id may end in ".0", and a nullable one may also be a word for none. A
+boolean id is true or false in any case."""
+_NO_ID_KEYS = np.sort([key_of(word) for word in NO_ID])
 _TRUE, _FALSE = key_of("true"), key_of("false")
 _UNUSUAL, _MISSING, _PRESENT = range(3)
 """What an element holds. An unusual one is left to the reference."""
 _DOT, _ZERO = b".0"
 _SPACE = ord(" ")
+
+
+def role_for(spelling: str | None) -> int:
+    """Of a column of ids with this spelling."""
+    return {"whole": WHOLE_ID, "id": NULLABLE_ID, "boolean": BOOLEAN_ID}.get(spelling or "", ID)
 
 
 @kernel
@@ -76,14 +84,14 @@ def read_rows(
 
 
 @kernel
-def read_ids(data: np.ndarray, count: int) -> tuple[bool, np.ndarray, np.ndarray]:
+def read_ids(data: np.ndarray, count: int, role: int) -> tuple[bool, np.ndarray, np.ndarray]:
     """Read one BYTES tensor. Returns whether that worked, the keys, and which elements have one."""
     capacity = min(count, len(data) // 4)
     keys = np.empty(capacity + 1, np.int64)
     present = np.empty(capacity, np.bool_)
     offset, key_count = 0, 0
     for element in range(capacity):
-        offset, new_count = _read_text(data, offset, len(data), ID, -1, keys, key_count)
+        offset, new_count = _read_text(data, offset, len(data), role, -1, keys, key_count)
         if offset < 0:
             break
         present[element] = new_count > key_count
@@ -144,13 +152,8 @@ def _read_text(
         while stop < end and data[stop] != separator:
             stop += 1
         first, last = trimmed(data, offset, stop)
-        if (
-            role == WHOLE_ID
-            and last - first > 2
-            and data[last - 2] == _DOT
-            and data[last - 1] == _ZERO
-        ):
-            last = last - 2 if is_whole_number(data, first, last - 2) else last
+        if role in (WHOLE_ID, NULLABLE_ID):
+            last = _end_of_whole_part(data, first, last)
         if first < 0:
             next_offset = -1
         elif first < last:
@@ -160,9 +163,26 @@ def _read_text(
                     next_offset = -1
             else:
                 keys[count] = key_of_bytes(data, first, last)
-            count += 1
+            count += not (role == NULLABLE_ID and _is_no_id(keys[count], data[last - 1]))
         offset = stop + 1
     return int(next_offset), count
+
+
+@inlined
+def _end_of_whole_part(data: np.ndarray, first: int, last: int) -> int:
+    """Where the `7` of `7.00` ends. For any other id it is `last`."""
+    point = last - 1
+    while point > first and data[point] == _ZERO:
+        point -= 1
+    has_zeros = first < point < last - 1 and data[point] == _DOT
+    return point if has_zeros and is_whole_number(data, first, point) else last
+
+
+@inlined
+def _is_no_id(key: int, last_byte: int) -> bool:
+    if _ZERO <= last_byte <= _ZERO + 9:  # no such word ends in a digit
+        return False
+    return bool(_NO_ID_KEYS[np.searchsorted(_NO_ID_KEYS[:-1], key)] == key)
 
 
 @inlined

@@ -13,11 +13,20 @@ from recpod.inference.json_outline import Outline
 from recpod.inference.limits import MAX_VALUES
 from recpod.inference.tensors import Header, Result, Tensors, TensorSpec, from_values
 
-Id = str | int
+Id = str | int | float
 Timeout = Annotated[float, Meta(gt=0, le=86400, description="Seconds to the deadline.")]
 RequestId = Annotated[str, Meta(description="Goes to the reply and the request log.")]
 WITHDRAWN_AT = "withdrawn_at"
 """A reply's parameter: the flat positions of the request's items that are withdrawn."""
+
+
+def id_text(id_: Id) -> str:
+    """A whole float is its integer, as in a table."""
+    if not isinstance(id_, float):
+        return str(id_)
+    if abs(id_) >= 2**53:
+        raise RecpodError(f"{id_} is a float too large to be an exact id. Send ids as text.")
+    return str(int(id_) if id_.is_integer() else id_)
 
 
 def about(text: str) -> Meta:

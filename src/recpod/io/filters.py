@@ -5,6 +5,7 @@ import logging
 import operator
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recpod.errors import RecpodError, quote
-from recpod.io.cells.id_normalization import warn_of_ambiguous_points
+from recpod.io.cells import feedback
 from recpod.io.cells.ids import to_ids
 from recpod.io.cells.times import to_times
 from recpod.io.cells.values import blank, mask, to_numbers
-from recpod.io.frame import Column, Frame
+from recpod.io.frame import Column, Frame, UndecidedError
 from recpod.io.rejects import read_or_skip
 from recpod.io.roles import Roles, find_column
 from recpod.io.settings import DataConfig
@@ -24,12 +25,13 @@ from recpod.io.settings import DataConfig
 log = logging.getLogger(__name__)
 
 Dropped = dict[str, int]
+NOT_HAPPENED = "marked as not having happened"
 _ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = re.compile(r"\s*(.+?)\s*(>=|<=|!=|==?|>|<)\s*(.*?)\s*")
 
 
 def filtered(frame: Frame, roles: Roles, config: DataConfig) -> tuple[Frame, Dropped]:
-    """The rows that meet `data.where`, from `data.since` up to but without `data.until`."""
+    """The rows that happened and meet `data.where`, from `data.since` to before `data.until`."""
     tests: dict[str, Callable[[Frame], np.ndarray]] = {
         f"not {condition}": partial(_meets, roles, config, condition) for condition in config.where
     }
@@ -37,6 +39,9 @@ def filtered(frame: Frame, roles: Roles, config: DataConfig) -> tuple[Frame, Dro
         tests[f"before {config.since}"] = partial(_within, roles, config, "since")
     if config.until is not None:
         tests[f"not before {config.until}"] = partial(_within, roles, config, "until")
+    if roles.outcomes and not roles.label:
+        scale = config.rating_scale
+        tests[NOT_HAPPENED] = partial(feedback.happened, outcomes=roles.outcomes, scale=scale)
     dropped = dict.fromkeys(tests, 0)
     for reason, test in tests.items():  # a row that one drops need not be readable for the next
         if len(frame.table):
@@ -49,14 +54,33 @@ def filtered(frame: Frame, roles: Roles, config: DataConfig) -> tuple[Frame, Dro
     return frame, dropped
 
 
+def passing_rows(sample: Frame, roles: Roles, config: DataConfig) -> Frame:
+    """The rows that the filters pass, or all if that is none or cannot be told yet."""
+    with contextlib.suppress(UndecidedError):
+        passing, _ = filtered(replace(sample, choices={}), roles, config)
+        if len(passing.table):
+            return passing
+    return sample
+
+
 def check_filters(dropped: Dropped, left: int, source: str, config: DataConfig) -> None:
-    """Refuse filters that leave no row of the whole data, and warn of one that did nothing."""
+    """Refuse filters that leave no row of the whole data, and name one that did nothing."""
     reasons = [reason for reason, count in dropped.items() if count]
     if reasons and not left:
-        raise RecpodError(f"Every row of {source} that is left is {reasons[-1]}.")
+        remedy = " If they did, add --set data.every_row=true." if NOT_HAPPENED in reasons else ""
+        raise RecpodError(f"Every row of {source} that is left is {reasons[-1]}.{remedy}")
     for condition in config.where:
         if "!=" in condition and not dropped[f"not {condition}"]:
-            log.warning(f"--where {quote(condition)} drops nothing: no row has such a value.")
+            log.info(f"--where {quote(condition)} drops nothing: no row has such a value.")
+
+
+def times_of(
+    frame: Frame, roles: Roles, config: DataConfig, rows: pa.Array | None = None
+) -> np.ndarray:
+    """Of all rows, or of these."""
+    columns = [frame.column(name) for name in (roles.time, roles.clock) if name]
+    time, *clock = columns if rows is None else [column.take(rows) for column in columns]
+    return to_times(time, config, *clock)
 
 
 def _within(roles: Roles, config: DataConfig, name: str, frame: Frame) -> np.ndarray:
@@ -71,11 +95,10 @@ def _within(roles: Roles, config: DataConfig, name: str, frame: Frame) -> np.nda
         raise RecpodError(
             f"data.{name} must be a date such as 2024-01-31, or a time, not {quote(written)}."
         )
-    column = frame.column(roles.time)
-    wanted = blank(column)  # a row without a time is dropped or refused later
+    wanted = blank(frame.column(roles.time))  # a row without a time is dropped or refused later
     timed = np.flatnonzero(~wanted)
     if len(timed):
-        times = to_times(column.take(pa.array(timed)), config)
+        times = times_of(frame, roles, config, pa.array(timed))
         wanted[timed] = times >= limit if name == "since" else times < limit
     return wanted
 
@@ -86,6 +109,12 @@ def actions_of(frame: Frame, roles: Roles, config: DataConfig) -> np.ndarray:
     for bit, condition in enumerate(config.actions):
         actions |= _meets(roles, config, condition, frame, "--action").astype(np.uint8) << bit
     return actions
+
+
+def conditioned_columns(frame: Frame, roles: Roles, config: DataConfig) -> set[str]:
+    """The columns that --where or --action tests."""
+    flags = {"--where": config.where, "--action": config.actions}
+    return {_parse(roles, text, frame, flag)[0] for flag in flags for text in flags[flag]}
 
 
 def ignored_columns(frame: Frame, roles: Roles, config: DataConfig) -> list[str]:
@@ -119,7 +148,16 @@ def _meets(
     column = frame.column(name)
     if relation not in _ORDERS:
         is_listed = _is_among(column, wanted.split("|"))
-        return ~is_listed if relation == "!=" else is_listed
+        if relation != "!=":
+            return is_listed
+        is_near = _is_among(column, wanted.lower().split("|"), lowered=True) & ~is_listed
+        for row in np.flatnonzero(is_near)[:1]:
+            column.refuse(
+                row,
+                f"passes {flag} {quote(condition)} only by its case. Write the value as the file "
+                "does, and put | between several.",
+            )
+        return ~is_listed
     try:
         limit = float(wanted)
     except ValueError:
@@ -127,17 +165,15 @@ def _meets(
             f"{flag} {quote(condition)} must compare with a number. Dates go in data.since and "
             "data.until."
         ) from None
-    if column.is_text and not config.decimal and frame.choices is None:
-        warn_of_ambiguous_points(column)
     dtype = "f4" if column.values.type == pa.float32() else "f8"  # or its 0.1 would be above 0.1
     return _ORDERS[relation](to_numbers(column, config.decimal, dtype), limit)
 
 
-def _is_among(column: Column, values: list[str]) -> np.ndarray:
+def _is_among(column: Column, values: list[str], lowered: bool = False) -> np.ndarray:
     """`3.0` counts as `3`, and booleans match in any case."""
     cells = to_ids(column).fill_null("")
     wanted = pa.array([value.strip() for value in values], pa.large_string())
-    if set(pc.utf8_lower(wanted).to_pylist()) <= {"true", "false"}:
+    if lowered or set(pc.utf8_lower(wanted).to_pylist()) <= {"true", "false"}:
         cells, wanted = pc.utf8_lower(cells), pc.utf8_lower(wanted)
     cells, wanted = (pc.replace_substring_regex(text, r"\.0+$", "") for text in (cells, wanted))
     return mask(pc.is_in(cells, wanted))

@@ -1,7 +1,8 @@
 """The `data.` settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from recpod.config import bounded, seconds_of
 from recpod.errors import RecpodError
@@ -14,6 +15,7 @@ class DataConfig:
 
     user_col: str | None = None
     item_col: str | None = None
+    session_col: str | None = None
     time_col: str | None = None
     label_col: str | None = None
     categorical_cols: tuple[str, ...] = ()
@@ -73,12 +75,24 @@ class DataConfig:
             raise RecpodError(f"There can be 8 actions at most, not {len(self.actions)}.")
         if self.visit_gap is not None:
             seconds_of(self.visit_gap, "data.visit_gap")
+        scale = self.rating_scale
+        if scale is not None and not (len(scale) == 2 and scale[0] < scale[1]):
+            raise RecpodError("data.rating_scale is the lowest rating and the highest, as in 1,5.")
 
     @property
     def shapes_events(self) -> bool:
         """Whether any event is dropped for what other events are, or histories are cut."""
         drops_rare = self.min_user_events > 1 or self.min_item_events > 1
         return drops_rare or self.duplicates != "keep" or self.visit_gap is not None
+
+
+FIRST_RULES = {"ids": "exact", "guests": False, "every_row": True}
+"""How release 0.1.0 read all data. It stored none of these settings."""
+
+
+def stored_settings(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The `data.` settings of a run, a bundle or a prepared folder, whichever release wrote it."""
+    return {**FIRST_RULES, **data}
 
 
 AFTER_READING = (
@@ -88,25 +102,34 @@ AFTER_READING = (
 """The settings that do not change what is read, so that prepared data takes any."""
 
 _FOR_ITEM_FILES = (
-    *("item_col", "categorical_cols", "numeric_cols", "multi_hot_cols", "ignore_cols"),
+    *("categorical_cols", "numeric_cols", "multi_hot_cols", "ignore_cols"),
     *("layout", "separator", "header", "quoted", "encoding", "decimal", "sheet"),
     *("skip_bad", "max_expansion", "where", "multi_hot_separator"),
 )
-"""The `data.` settings that an item file has too. It has no users, times, labels or split."""
+"""The `data.` settings that an item file has too, besides the column of its ids."""
 
 
 @dataclass(frozen=True)
 class ItemsConfig(DataConfig):
     """The `items.` settings: how the file of `--items` is read."""
 
+    role: ClassVar[str] = "item"
     title_col: str | None = None
     attributes: bool = True
 
     def __post_init__(self) -> None:
+        allowed = (f"{self.role}_col", *_FOR_ITEM_FILES)
         for field in fields(DataConfig):
-            if field.name not in _FOR_ITEM_FILES and getattr(self, field.name) != field.default:
+            if field.name not in allowed and getattr(self, field.name) != field.default:
                 raise RecpodError(
-                    f"items.{field.name} means nothing for an item file. Leave it out, or set "
-                    f"data.{field.name} if you meant the log."
+                    f"{self.role}s.{field.name} means nothing for a file of {self.role}s. Leave it "
+                    f"out, or set data.{field.name} if you meant the log."
                 )
         super().__post_init__()
+
+
+@dataclass(frozen=True)
+class UsersConfig(ItemsConfig):
+    """The `users.` settings, for the file of `--users`."""
+
+    role: ClassVar[str] = "user"

@@ -18,6 +18,7 @@ from recpod.fs.locks import locked_folder
 
 FORMAT = 1
 _WRITER = "writer"
+_ROLE_FLAG = re.compile(r"data\.(categorical|numeric|multi_hot|ignore)_cols")
 _FIELDS = {
     RUN: {"model": str, "fingerprint": str, "asked": dict, "settings": dict},
     METRICS: {"model": str, "train": dict},
@@ -175,7 +176,9 @@ def _check_same_run(folder: Folder, earlier: dict[str, Any], wanted: dict[str, A
         raise RecpodError(f"{folder} holds a run of {earlier['model']}. {remedy}")
     if earlier["fingerprint"] != wanted["fingerprint"]:
         raise RecpodError(f"{folder} holds a run on other data, or other columns. {remedy}")
-    changed = [f"{n} is {before[n]}, not {now.get(n)}" for n in before if before[n] != now.get(n)]
+    # The fingerprint shows that the columns have the same roles, by whichever flags.
+    names = [name for name in before if not _ROLE_FLAG.fullmatch(name)]
+    changed = [f"{n} is {before[n]}, not {now.get(n)}" for n in names if before[n] != now.get(n)]
     if changed:
         raise RecpodError(f"{folder} holds a run whose {'; '.join(changed[:3])}. {remedy}")
 

@@ -9,6 +9,7 @@ from recpod.io.synthetic import MLPerf
 from recpod.training.settings import TrainConfig
 
 _MADE_UP_STEPS = 40
+_AS_IN_PAPERS = {"every_row": True}
 
 
 class Preset(NamedTuple):
@@ -49,12 +50,13 @@ def hstu_long(scale: float) -> Preset:
         users, reached = -(-targets // length) + 8, min(items, 10 * targets)
         return f"synthetic:events,users={users},items={reached},length={length}"
 
-    return Preset("hstu", {"model": model, "train": train}, {"items": items}, made_up)
+    settings = {"data": _AS_IN_PAPERS, "model": model, "train": train}
+    return Preset("hstu", settings, {"items": items}, made_up)
 
 
 def _tuned(name: str, **settings: dict[str, Any]) -> Callable[[float], Preset]:
     """For a benchmark's file, on whose validation part the settings were chosen."""
-    return lambda scale: Preset(name, settings)
+    return lambda scale: Preset(name, settings | {"data": _AS_IN_PAPERS | settings.get("data", {})})
 
 
 PRESETS = {

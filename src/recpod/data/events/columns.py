@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from recpod.io.cells.ids import to_ids
-from recpod.io.cells.times import to_times
+from recpod.io.cells import feedback
+from recpod.io.cells.id_normalization import Spellings
+from recpod.io.cells.ids import respell, to_entities, to_ids, without
 from recpod.io.cells.values import mask
-from recpod.io.filters import Dropped, actions_of
-from recpod.io.frame import Column, Frame
+from recpod.io.filters import Dropped, actions_of, times_of
+from recpod.io.frame import Frame
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
 from recpod.schema import Field, Schema
@@ -40,6 +42,8 @@ def event_schema(roles: Roles, config: DataConfig) -> Schema:
         fields.append(Field(TIMES, "time"))
     if config.actions:
         fields.append(Field(ACTIONS, "outcome", count=len(config.actions)))
+    if feedback.marks_targets(roles.outcomes) and not config.actions:
+        fields.append(Field(TARGETS, "flag"))
     return tuple(fields)
 
 
@@ -48,26 +52,37 @@ def column_types(schema: Schema) -> dict[str, np.dtype]:
     return {field.name: np.dtype(_DTYPES[field.kind]) for field in schema if field.of == "event"}
 
 
-def parse_events(frame: Frame, roles: Roles, config: DataConfig) -> ParsedEvents:
-    """A row that lacks its user or its item is dropped and counted."""
+def parse_events(
+    frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
+) -> ParsedEvents:
+    """A row without an item, or without both a user and a session, is dropped and counted."""
     assert roles.user and roles.item
-    users = to_ids(frame.column(roles.user))
-    items = to_ids(frame.column(roles.item))
+
+    def read_ids(role: str, name: str, missing: tuple[str, ...] = ()) -> pa.Array:
+        column, spelling = frame.column(name), spellings.get(name)
+        if config.ids == "exact":
+            ids = to_ids(column)
+        else:
+            ids = to_entities(column, role, spelling, config.real_ids)
+        return without(ids, respell(pa.array(missing), spelling).to_pylist()) if missing else ids
+
+    users = read_ids("user", roles.user, config.missing_users)
+    items = read_ids("item", roles.item, config.missing_items)
+    if roles.session and users.null_count:
+        prefix, nothing = (pa.scalar(text, pa.large_string()) for text in (GUEST, ""))
+        sessions = read_ids("session", roles.session)
+        users = pc.coalesce(users, pc.binary_join_element_wise(prefix, sessions, nothing))
     dropped = {"no user": 0, "no item": 0}
-    rows = None
     if users.null_count or items.null_count:
         no_user, no_item = mask(users.is_null()), mask(items.is_null())
         dropped = {"no user": int(no_user.sum()), "no item": int((no_item & ~no_user).sum())}
         rows = pa.array(np.flatnonzero(~(no_user | no_item)))
-        users, items = users.take(rows), items.take(rows)
-
-    def cells(name: str) -> Column:
-        return frame.column(name) if rows is None else frame.column(name).take(rows)
-
+        frame, users, items = frame.take(rows), users.take(rows), items.take(rows)
     values = {}
     if roles.time:
-        values[TIMES] = to_times(cells(roles.time), config)
+        values[TIMES] = times_of(frame, roles, config)
     if config.actions:
-        actions = actions_of(frame, roles, config)
-        values[ACTIONS] = actions if rows is None else actions[rows.to_numpy()]
+        values[ACTIONS] = actions_of(frame, roles, config)
+    elif feedback.marks_targets(roles.outcomes):
+        values[TARGETS] = feedback.is_target(frame, roles.outcomes, config.rating_scale)
     return ParsedEvents({USERS: users, ITEMS: items}, values, dropped)

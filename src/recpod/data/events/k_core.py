@@ -33,7 +33,7 @@ def drop_duplicates_and_rare(log: EventLog, config: DataConfig) -> tuple[EventLo
     while previous_size != len(log.items):  # each drop can make others rare
         previous_size = len(log.items)
         if config.min_item_events > 1:
-            counts = _item_counts(log)
+            counts = item_counts(log)
             is_frequent = counts >= config.min_item_events
             if counts[~is_frequent].any():
                 keep("rare item", partial(_has_marked_item, is_frequent))
@@ -78,7 +78,7 @@ def _select(log: EventLog, test: EventTest) -> EventLog:
     return replace(log, user_ids=log.user_ids.filter(lengths > 0), starts=starts, columns=columns)
 
 
-def _item_counts(log: EventLog) -> np.ndarray:
+def item_counts(log: EventLog) -> np.ndarray:
     counts = np.zeros(len(log.item_ids), np.int64)
     for part in parts(log.items):
         np.add.at(counts, part, 1)
@@ -86,7 +86,7 @@ def _item_counts(log: EventLog) -> np.ndarray:
 
 
 def _without_unused_items(log: EventLog) -> EventLog:
-    is_used = _item_counts(log) > 0
+    is_used = item_counts(log) > 0
     new_numbers = is_used.cumsum() - 1
     items = spooled(log.scratch, np.int32, (new_numbers[part] for part in parts(log.items)))
     return replace(

@@ -113,7 +113,14 @@ class EventLog:
         starts = np.concatenate([*visit_starts, [len(self.items)]])
         return replace(self, user_ids=self.user_ids.take(self.users_at(starts[:-1])), starts=starts)
 
+    def count_non_targets(self) -> int:
+        if self.is_target is None:
+            return 0
+        return len(self.items) - int(sum(map(np.count_nonzero, spool.parts(self.is_target))))
+
     def fingerprint(self) -> str:
         # Runs store this digest. In it the times come second, even in a log that has none.
         columns = {ITEMS: None, TIMES: None, **self.columns}
+        if not self.count_non_targets():
+            columns.pop(TARGETS, None)
         return fingerprint(self.user_ids, self.item_ids, self.starts, *columns.values())

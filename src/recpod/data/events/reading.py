@@ -1,18 +1,18 @@
 """From a frame to an event log."""
 
-import logging
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from recpod.config import seconds_of
 from recpod.data.events.columns import ITEMS, USERS, parse_events
 from recpod.data.events.k_core import drop_duplicates_and_rare
 from recpod.data.events.log import EventLog
 from recpod.data.events.sorting import EventSorter
-from recpod.errors import RecpodError, quote
+from recpod.data.events.stand_ins import check_no_stand_in
+from recpod.errors import RecpodError
+from recpod.io.cells import feedback
+from recpod.io.cells.id_normalization import Spellings, check_no_twins
 from recpod.io.cells.times import time_span
 from recpod.io.filters import Dropped, ignored_columns
 from recpod.io.frame import Frame
@@ -21,9 +21,11 @@ from recpod.io.settings import DataConfig
 from recpod.schema import SECOND
 
 
-def read_events(frame: Frame, roles: Roles, config: DataConfig) -> tuple[EventLog, dict[str, Any]]:
+def read_events(
+    frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
+) -> tuple[EventLog, dict[str, Any]]:
     """The log, and what `recpod inspect` says of it."""
-    ids, values, dropped = parse_events(frame, roles, config)
+    ids, values, dropped = parse_events(frame, roles, config, spellings)
     check_not_empty(len(ids[USERS]), frame.source, roles)
     users, items = ids.pop(USERS).dictionary_encode(), ids.pop(ITEMS).dictionary_encode()
     user_numbers = users.indices.to_numpy()
@@ -31,6 +33,7 @@ def read_events(frame: Frame, roles: Roles, config: DataConfig) -> tuple[EventLo
     sorter = EventSorter(users.dictionary, items.dictionary, config)
     columns = sorter.sort(starts, user_numbers, {ITEMS: items.indices.to_numpy(), **values})
     log = EventLog(users.dictionary, items.dictionary, starts, columns)
+    check_ids(log, roles, config, spellings)
     return shape_log(log, roles, ignored_columns(frame, roles, config), dropped, config)
 
 
@@ -42,40 +45,41 @@ def check_not_empty(events: int, source: str, roles: Roles) -> None:
         )
 
 
+def check_ids(log: EventLog, roles: Roles, config: DataConfig, spellings: Spellings) -> None:
+    """Refuse what only the whole log shows: one id in two forms, or one that stands for many."""
+    if config.ids == "exact":
+        return
+    for column, ids in ((str(roles.user), log.user_ids), (str(roles.item), log.item_ids)):
+        if spellings.get(column) == "exact":
+            check_no_twins(ids, column)
+    check_no_stand_in(log, roles, config)
+
+
 def shape_log(
     log: EventLog, roles: Roles, ignored: list[str], dropped: Dropped, config: DataConfig
 ) -> tuple[EventLog, dict[str, Any]]:
     """The log without duplicates and rare ids and cut into visits, as set, and its summary."""
-    _warn_of_float_ids(log.user_ids, roles.user)
-    _warn_of_float_ids(log.item_ids, roles.item)
     log, counts = drop_duplicates_and_rare(log, config)
+    guests = int(log.is_guest.sum())
     summary: dict[str, Any] = {
         "kind": "events",
         "rows": len(log.items),
         "columns": roles.describe(),
         "ignored": ignored,
         "dropped": {reason: count for reason, count in (dropped | counts).items() if count},
-        "users": len(log.user_ids),
+        "users": len(log.user_ids) - guests,
         "items": len(log.item_ids),
         **time_span(log.times),
     }
+    if guests:
+        summary["guests"] = guests
+        summary["guest_events"] = int(np.diff(log.starts)[log.is_guest].sum())
+    if non_targets := log.count_non_targets():
+        summary["non_targets"] = non_targets
+        summary["non_target_rule"] = feedback.describe_rule(roles.outcomes, config.rating_scale)
     if config.actions:
         summary["columns"]["actions"] = list(config.actions)
     if config.visit_gap is not None:
         log = log.in_visits(seconds_of(config.visit_gap, "data.visit_gap") * SECOND)
         summary["visits"] = len(log.user_ids)
     return log, summary
-
-
-def _warn_of_float_ids(ids: pa.Array, column: str | None) -> None:
-    """pandas writes 7 as `7.0` on the days that one id is missing."""
-    floats = pc.indices_nonzero(pc.ends_with(ids, ".0"))[:1000]
-    if not len(floats):
-        return
-    twins = ids.filter(pc.is_in(ids, pc.utf8_slice_codeunits(ids.take(floats), 0, -2)))
-    if len(twins):
-        twin = twins[0].as_py()
-        logging.getLogger(__name__).warning(
-            f"Column {column!r} has both {quote(twin)} and {quote(twin + '.0')}, which are two "
-            "ids. If they are one, save the column as integers in every file."
-        )

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from recpod.data.events.columns import ITEMS, USERS, column_types, event_schema, parse_events
 from recpod.data.events.log import EventLog
-from recpod.data.events.reading import check_not_empty, shape_log
+from recpod.data.events.reading import check_ids, check_not_empty, shape_log
 from recpod.data.events.stored import ends_and_text, open_ids, open_log, write_changes
 from recpod.data.prepare.grouping import SpilledEvents, write_grouped
 from recpod.data.prepare.writer import Workspace
@@ -38,7 +38,8 @@ class EventWriter:
         self._numberings = {name: self._resume_numbering(name) for name in _NUMBERED}
 
     def convert(self, frame: Frame) -> tuple[EventPiece, Dropped]:
-        ids, values, dropped = parse_events(frame, self._head.roles, self._config)
+        head = self._head
+        ids, values, dropped = parse_events(frame, head.roles, self._config, head.spellings)
         hashed = {name: Hashed.of(text) for name, text in ids.items()}
         return EventPiece(ids, hashed, values), dropped
 
@@ -69,6 +70,7 @@ class EventWriter:
         spilled = SpilledEvents(self._known_ids(USERS), self._known_ids(ITEMS), users, columns)
         write_grouped(spilled, folder, self._config, self._budget)
         grouped = open_log(folder, self._schema, journal.folder)
+        check_ids(grouped, head.roles, self._config, head.spellings)
         log, summary = shape_log(grouped, head.roles, head.ignored, dropped, self._config)
         write_changes(folder, grouped, log)
         return log, summary

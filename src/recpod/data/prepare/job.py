@@ -1,6 +1,7 @@
 """The stages of preparing, its progress, and its folder."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -21,7 +22,8 @@ from recpod.data.fingerprint import fingerprint
 from recpod.data.kinds import Summary, kind_of
 from recpod.data.prepare import reader
 from recpod.data.prepare.budget import Budget
-from recpod.data.prepare.journal import Journal
+from recpod.data.prepare.head import read_head
+from recpod.data.prepare.journal import Journal, last_state
 from recpod.data.prepare.writer import Workspace
 from recpod.errors import RecpodError
 from recpod.fs import atomic
@@ -57,17 +59,38 @@ def prepare(data: object, out: Path, config: DataConfig, budget: Budget) -> Summ
         with _claimed(out):
             if (out / PREPARED).exists():
                 return _finished(out, identity)
-            head = reader.read_head(inputs, config)
-            kind_of(head.roles).check_settings(head.roles, config)
-            _unpublish(out)
-            with contextlib.closing(Journal(out / PREPARING, identity)) as journal:
-                manifest = _Job(inputs, Workspace(head, config, journal, budget)).run()
+            job = functools.partial(_write, inputs, out, config, budget)
+            searched = identity and f"{identity}/searched"
+            if last_state(out / PREPARING, searched):
+                manifest = job(searched, to_the_end=True)
+            else:
+                try:
+                    manifest = job(identity, to_the_end=False)
+                except reader.LateColumnError as error:
+                    log.info(f"Column {error.args[0]!r} begins late. Reading again to take it in.")
+                    manifest = job(searched, to_the_end=True)
             return _publish(out, manifest | {"source": identity})
     except OSError as error:
         raise RecpodError(
             f"Cannot prepare {out}: {error.strerror or error}. Mend that and repeat the command: "
             "it goes on from where it was."
         ) from None
+
+
+def _write(
+    inputs: Sequence[File | Frame],
+    out: Path,
+    config: DataConfig,
+    budget: Budget,
+    identity: str | None,
+    to_the_end: bool,
+) -> dict[str, Any]:
+    """The manifest of the files that it leaves in the working folder."""
+    head = read_head(inputs, config, reader.PIECE_BYTES, to_the_end)
+    kind_of(head.roles).check_settings(head.roles, config)
+    _unpublish(out)
+    with contextlib.closing(Journal(out / PREPARING, identity)) as journal:
+        return _Job(inputs, Workspace(head, head.config, journal, budget)).run()
 
 
 @dataclass
@@ -80,7 +103,6 @@ class _Progress:
     """Rows that could be read, and that the filters passed."""
     rejected: int = 0
     last_reject: Sequence[str] = ()
-    late_columns: list[str] = field(default_factory=list)
     choices: Choices = field(default_factory=dict)
     filtered: Dropped = field(default_factory=dict)
     dropped: Dropped = field(default_factory=dict)
@@ -114,13 +136,13 @@ class _Job:
             with pyarrow.parquet.ParquetWriter(folder / prepared.REJECTS, batches.schema) as writer:
                 for batch in batches:
                     writer.write_batch(batch)
-        summary["ignored"] = list(dict.fromkeys(summary["ignored"] + progress.late_columns))
         return {
             "format": prepared.FORMAT,
             "key_scheme": KEY_SCHEME,
             "summary": summary | {"fingerprint": content.fingerprint()},
             "columns": head.header.describe_columns(),
             "spellings": head.spellings,
+            "respelled": head.respelled,
             "data": asdict(self._config),
             "order": fingerprint(content.order),
             "files": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
@@ -167,14 +189,6 @@ class _Job:
         if piece.rejects:
             self._journal.append_table("rejects", rejects.as_table(piece.rejects))
             progress.last_reject = piece.rejects[-1]
-        for name in piece.late_columns:
-            if name not in progress.late_columns:
-                progress.late_columns.append(name)
-                if self._kind.could_use(name, self._head.roles):
-                    log.warning(
-                        f"Column {name!r} has no value in the first rows, and is left out. To use "
-                        "it, name a file that has some first."
-                    )
 
     def _check_rejects(self) -> None:
         progress = self._progress

@@ -14,8 +14,24 @@ import pyarrow as pa
 from recpod.fs import atomic
 
 _RECORD = "journal.json"
-_LAYOUT = 2
+_LAYOUT = 3
 """Raise this when the working files or the state change, so that older work is thrown away."""
+
+
+def last_state(folder: Path, identity: str | None) -> dict[str, Any]:
+    """The `state` that a journal of this job would go on from."""
+    return dict(_resumable_record(folder, identity).get("state", {}))
+
+
+def _resumable_record(folder: Path, identity: str | None) -> dict[str, Any]:
+    """The last commit, if it is of this job and its files are whole. Otherwise it is empty."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        record: dict[str, Any] = json.loads((folder / _RECORD).read_bytes())
+        sizes = record["sizes"]
+        is_whole = all((folder / name).stat().st_size >= sizes[name] for name in sizes)
+        if identity and record["identity"] == f"{identity}/{_LAYOUT}" and sizes and is_whole:
+            return record
+    return {}
 
 
 class Journal:
@@ -25,7 +41,7 @@ class Journal:
         """The work in the folder is thrown away if it has another `identity`, or that is None."""
         self.folder = folder
         self._identity = identity and f"{identity}/{_LAYOUT}"
-        record = self._resumable_record()
+        record = _resumable_record(folder, identity)
         self.state: dict[str, Any] = record.get("state", {})
         self.sizes: dict[str, int] = record.get("sizes", {})
         folder.mkdir(exist_ok=True)
@@ -38,16 +54,6 @@ class Journal:
         self._syncer = ThreadPoolExecutor(1, "recpod-sync")
         self._synced = Future[None]()
         self._synced.set_result(None)
-
-    def _resumable_record(self) -> dict[str, Any]:
-        """The last commit, if it is of this job and its files are whole. Otherwise it is empty."""
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            record: dict[str, Any] = json.loads((self.folder / _RECORD).read_bytes())
-            sizes = record["sizes"]
-            is_whole = all((self.folder / name).stat().st_size >= sizes[name] for name in sizes)
-            if self._identity and record["identity"] == self._identity and sizes and is_whole:
-                return record
-        return {}
 
     def append(self, name: str, data: np.ndarray | pa.Buffer) -> None:
         if name not in self._files:

@@ -15,42 +15,28 @@ from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from recpod.data.prepare.head import Head
 from recpod.errors import RecpodError
 from recpod.io import rejects, sources
-from recpod.io.cells.id_normalization import Spellings, learn_spellings
 from recpod.io.cells.values import blank
-from recpod.io.filters import Dropped, filtered, ignored_columns
+from recpod.io.filters import Dropped, filtered
 from recpod.io.frame import Choices, Frame, Reject, UndecidedError
 from recpod.io.readers.files import File
 from recpod.io.readers.joining import match_names
-from recpod.io.roles import Roles, assign_roles, check_lacking
+from recpod.io.roles import check_lacking
 from recpod.io.settings import DataConfig
 
 log = logging.getLogger(__name__)
 
 PIECE_BYTES = 1 << 22
-_HEAD_BYTES = 1 << 24
-"""So many bytes of the first cells decide the columns' roles."""
 
 Place = tuple[int, int]
 """The number of a source, and of a piece of it."""
 T = TypeVar("T")
 
 
-class Head(NamedTuple):
-    """What the first rows of the data show."""
-
-    header: Frame
-    """The columns, without any rows."""
-    roles: Roles
-    ignored: list[str]
-    empty: set[str]
-    """The ignored columns that have no value in those rows."""
-    spellings: Spellings
-
-    @property
-    def source(self) -> str:
-        return self.header.source
+class LateColumnError(Exception):
+    """A column that was empty or absent in the first rows has a value. The argument names it."""
 
 
 @dataclass(frozen=True)
@@ -65,42 +51,11 @@ class Converted(Generic[T]):
     passed: int
     rejects: tuple[Reject, ...]
     choices: Choices
-    late_columns: list[str]
-    """Columns with values here, of which the head showed none."""
 
 
 class _Task(NamedTuple):
     place: Place
     piece: sources.Piece
-
-
-def read_head(inputs: Sequence[File | Frame], config: DataConfig) -> Head:
-    frames = []
-    size = 0
-    for piece in (piece for source in inputs for piece in _pieces(source, config)):
-        frames.append(piece.read())
-        size += frames[-1].table.nbytes
-        if size >= _HEAD_BYTES:
-            break
-    frame = sources.joined(frames)
-    roles = assign_roles(frame, config)
-    ignored = ignored_columns(frame, roles, config)
-    return Head(
-        header=replace(frame, table=frame.table.schema.empty_table(), locate=str, rejects=()),
-        roles=roles,
-        ignored=ignored,
-        empty={name for name in ignored if blank(frame.column(name)).all()},
-        spellings=learn_spellings(_passing_rows(frame, roles, config), roles, config.decimal),
-    )
-
-
-def _passing_rows(frame: Frame, roles: Roles, config: DataConfig) -> Frame:
-    """The rows that the filters pass, or all if that is none or cannot be told yet."""
-    with contextlib.suppress(UndecidedError):
-        passing, _ = filtered(replace(frame, choices={}), roles, config)
-        if len(passing.table):
-            return passing
-    return frame
 
 
 def _pieces(source: File | Frame, config: DataConfig) -> Iterator[sources.Piece]:
@@ -118,6 +73,7 @@ class Reader(Generic[T]):
         self._inputs, self._head, self._config, self._convert = inputs, head, config, convert
         self._renames: dict[int, dict[str, str]] = {}
         """For each source, the name that each of its columns has in the head."""
+        self._lacking: dict[str, str] = {}
 
     def converted(
         self, first: Place, choices: Choices, workers: int
@@ -187,7 +143,9 @@ class Reader(Generic[T]):
         self._renames[source] = dict(zip(frame.names, matched, strict=True))
         present = set(matched)
         lacking = {name: frame.source for name in header.names if name not in present}
-        check_lacking(lacking, self._head.roles)
+        self._lacking = lacking | self._lacking
+        if lacking:
+            check_lacking(self._lacking, self._head.roles)
 
     def _run(self, task: _Task, choices: Choices) -> Converted[T]:
         head, config = self._head, self._config
@@ -195,8 +153,9 @@ class Reader(Generic[T]):
         renames = self._renames.get(task.place[0], {})
         table = frame.table.rename_columns([renames.get(name, name) for name in frame.names])
         frame = replace(frame, table=table)
-        unseen = [name for name in frame.names if not head.header.has(name) or name in head.empty]
-        late_columns = [name for name in unseen if not blank(frame.column(name)).all()]
+        for name in () if head.filled is None else set(frame.names) - head.filled:
+            if not blank(frame.column(name)).all():
+                raise LateColumnError(name)
         names = head.header.names
         cells = {name: table[name] if frame.has(name) else pa.nulls(len(table)) for name in names}
         lacking = {name: frame.source for name in names if renames and not frame.has(name)}
@@ -214,5 +173,4 @@ class Reader(Generic[T]):
             passed=len(frame.table),
             rejects=frame.rejects,
             choices=choices,
-            late_columns=late_columns,
         )

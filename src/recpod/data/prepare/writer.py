@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from recpod.data.prepare.budget import Budget
+from recpod.data.prepare.head import Head
 from recpod.data.prepare.journal import Journal
-from recpod.data.prepare.reader import Head
 from recpod.io.filters import Dropped
 from recpod.io.frame import Frame
 from recpod.io.settings import DataConfig

@@ -11,10 +11,13 @@ import pyarrow as pa
 
 from recpod.data.fingerprint import fingerprint_of_blocks
 from recpod.errors import RecpodError
-from recpod.io.cells.id_normalization import Spellings, respell
-from recpod.io.cells.ids import to_bags, to_ids
-from recpod.io.cells.times import time_span, to_times
+from recpod.io.cells.bags import separator_of, to_bags
+from recpod.io.cells.id_normalization import Spellings
+from recpod.io.cells.ids import check_not_rounded, respell, to_ids
+from recpod.io.cells.times import time_span
 from recpod.io.cells.values import blank, mask, to_labels, to_numbers
+from recpod.io.column_names import names_an_id
+from recpod.io.filters import times_of
 from recpod.io.frame import Frame, UnreadableError
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
@@ -136,23 +139,29 @@ def read_features(
         with _collecting(errors):
             decimal = config.decimal or spellings.get(name)
             numbers[:, index] = to_numbers(frame.column(name), decimal)
-    for name in roles.categorical:
+    for name in (*roles.categorical, *roles.multi_hot):
         with _collecting(errors):
-            ids = respell(to_ids(frame.column(name)), spellings.get(name))
-            counts = mask(ids.is_valid()).astype(np.int32)
-            cells[name] = Cells(_keys(ids.drop_null(), name, on_ids), counts)
-    for name in roles.multi_hot:
-        with _collecting(errors):
-            column = frame.column(name)
-            ids, counts = to_bags(column, config.multi_hot_separator)
-            column.require(
-                counts <= MAX_BAG, f"has more ids than the {MAX_BAG:,} that a cell may have."
-            )
+            ids, counts = read_ids(frame, name, roles, config, spellings)
             cells[name] = Cells(_keys(ids, name, on_ids), counts.astype(np.int32))
     if errors:
         errors[0].others = errors[1:]
         raise errors[0]
     return Features(numbers, cells)
+
+
+def read_ids(
+    frame: Frame, name: str, roles: Roles, config: DataConfig, spellings: Spellings
+) -> tuple[pa.Array, np.ndarray]:
+    """The ids of a categorical or multi-hot column end to end, and how many each row has."""
+    column, spelling = frame.column(name), spellings.get(name)
+    if name in roles.multi_hot:
+        ids, counts = to_bags(column, separator_of(spelling, config.multi_hot_separator))
+        column.require(
+            counts <= MAX_BAG, f"has more ids than the {MAX_BAG:,} that a cell may have."
+        )
+        return ids, counts
+    ids = respell(to_ids(column), spelling)
+    return ids.drop_null(), mask(ids.is_valid())
 
 
 @contextlib.contextmanager
@@ -189,7 +198,10 @@ def read_rows(
     total = len(frame.table)
     frame = without_empty_rows(frame, roles.label)
     labels = to_labels(frame.column(roles.label))
-    times = None if roles.time is None else to_times(frame.column(roles.time), config)
+    times = None if roles.time is None else times_of(frame, roles, config)
+    for name in roles.categorical:
+        if names_an_id(name) and config.ids != "exact":
+            check_not_rounded(frame.column(name))
     rows = LabelledRows(read_features(frame, roles, config, spellings, on_ids), labels, times)
     return rows, summary_of(rows, roles, roles.unused(frame.names), {EMPTY: total - len(labels)})
 

@@ -1,56 +1,97 @@
-"""How a feature column was written in training, so that later rows are read the same way.
+"""How each column was written in training, so that later rows and requests are read the same way.
 
-A CSV from pandas has `True` and `3.0` where the table it came from has a boolean and a number. If
-training shows that a column holds nothing but booleans or whole numbers, each in one spelling,
-then any spelling of them is the same id. Likewise a column keeps the decimal mark it had.
+A CSV from pandas has `True` and `3.0` where the table it came from has a boolean and a number. A
+column's spelling says which such forms are one id. Runs and bundles record it.
 """
 
-import logging
 from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpod.io.cells.ids import to_ids
-from recpod.io.cells.values import decimal_mark, mask, matches, number_text
+from recpod.errors import RecpodError, quote
+from recpod.io.cells.bags import list_spelling
+from recpod.io.cells.ids import NO_ID, WHOLE_NUMBER, respell
+from recpod.io.cells.values import decimal_mark, matches, number_text, to_text
 from recpod.io.frame import Column, Frame
 from recpod.io.roles import Roles
+from recpod.io.settings import DataConfig
 from recpod.keys.ids import keys_of
 
-log = logging.getLogger(__name__)
-
 Spellings = dict[str, str]
-"""Column to `point`, `comma`, `boolean` or `whole`, where training shows one."""
+"""By column. Numbers have `point` or `comma`, and lists one of `bags.SEPARATORS`. Ids have `whole`
+if `7.0` is `7`, `id` if `NULL` and the like are also missing, or `boolean` if case is no matter.
+Ids with `exact`, or without a spelling, are read as they are written."""
 
-_GROUPED = r"^-?([0-9]{1,3}|[1-9][0-9]{0,2}\.[0-9]{3})$"
-_MAY_BE_THOUSANDS = "is read as a fraction. If its point marks thousands, set data.decimal=comma."
-_PATTERNS = {"boolean": r"^(?i)(true|false)$", "whole": r"^(0|-?[1-9][0-9]*)(\.0)?$"}
+_WITH_POINT = r"^(0|-?[1-9][0-9]*)\.0+$"
 
 
-def learn_spellings(frame: Frame, roles: Roles, decimal: str | None) -> Spellings:
-    """`decimal` is the setting `data.decimal`."""
-    spellings = {}
-    for column in map(frame.column, roles.numeric):
-        if not column.is_text:
-            continue
-        if mark := decimal_mark(number_text(column)):
-            spellings[column.name] = mark
-        elif not decimal:
-            warn_of_ambiguous_points(column)
+def entity_spellings(sample: Frame, roles: Roles, config: DataConfig) -> Spellings:
+    """Those of a log's users, items and sessions."""
+    names = filter(None, (roles.user, roles.item, roles.session))
+    return {name: id_spelling(sample.column(name), config) for name in names}
+
+
+def feature_spellings(sample: Frame, roles: Roles, config: DataConfig) -> Spellings:
+    """Those of the features that hold ids."""
+    spellings: dict[str, str | None] = {}
     for name in roles.categorical:
-        ids = to_ids(frame.column(name)).drop_null().unique()
-        for spelling, pattern in _PATTERNS.items():
-            if matches(ids, pattern).all() and len(respell(ids, spelling).unique()) == len(ids):
-                spellings[name] = spelling
-    return spellings
+        spellings[name] = _category_spelling(sample.column(name), config)
+    for column in map(sample.column, roles.multi_hot):
+        if column.is_text:
+            spellings[column.name] = list_spelling(column, config.multi_hot_separator, is_bag=True)
+    return {name: spelling for name, spelling in spellings.items() if spelling}
 
 
-def warn_of_ambiguous_points(column: Column) -> None:
-    """Warn if every point in this text could as well mark thousands."""
-    rows = np.flatnonzero(mask(pc.match_substring(column.values, ".")))
-    if len(rows) and matches(number_text(column).drop_null(), _GROUPED).all():
-        log.warning(column.describe(rows[0], _MAY_BE_THOUSANDS))
+def decimal_spellings(frame: Frame, roles: Roles) -> Spellings:
+    columns = (column for column in map(frame.column, roles.numeric) if column.is_text)
+    marks = {column.name: decimal_mark(number_text(column)) for column in columns}
+    return {name: mark for name, mark in marks.items() if mark}
+
+
+def id_spelling(column: Column, config: DataConfig) -> str:
+    """`7.0` is `7`, unless it stands among ids that are no whole numbers, such as `7.5`."""
+    if config.ids or not has_points(column):
+        return config.ids or "whole"
+    ids = to_text(column).unique()
+    ids = ids.filter(matches(ids, "[0-9]"))  # a word such as `guest` says nothing of the numbers
+    return "whole" if matches(ids, WHOLE_NUMBER).all() else "exact"
+
+
+def has_points(column: Column) -> bool:
+    """Whether any id is written as `7.0` is."""
+    return column.is_text and bool(matches(to_text(column).unique(), _WITH_POINT).any())
+
+
+def _category_spelling(column: Column, config: DataConfig) -> str | None:
+    cells = to_text(column).unique()
+    ids = cells.drop_null()
+    if matches(ids, r"^(?i)(true|false)$").all():
+        return "boolean"
+    if config.ids == "exact":
+        is_one_form = len(respell(ids, "whole").unique()) == len(ids)
+        return "whole" if is_one_form and matches(ids, WHOLE_NUMBER).all() else None
+    if id_spelling(column, config) == "exact":
+        check_no_twins(ids, column.name)
+        return None
+    words = set(ids.filter(pc.is_in(ids, pa.array(NO_ID))).to_pylist())
+    # Beside empty cells, `NA` or `None` is a value of its own, such as Namibia.
+    are_values = words and (cells.null_count or not words.isdisjoint(config.real_ids))
+    return "whole" if are_values else "id"
+
+
+def check_no_twins(ids: pa.Array, column: str) -> None:
+    """Refuse `7` beside `7.0` among distinct ids, unless `007` shows that the form matters."""
+    with_point = ids.filter(matches(ids, _WITH_POINT))
+    twins = with_point.filter(pc.is_in(respell(with_point, "whole"), ids))
+    if len(twins) and not matches(ids, "^0[0-9]+$").any():
+        twin = twins[0].as_py()
+        raise RecpodError(
+            f"Column {column!r} has both {quote(twin.partition('.')[0])} and {quote(twin)}, among "
+            "ids that are no whole numbers. If they are one id, add --set data.ids=whole. If they "
+            "are two, add --set data.ids=exact."
+        )
 
 
 KeysBySpelling = Mapping[str | None, np.ndarray]
@@ -59,12 +100,5 @@ KeysBySpelling = Mapping[str | None, np.ndarray]
 def keys_by_spelling(ids: Collection[str]) -> KeysBySpelling:
     """The keys of these ids under each spelling of a column, for a caller that knows no column."""
     array = pa.array(list(ids), pa.large_string())
-    return {spelling: keys_of(respell(array, spelling)) for spelling in (None, *_PATTERNS)}
-
-
-def respell(ids: pa.Array, spelling: str | None) -> pa.Array:
-    if spelling == "boolean":
-        return pc.utf8_lower(ids)
-    if spelling == "whole":
-        return pc.replace_substring_regex(ids, _PATTERNS["whole"], r"\1")
-    return ids
+    keys = {spelling: keys_of(respell(array, spelling)) for spelling in (None, "whole", "boolean")}
+    return keys | {"id": keys["whole"], "exact": keys[None]}

@@ -153,7 +153,7 @@ class ActionPredictor(HistoryPredictor[CandidateLists]):
     def _parse(self, tensors: Tensors) -> Query[CandidateLists]:
         """Without the limits on a server's requests."""
         blobs = tensors.blobs()
-        request = read_histories(blobs)
+        request = read_histories(blobs, self.item_spelling)
         actions = to_array(*blobs["actions"])
         (_, _, history_shape), _ = blobs["history"]
         if actions.shape != history_shape:
@@ -162,7 +162,7 @@ class ActionPredictor(HistoryPredictor[CandidateLists]):
         rows = table_rows(self._index, request.keys)
         seconds = np.zeros(len(rows), np.int64) if request.seconds is None else request.seconds
         has_times = self.has_times and request.seconds is not None
-        candidates = read_ids(*blobs["candidates"])
+        candidates = read_ids(*blobs["candidates"], self.item_spelling)
         keys = for_each_row(candidates.spread(candidates.keys, 0), request.rows)
         is_present = for_each_row(candidates.is_present, request.rows)
         queries = []

@@ -14,7 +14,7 @@ from recpod.bundle.format import Bundle
 from recpod.bundle.restoring import reading_config
 from recpod.errors import RecpodError, quote
 from recpod.inference.routes import Id
-from recpod.io.cells.ids import to_ids
+from recpod.io.cells.ids import respell, to_ids
 from recpod.io.cells.times import to_times
 from recpod.io.frame import Column
 from recpod.io.settings import DataConfig
@@ -47,7 +47,7 @@ class HistoryArguments:
         if history is None:
             if timestamps is not None:
                 raise RecpodError("timestamps go with a history. A user's are in the run.")
-            arrays = self._history_of(str(user).strip())
+            arrays = self._history_of(self._user_id(user))
         else:
             arrays = {"history": id_row("history", history)}
             if timestamps is not None:
@@ -69,9 +69,15 @@ class HistoryArguments:
         config = DataConfig(timezone=trained.timezone, date_order=trained.date_order)
         return to_times(_column(name, times), config)[None] // SECOND
 
+    def _user_id(self, user: Id | None) -> str:
+        manifest = self._bundle.manifest
+        spelling = manifest.get("spellings", {}).get(manifest["columns"]["user"])
+        written = user.encode(errors="replace").decode() if isinstance(user, str) else user
+        return respell(to_ids(_column("user", [written])), spelling)[0].as_py() or ""
+
     def _history_of(self, user: str) -> dict[str, np.ndarray]:
         users = self.users
-        row = pc.index(users["user"], user.encode(errors="replace").decode()).as_py()
+        row = pc.index(users["user"], user).as_py()
         if row < 0:
             raise RecpodError(
                 f"The run has no user {quote(user)}. Its users have ids like "

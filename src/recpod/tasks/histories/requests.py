@@ -72,15 +72,15 @@ def check_shapes(
             )
 
 
-def read_histories(blobs: Blobs) -> HistoryRequest:
-    """`history` must have two axes."""
+def read_histories(blobs: Blobs, spelling: str | None) -> HistoryRequest:
+    """`history` must have two axes. `spelling` is that of the log's items."""
     (_, _, shape), _ = blobs["history"]
     batch = shape[0]
     seconds = _read_seconds(blobs, "timestamps", [shape])
     request_times = _read_seconds(blobs, "request_time", [(batch, 1), (batch,)])
     if request_times is not None and seconds is None:
         raise RecpodError("Input 'request_time' needs 'timestamps' too.")
-    keys, is_present = read_ids(*blobs["history"])
+    keys, is_present = read_ids(*blobs["history"], spelling)
     sources = np.flatnonzero(is_present)
     bounds = sources.searchsorted(np.arange(batch + 1) * shape[1])
     if seconds is None:
@@ -99,14 +99,15 @@ def oldest_first(times: np.ndarray) -> np.ndarray:
     return np.argsort(times, kind="stable")
 
 
-def read_ids(header: Header, blob: bytes) -> Ids:
+def read_ids(header: Header, blob: bytes, spelling: str | None) -> Ids:
     name, datatype, shape = header
     if datatype != "BYTES":
         array = to_array(header, blob)
         if array.dtype.kind == "i":
             return Ids(array.ravel().astype(np.int64), np.ones(shape, bool))
         blob = to_bytes(texts(name, array))
-    is_plain, keys, is_present = cells.read_ids(np.frombuffer(blob, np.uint8), int(np.prod(shape)))
+    data, role = np.frombuffer(blob, np.uint8), cells.role_for(spelling)
+    is_plain, keys, is_present = cells.read_ids(data, int(np.prod(shape)), role)
     if not is_plain:
         to_array(header, blob)  # which names the fault
     return Ids(keys, is_present.reshape(shape))

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from recpod.errors import RecpodError
 from recpod.inference.limits import MAX_LENGTH
-from recpod.inference.routes import Id, about
+from recpod.inference.routes import Id, about, id_text
 from recpod.inference.tensors import Header
 
 Seconds = Annotated[int, Meta(ge=-(10**18), le=10**18)]
@@ -22,7 +22,7 @@ def history_values(body: Any, *id_lists: str) -> dict[Header, list[Any]]:
     for name in ("history", *id_lists):
         ids = getattr(body, name)
         if ids is not None:
-            values[name, "BYTES", (1, len(ids))] = list(map(str, ids))
+            values[name, "BYTES", (1, len(ids))] = list(map(id_text, ids))
     if body.timestamps is not None:
         check_one_time_each(len(body.history), len(body.timestamps))
         values["timestamps", "INT64", (1, len(body.history))] = body.timestamps

@@ -27,7 +27,8 @@ class HistoryTask(Task):
     def read(self, data: object, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
         from recpod.data.dataset import load_dataset
 
-        dataset = load_dataset(data, config, "events")
+        spellings = earlier.manifest.get("spellings") if earlier else None
+        dataset = load_dataset(data, config, "events", spellings=spellings)
         if self.suits(dataset):
             return dataset
         if self.reads_actions:

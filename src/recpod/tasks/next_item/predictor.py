@@ -18,6 +18,7 @@ from recpod.errors import RecpodError, quote
 from recpod.evaluation.metrics.ranks import CUTOFF, MISS, rank_metrics
 from recpod.inference.exchanges import REPLY, to_arrays
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec, to_array
+from recpod.io.cells.ids import respell
 from recpod.io.output import RECOMMENDATIONS
 from recpod.io.settings import DataConfig
 from recpod.keys.ids import keys_of
@@ -201,7 +202,7 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
         """Without the limits on a server's requests."""
         blobs = tensors.blobs()
         k = k or _read_k(to_array(*blobs["k"]) if "k" in blobs else None)
-        request = read_histories(blobs)
+        request = read_histories(blobs, self.item_spelling)
         rows, bounds = request.rows, request.bounds
         seconds = request.seconds if self.has_times else None
         positions = self._index.find(request.keys)
@@ -210,7 +211,7 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
         lists: dict[str, Any] = dict.fromkeys(ID_LISTS, [None] * rows)
         for name in ID_LISTS:
             if name in blobs:
-                ids = read_ids(*blobs[name])
+                ids = read_ids(*blobs[name], self.item_spelling)
                 lists[name] = for_each_row(ids.spread(self._index.find(ids.keys), -1), rows)
                 unknown[f"unknown_{name}"] = int((ids.is_present & (lists[name] < 0)).sum())
         filters = list(map(ItemFilter.of, lists["allow"], lists["block"]))
@@ -261,7 +262,7 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
 
     def _positions_of(self, ids: pa.Array) -> np.ndarray:
         """In the catalogue, and -1 for an unknown id."""
-        encoded = ids.cast(pa.large_string()).dictionary_encode()
+        encoded = respell(ids.cast(pa.large_string()), self.item_spelling).dictionary_encode()
         return self._index.find(keys_of(encoded.dictionary))[encoded.indices.to_numpy()]
 
     def _ids_at(self, positions: np.ndarray) -> pa.Array:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from recpod.errors import RecpodError
 from recpod.inference.routes import Id
 from recpod.inference.tensors import Tensors
-from recpod.keys.ids import keys_of
+from recpod.io.cells.id_normalization import keys_by_spelling
 from recpod.tasks.histories.arguments import Time, id_row
 from recpod.tasks.next_item.predictor import NextItemPredictor, check_k
 from recpod.tasks.next_item.scoring import dense
@@ -85,4 +85,5 @@ class Recommender(NextItemPredictor):
         return dense.inputs(self._sequence_scorer(), histories)
 
     def _titles(self, ids: list[str]) -> list[str | None]:
-        return self.titles_of(keys_of(pa.array(ids, pa.large_string()))).to_pylist()
+        keys = keys_by_spelling(ids)[self.item_spelling]
+        return self.titles_of(keys).to_pylist()

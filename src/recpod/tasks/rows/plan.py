@@ -12,7 +12,7 @@ import pyarrow as pa
 from recpod.bundle.heldout import LABEL
 from recpod.config import with_defaults
 from recpod.data.holdout.cases import split_with_test_rows
-from recpod.data.rows.labelled import Cells, LabelledRows, without_empty_rows
+from recpod.data.rows.labelled import Cells, LabelledRows, read_ids, without_empty_rows
 from recpod.data.rows.transforms import Transforms
 from recpod.data.split import split_rows
 from recpod.errors import RecpodError
@@ -21,7 +21,7 @@ from recpod.evaluation.findings import Findings
 from recpod.evaluation.labels import check_both_labels
 from recpod.evaluation.report import sections
 from recpod.io import spool
-from recpod.io.cells.ids import to_bags, to_ids
+from recpod.io.cells.ids import to_ids
 from recpod.keys.index import KeyIndex
 from recpod.models.base import DataStats, RankingConfig
 from recpod.models.registry import find_loss
@@ -217,7 +217,7 @@ class RowPlan(TrainingPlan):
             frame = without_empty_rows(frame, str(roles.label)).take(pa.array(positions))
             columns = {name: to_ids(frame.column(name)) for name in roles.categorical}
             for name in roles.multi_hot:
-                ids, counts = to_bags(frame.column(name), self.data.multi_hot_separator)
+                ids, counts = read_ids(frame, name, roles, self.data, self.setup.dataset.spellings)
                 columns[name] = pa.LargeListArray.from_arrays(np.append(0, counts.cumsum()), ids)
         for name, values in zip(roles.numeric, features.numbers.T, strict=True):
             columns[name] = pa.array(values, from_pandas=True)

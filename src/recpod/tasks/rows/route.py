@@ -16,6 +16,7 @@ from recpod.inference.routes import (
     about,
     best_first,
     encode_values,
+    id_text,
     tensors_of,
 )
 from recpod.inference.tensors import MAX_ELEMENTS, Header, Result, Tensors, TensorSpec, join_texts
@@ -122,11 +123,7 @@ def _encode_bags(columns: dict[str, list[list[Any]]], rows: int) -> dict[Header,
 def _text(cell: Any) -> Any:
     """As a table's cell is read: a whole float is the integer. A list is left, to be refused."""
     if isinstance(cell, float):
-        if abs(cell) >= 2**53:
-            raise RecpodError(f"{cell} is a float too large to be an exact id. Send it as text.")
-        if cell != cell:
-            return ""
-        return str(int(cell)) if cell.is_integer() else str(cell)
+        return id_text(cell) if cell == cell else ""
     if isinstance(cell, int):
         return str(cell).lower()
     return "" if cell is None else cell

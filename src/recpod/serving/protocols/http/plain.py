@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from recpod.errors import RecpodError
-from recpod.inference.routes import Id, JsonRoute, about, check_lengths
+from recpod.inference.routes import Id, JsonRoute, about, check_lengths, id_text
 from recpod.inference.tensors import InferRequest, Result
 from recpod.serving.control.decisions import MOST_WITHDRAWN
 from recpod.serving.protocols.http.infer import decode_json
@@ -67,4 +67,4 @@ def encode(route: JsonRoute, served: Served, request: InferRequest, result: Resu
 def decode_items(body: bytes) -> list[str]:
     longest = {"items": MOST_WITHDRAWN}
     listed = decode_json(body, Items, lambda members: check_lengths(members, longest)).items
-    return list(filter(None, (str(id_).strip() for id_ in listed)))
+    return list(filter(None, (id_text(id_).strip() for id_ in listed)))

@@ -23,12 +23,12 @@ from recpod.inference.tensors import (
     count_of,
     to_array,
 )
+from recpod.io.cells.bags import BRACKETS, separator_of, split_cell
 from recpod.io.cells.id_normalization import Spellings
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
 from recpod.tasks.rows.scoring.packed import Packed
 
-_ID_FORMS = {"whole": cells.WHOLE_ID, "boolean": cells.BOOLEAN_ID}
 _MOST_PLANS = 1024
 _IDS_PER_COST = 4
 
@@ -40,8 +40,11 @@ class RowReader:
         self, roles: Roles, config: DataConfig, spellings: Spellings, list_columns: Collection[str]
     ) -> None:
         self._roles, self._config, self._spellings = roles, config, spellings
-        self._separated = set(roles.multi_hot).difference(list_columns)
-        self._separator = config.multi_hot_separator
+        self._separators = {
+            name: separator_of(spellings.get(name), config.multi_hot_separator)
+            for name in roles.multi_hot
+            if name not in list_columns
+        }
         self.id_columns = [*roles.categorical, *roles.multi_hot]
         self._plans: dict[tuple[Header, ...], tuple[int, np.ndarray | None]] = {}
         self.inputs = [
@@ -85,8 +88,8 @@ class RowReader:
         arrays |= zip(self._roles.numeric, query.content.numbers.T, strict=True)
         for name in self._roles.multi_hot:
             bags = texts(name, arrays[name]).reshape(query.rows, arrays[name].size // query.rows)
-            if name in self._separated and arrays[name].dtype == object:
-                split = [self._separator.join(bag).split(self._separator) for bag in bags]
+            if name in self._separators and arrays[name].dtype == object:
+                split = self._split(name, bags)
                 bags = np.array(list(itertools.zip_longest(*split, fillvalue="")), object).T
             arrays[name] = bags
         return arrays
@@ -120,7 +123,7 @@ class RowReader:
                 continue
             blob, per_row = data[end - size : end], count_of(header) // rows
             if datatype == "BYTES":
-                separator = self._separator.encode() if name in self._separated else b""
+                separator = self._separators.get(name, "").replace(BRACKETS, ",").encode()
                 ids, most = cells.count_ids(blob, rows, per_row, np.frombuffer(separator, "u1"))
             else:
                 numbers = to_array(header, blob.data).reshape(rows, per_row)  # type: ignore[arg-type]
@@ -151,14 +154,14 @@ class RowReader:
             wanted = f"[{rows}, {'n' if is_bag else 1}]"
             raise RecpodError(f"Input {name!r} must be {wanted}, not {list(shape)}.")
         is_text, is_number = datatype == "BYTES", name in self._roles.numeric
-        separator = self._separator.encode() if is_text and name in self._separated else b""
+        separator = self._separators.get(name, "").encode() if is_text else b""
         if datatype in ("FP16", "BF16") or (is_text and is_number) or len(separator) > 1:
             return None
         if is_number:
             column, form = self._roles.numeric.index(name), cells.NUMBER
         else:
             column = self.id_columns.index(name)
-            form = _ID_FORMS.get(self._spellings.get(name, ""), cells.ID)
+            form = cells.role_for(self._spellings.get(name))
         dtype = DTYPES[datatype]
         size = 4 if is_text else dtype.itemsize
         kind = cells.KINDS.index(dtype.kind)
@@ -168,6 +171,11 @@ class RowReader:
         if name not in self._roles.multi_hot:
             return flat(tensor)
         tensor = tensor.reshape(rows, tensor.size // rows)
-        if tensor.dtype == object and name in self._separated:
-            return pa.array([self._separator.join(row) for row in tensor])
+        if tensor.dtype == object and name in self._separators:
+            return pa.array(self._split(name, tensor), pa.large_list(pa.large_string()))
         return pa.LargeListArray.from_arrays(np.arange(rows + 1) * tensor.shape[1], flat(tensor))
+
+    def _split(self, name: str, rows: np.ndarray) -> list[list[str]]:
+        """Each row's ids. An element is one id, or several as the training files spelt them."""
+        separator = self._separators[name]
+        return [[id_ for cell in row for id_ in split_cell(cell, separator)] for row in rows]

@@ -1,0 +1,1 @@
+"""Working out how to read a table: flags come first, names suggest, and counts decide."""
