@@ -133,10 +133,18 @@ def test_a_title_above_lists_is_no_user(read):
 
 def test_a_last_row_that_may_be_totals_stops(read):
     text = "user,item\nann,1\nbob,2\ntotal,3\n"
-    with pytest.raises(RecpodError, match="line 4: 'total,3' may be a row of totals"):
+    with pytest.raises(RecpodError, match="line 4: 'total,3' may be totals or a footer"):
         read(text)
     assert lines(read(text, skip_bad=True)) == [2, 3]
     assert lines(read("user,item\nann,1\ntotal,3\nbob,2\n")) == [2, 3, 4]
+
+
+def test_a_footer_as_wide_as_the_table_stops(read):
+    text = "user,item\n" + "u1,7\n" * 40 + "Exported by Ann, page 1\n"
+    with pytest.raises(RecpodError, match="line 42: .* may be totals or a footer"):
+        read(text)
+    assert rows(read(text, skip_bad=True)) == [["u1", "7"]] * 40
+    assert len(rows(read(text.replace("u1", "Ann Lee")))) == 41
 
 
 @pytest.mark.parametrize("separator", ["\t", " "])

@@ -67,6 +67,7 @@ FORMS = {
     "titles as wide as the table": "Orders, November, 2023\nShop 1, by Ann, 3 Dec\n\n" + CLEAN,
     "title of known names": "Customer, Product, Report\n" + CLEAN,
     "title with a stray quote": '"Orders" of May\n"user","item","timestamp"\n' + BODY,
+    "title with a date": "Exported,2023-11-14,\n" + CLEAN,
     "totals": CLEAN + "Total,5,\n",
     "totals in every column": CLEAN + "Grand total:,5,8500000600\n",
     "trailing separator on the header": "user,item,timestamp,\n" + BODY,

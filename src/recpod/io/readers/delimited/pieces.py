@@ -1,7 +1,6 @@
 """Reading delimited text, a piece at a time, into frames of strings."""
 
 import functools
-import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -13,13 +12,11 @@ import pyarrow.compute as pc
 from recpod.errors import RecpodError
 from recpod.io.frame import Frame, check_width, reject_line, unique_names
 from recpod.io.readers.delimited.dialect import Dialect, find_dialect
-from recpod.io.readers.delimited.headers import total_column
+from recpod.io.readers.delimited.headers import without_footer, without_repeated_headers
 from recpod.io.readers.delimited.parsing import SPACES, has_text, read_records, read_table, tidied
 from recpod.io.readers.delimited.quoting import LONGEST_QUOTED, Standard
 from recpod.io.readers.lines import Lines, first_lines
 from recpod.io.settings import DataConfig
-
-log = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 1 << 22
 _LISTS_HINT = " If each line is a user and their items, add --set data.layout=lists."
@@ -89,8 +86,8 @@ def _read(
         frame = _read_lists(text, source, line, dialect)
     letters = {*"".join(name.strip() for name in dialect.header or ()).encode()}
     if dialect.header and all(letter in text for letter in letters):
-        frame = _without_repeated_headers(frame, dialect.header)
-    return _without_totals(frame, skip) if is_last and len(frame.table) > 1 else frame
+        frame = without_repeated_headers(frame, dialect.header)
+    return without_footer(frame, skip) if is_last and len(frame.table) > 1 else frame
 
 
 def _read_rows(text: bytes, source: str, line: int, dialect: Dialect, skip: bool) -> Frame:
@@ -131,42 +128,5 @@ def _read_lists(text: bytes, source: str, line: int, dialect: Dialect) -> Frame:
     kept = np.where(is_user, (records.filled & (records.used < 2))[owners], has_text(cells))
     items = pc.if_else(is_user, "", cells).filter(kept)
     table = pa.table({"user": cells.take(starts[owners[kept]]), "item": items})
-    lines = line + records.lines[owners[kept]]
-    return Frame(
-        table, source, lambda row: f"{source}, line {lines[row]}", separator=dialect.separator
-    )
-
-
-def _without_repeated_headers(frame: Frame, header: tuple[str, ...]) -> Frame:
-    """Files joined with `cat` keep a header each."""
-    names, rows = [name.strip("# \t") for name in header], np.arange(len(frame.table))
-    for column in frame.table.columns:
-        is_name = pc.is_in(pc.utf8_trim(column.take(rows), "# \t"), pa.array(names))
-        if not len(rows := rows[is_name.to_numpy()]):
-            return frame
-    copies = []
-    for row, values in zip(rows.tolist(), frame.table.take(rows).to_pylist(), strict=True):
-        if (cells := [cell.strip("# \t") for cell in values.values()]) == names:
-            copies.append(row)
-        elif sorted(cells) == sorted(names):
-            raise RecpodError(
-                f"{frame.locate(row)} is the header in another order. Name the files that were "
-                "joined into this one, and their columns are matched by name."
-            )
-    return frame.take(pa.array(np.delete(np.arange(len(frame.table)), copies)))
-
-
-def _without_totals(frame: Frame, skip: bool) -> Frame:
-    """A last row that starts with a word such as `Total`, as no other row does."""
-    last = len(frame.table) - 1
-    cells = [column[last].as_py() for column in frame.table.columns]
-    index, above = total_column(cells), frame.table.slice(0, last)
-    if index is None or pc.any(pc.equal(above[index], cells[index])).as_py():
-        return frame
-    place, written = frame.locate(last), (frame.separator or " ").join(cells)
-    if not all(cells) or pc.all(pc.match_substring_regex(above[index], "[0-9]|^$")).as_py():
-        log.info(f"{place}: passed over as a row of totals")
-        return replace(frame, table=above)
-    problem = "may be a row of totals. If it is data, move it up a line."
-    rejects = (*frame.rejects, reject_line(place, written, problem, skip))
-    return replace(frame, table=above, rejects=rejects)
+    lines, separator = line + records.lines[owners[kept]], dialect.separator
+    return Frame(table, source, lambda row: f"{source}, line {lines[row]}", separator=separator)

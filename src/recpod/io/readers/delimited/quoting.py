@@ -27,7 +27,8 @@ def standardize(raw: bytes, separator: str, width: int = 0) -> Standard:
         return Standard(raw)
     mark, pad = re.escape(separator), "" if separator == " " else " *"
     plain = rf'[^"{mark}\n]*'
-    one_line = _record(rf'"[^"\n]*(?:""[^"\n]*)*"|{plain}', mark)
+    unquoted = plain if b'\\"' in raw else rf'{pad}(?:[^ "{mark}\n][^{mark}\n]*)?'
+    one_line = _record(rf'"[^"\n]*(?:""[^"\n]*)*"|{unquoted}', mark)
     if pc.match_substring_regex(pa.scalar(raw, pa.large_string()), f"^(?:{one_line})*$").as_py():
         return Standard(raw)
     doubled, escaped = r'"(?:[^"]++|"")*+"', r'"(?:[^"\\]++|\\[\s\S])*+"'
