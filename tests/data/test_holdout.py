@@ -88,6 +88,15 @@ def test_the_columns_may_be_in_another_order_or_have_other_names(text, tmp_path)
     assert (cases_of(split), split.history_ends) == ("ab>x", None)
 
 
+def test_the_file_has_the_rating_scale_of_the_data_and_scores_only_known_users():
+    data = events("ua1 ub2 uc3 va1 vb2 vc3").assign(rating=[10, 2, 9, 7, 8, 1])
+    data = data.assign(session_id=list("sssttt"))
+    test = events("ux4 uy5 vx4 gx4").assign(stars=[4, 8, 5, 9], session_id=list("sstg"))
+    test.loc[3, "user"] = None
+    split = split_of(data, test, session_col="session_id", **EVENTS)
+    assert (cases_of(split), split.protocol["guests"]) == ("abcx>y", "not scored")
+
+
 def rows(count, seed, values):
     """So many `values` of the one feature, of which a few are common and most are rare."""
     random = np.random.default_rng(seed)

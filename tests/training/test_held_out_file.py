@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import recpod
-from archives import TINY
+from archives import TINY, TINY_DLRM
 from recpod import RecpodError
 from recpod.cli import output
 from recpod.evaluation.findings import read_cases
@@ -104,7 +104,7 @@ def test_actions_without_times_are_predicted_from_the_training_data_alone(tmp_pa
 def test_every_row_of_the_file_is_a_case(tmp_path):
     data, test = shop_rows(400), shop_rows(300, seed=1)
     backwards = test.select(test.column_names[::-1])
-    metrics = recpod.train(data, tmp_path, test=backwards, epochs=1)
+    metrics = recpod.train(data, tmp_path, test=backwards, epochs=1, settings=TINY_DLRM)
     auc = roc_auc_score(test["clicked"], recpod.predict(tmp_path, test))
     assert metrics["test"]["auc"] == pytest.approx(auc, abs=1e-5)
     assert (metrics["protocol"]["test_cases"], metrics["protocol"]["validation_cases"]) == (300, 40)

@@ -58,13 +58,12 @@ def split_events(
             "The log has too few distinct times to cut into training, validation and test. "
             "Use --split last."
         )
-    needed = "3 events that training, validation and test"
-    new = ", two of them new"
+    needed = "3 events that training, validation and test need"
     if not with_test:
-        needed = "2 events that training and validation"
-    message = f"No user has the {needed} need{'' if fresh is None else new}. "
-    message += "Check --user-col, or give more data."
-    if case_mask(log) is not None:
+        needed = "2 events that training and validation need"
+    new = "" if fresh is None else ", two of them new"
+    message = f"No user has the {needed}{new}. Check --user-col, or give more data."
+    if log.is_target is not None:
         message += " Returns and dislikes count only with --set data.every_row=true."
     raise RecpodError(message)
 
@@ -72,11 +71,6 @@ def split_events(
 def history_ends_of(log: EventLog, events: np.ndarray, by_user: np.ndarray | None) -> np.ndarray:
     """Where the history of each case ends: at the case itself, unless `Split.history_ends` says."""
     return events if by_user is None else by_user[log.users_at(events)]
-
-
-def case_mask(log: EventLog) -> np.ndarray | None:
-    """Which events can be held out, or None if all can. A dislike has actions like any event."""
-    return log.is_target if log.actions is None else None
 
 
 def scored_users(log: EventLog) -> Iterator[tuple[np.ndarray, dict[str, str]]]:
@@ -96,7 +90,7 @@ def scored_users(log: EventLog) -> Iterator[tuple[np.ndarray, dict[str, str]]]:
 def _split_off_last(
     log: EventLog, fresh: np.ndarray | None, is_scored: np.ndarray, with_test: bool
 ) -> Split | None:
-    is_case, held = case_mask(log), 2 if with_test else 1
+    is_case, held = log.is_target, 2 if with_test else 1
     cases = None if is_case is None else spool.where(log.scratch, len(is_case), is_case.__getitem__)
     bounds = log.starts if cases is None else cases.searchsorted(log.starts)
     is_long = np.diff(bounds) > held
@@ -131,7 +125,7 @@ def _split_at_moments(
     """Nothing from the first cut on trains, not even an event that is not scored."""
     times = log.times
     assert times is not None
-    masks = [mask for mask in (fresh, case_mask(log)) if mask is not None]
+    masks = [mask for mask in (fresh, log.is_target) if mask is not None]
 
     def can_be_held_out(span: slice) -> np.ndarray:
         users = log.users_at(np.arange(span.start, span.stop))

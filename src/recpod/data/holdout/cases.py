@@ -11,7 +11,7 @@ from recpod.data.events.log import EventLog
 from recpod.data.holdout.joining import IS_CASE, IS_NEW, joined
 from recpod.data.holdout.overlap import RowSample, copied_events, copied_rows
 from recpod.data.rows.labelled import LabelledRows
-from recpod.data.split import Split, case_mask, scored_users, split_events, split_rows
+from recpod.data.split import Split, scored_users, split_events, split_rows
 from recpod.errors import RecpodError
 from recpod.io import spool
 from recpod.io.settings import DataConfig
@@ -69,7 +69,7 @@ def _cases(tested: EventLog, is_copy: np.ndarray) -> tuple[np.ndarray, dict[str,
     """A mask of the events to score, and what the protocol says of guests."""
     if is_copy.all():
         raise RecpodError(f"Every event of the --test file is also in DATA. {_REMEDY}")
-    is_target = case_mask(tested)
+    is_target = tested.is_target
     is_new_target = ~is_copy if is_target is None else ~is_copy & is_target
     for is_scored, guests in scored_users(tested):
         is_case = is_new_target & is_scored[tested.users]

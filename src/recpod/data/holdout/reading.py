@@ -8,6 +8,7 @@ from recpod.data.dataset import Dataset, load_dataset, read_content
 from recpod.data.kinds import kind_of
 from recpod.errors import RecpodError, suggest
 from recpod.io import column_names, sources
+from recpod.io.cells import feedback
 from recpod.io.frame import Frame
 from recpod.io.roles import Roles
 
@@ -33,7 +34,8 @@ def read_test_file(data: Any, training: Dataset) -> Dataset:
     names = [column["name"] for column in training.columns]
     frame = sources.read(data, replace(config, layout="table") if roles.label else config, names)
     frame = _renamed(frame, names, roles)
-    for name in _needed(roles):
+    roles = _present_roles(frame, roles)
+    for name in (*roles.required, *roles.features):
         if not frame.has(name):
             raise RecpodError(
                 f"--test {frame.source} lacks the column {name!r} of DATA. Give it that name "
@@ -41,20 +43,19 @@ def read_test_file(data: Any, training: Dataset) -> Dataset:
             )
         if name in frame.lacking:
             raise RecpodError(f"--test {frame.lacking[name]} lacks the column {name!r} of DATA.")
-    absent: dict[str, Any] = {
-        role: None
-        for role, name in vars(roles).items()
-        if isinstance(name, str) and not frame.has(name)
-    }
-    roles = replace(roles, **absent)
     content, summary, frame, _ = read_content(frame, roles, config, spellings)
     summary["fingerprint"] = content.fingerprint()
     columns = frame.describe_columns()
     return Dataset(content, roles, config, columns, spellings, frame.rejects, summary, None)
 
 
-def _needed(roles: Roles) -> list[str]:
-    return [name for name in (roles.user, roles.item, roles.label, *roles.features) if name]
+def _present_roles(frame: Frame, roles: Roles) -> Roles:
+    """A test file may lack the times, the sessions and the outcomes."""
+    if roles.time and not frame.has(roles.time):
+        roles = replace(roles, time=None, clock=None)
+    if roles.session and not frame.has(roles.session):
+        roles = replace(roles, session=None)
+    return replace(roles, outcomes=tuple(filter(frame.has, roles.outcomes)))
 
 
 def _renamed(frame: Frame, names: list[str], roles: Roles) -> Frame:
@@ -68,7 +69,7 @@ def _renamed(frame: Frame, names: list[str], roles: Roles) -> Frame:
 
 
 def _by_name(frame: Frame, names: list[str], roles: Roles) -> dict[str, str]:
-    """A name may be spelt in another way. The user, item and time may have any usual name."""
+    """Any spelling of a name will do, and any usual name of the user, item, time or rating."""
     renames: dict[str, str] = {}
     role_by_name = {roles.user: "user", roles.item: "item", roles.time: "time"}
     spare = set(frame.names) - set(names)
@@ -79,15 +80,21 @@ def _by_name(frame: Frame, names: list[str], roles: Roles) -> dict[str, str]:
         alike = [other for other in spare if plain and column_names.plain(other) == plain]
         if not alike and name in role_by_name:
             alike = [other for other in spare if column_names.role_of(other) == role_by_name[name]]
+        if not alike and name in roles.outcomes and _names_a_rating(name):
+            alike = list(filter(_names_a_rating, spare))
         if len(alike) == 1:
             renames[alike[0]] = name
             spare.remove(alike[0])
     return renames
 
 
+def _names_a_rating(name: str) -> bool:
+    return name == feedback.UNNAMED_RATING or feedback.meaning_of(name) is feedback.Meaning.RATING
+
+
 def _by_position(frame: Frame, names: list[str], roles: Roles) -> dict[str, str]:
     """A file without a header has all of the columns, or only those that are needed."""
-    needed = set(_needed(roles))
+    needed = {roles.user, roles.item, roles.label, *roles.features}
     for layout in (names, [name for name in names if name in needed]):
         if len(layout) == len(frame.names):
             return dict(zip(frame.names, layout, strict=True))
