@@ -14,6 +14,7 @@ import recpod
 from recpod import RecpodError
 from recpod.fs.objects import Url
 from recpod.io import sources
+from recpod.io.readers.joining import match_names
 from recpod.io.settings import DataConfig
 
 MARKERS = [
@@ -92,12 +93,19 @@ def days(folder, *headers):
         ("customer,item", "household,item"),
     ],
 )
-def test_ids_of_different_things_do_not_join(tmp_path, monkeypatch, headers):
-    monkeypatch.setattr("recpod.data.prepare.reader._HEAD_BYTES", 1)
+def test_ids_of_different_things_do_not_join(tmp_path, headers):
     for command in (read, lambda data: recpod.prepare(data, tmp_path / "out")):
         with pytest.raises(RecpodError, match="different things.*one name in both"):
             command(days(tmp_path / "log", *headers))
     assert len(read(days(tmp_path / "log", *headers[-1:] * len(headers))).table) == len(headers)
+
+
+def test_files_matched_one_by_one_are_checked_against_each_other(tmp_path):
+    folder = days(tmp_path, "user,item", "user,track_id", "user,movie_id")
+    first, tracks, films = (read(folder / f"{day}.csv") for day in range(3))
+    assert match_names(tracks, first.names, first) == ["user", "item"]
+    with pytest.raises(RecpodError, match="2.csv has 'movie_id' where .*1.csv has 'track_id'"):
+        match_names(films, first.names, first)
 
 
 def test_other_names_for_the_same_thing_join(tmp_path):

@@ -74,8 +74,8 @@ class Lines:
             text = ""
         breaks = self._held.count(b"\n") + io.StringIO(text, None).read().count("\n")
         raise RecpodError(
-            f"{self.source}, line {self.number + breaks} is not {self._encoding} text, and the "
-            "file is neither Parquet nor xlsx. Save it as UTF-8, or name its encoding with --set "
+            f"{self.source}, line {self.number + breaks} is not {self._encoding} text, or holds a "
+            "NUL byte. Save it as plain UTF-8, Parquet or xlsx, or name its encoding with --set "
             "data.encoding=NAME, such as cp1252, cp1251 or utf-16-le."
         )
 

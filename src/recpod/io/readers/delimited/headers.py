@@ -117,7 +117,7 @@ def without_footer(frame: Frame, skip: bool) -> Frame:
 
 
 def _count_known(row: Row, expected: Collection[str]) -> int:
-    return sum(is_known_name(cell) or cell in expected for cell in row)
+    return sum(cell in expected or (_kind(cell) == _WORDS and is_known_name(cell)) for cell in row)
 
 
 def _count_filled(row: Row) -> int:
