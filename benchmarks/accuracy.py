@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from curves import plot
-from harness import find_data, print_table, run_side, train_command
+from harness import AS_IN_PAPERS, find_data, print_table, run_side, train_command
 from recpod.data.dataset import load_dataset
 from recpod.data.split import split_events
 from recpod.evaluation.evaluate import sample
@@ -40,6 +40,7 @@ def peer_job(data: Path, settings: dict, seen: str, file: Path) -> dict:
 
 
 def compare(data: Path, settings: dict, peer_python: str) -> dict:
+    settings = AS_IN_PAPERS | settings
     with tempfile.TemporaryDirectory() as folder:
         ours = train_command(data, *(f"--set=data.{n}={v}" for n, v in settings.items()))
         job = peer_job(data, settings, ours["protocol"]["seen"], Path(folder, "log.npz"))

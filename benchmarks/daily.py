@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import recpod
-from harness import print_table
+from harness import AS_IN_PAPERS, print_table
 from recpod.data.dataset import load_dataset
 from recpod.evaluation.evaluate import sample
 from recpod.evaluation.metrics.ranks import rank_differences, rank_metrics
@@ -26,13 +26,14 @@ def train(data: str, out: Path, until: int, *flags: object) -> float:
     """The seconds of the whole command."""
     command = [sys.executable, "-m", "recpod", "train", data, "--out", out, *flags]
     command += ["--set=data.ties=shuffle", f"--set=data.until={isoformat(until)}"]
+    command += [f"--set=data.{name}={value}" for name, value in AS_IN_PAPERS.items()]
     began = time.perf_counter()
     subprocess.run(list(map(str, command)), stdout=sys.stderr, check=True)
     return time.perf_counter() - began
 
 
 def measure(data: str, folder: Path, period: float) -> dict:
-    log = load_dataset(data, DataConfig(ties="shuffle"), "events").content
+    log = load_dataset(data, DataConfig(ties="shuffle", **AS_IN_PAPERS), "events").content
     if log.times is None:
         sys.exit(f"{data} has no times.")
     first, second = np.quantile(log.times, [1 - 2 * period, 1 - period], method="lower")

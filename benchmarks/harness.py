@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+AS_IN_PAPERS = {"every_row": True, "guests": False}
+"""The `data.` settings by which every event of a known user is a target."""
 KEEP_HEAP = (
     "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1"
 )

@@ -37,7 +37,8 @@ def labelled_rows() -> pa.Table:
 
 
 def train_all(folder: Path) -> dict[str, dict]:
-    events, rows = event_log(), labelled_rows()
+    rated, rows = event_log(), labelled_rows()
+    events = rated.drop_columns("rating")
     items = pa.table({"item": np.arange(320), "genre": [f"g{n % 7}" for n in range(320)]})
     earlier = events.filter(events["timestamp"].to_numpy() < 1_708_000_000)
     runs = {
@@ -46,7 +47,7 @@ def train_all(folder: Path) -> dict[str, dict]:
     }
     runs |= {
         "popularity": (events, {"model": "popularity"}),
-        "hstu-rank": (events, {"actions": ["rating>=4", "rating=1"], "settings": SMALL}),
+        "hstu-rank": (rated, {"actions": ["rating>=4", "rating=1"], "settings": SMALL}),
         "dlrm": (rows, {"model": "dlrm"}),
         "dcnv2": (rows, {"model": "dcnv2"}),
         "items": (earlier, {"items": items, "seen": "exclude", "refit": True, "settings": SMALL}),

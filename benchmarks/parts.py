@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from harness import find_data, print_table, time_steps
+from harness import AS_IN_PAPERS, find_data, print_table, time_steps
 from recpod.config import gather
 from recpod.hardware.allocator import keep_heap
 from recpod.hardware.settings import HardwareConfig
@@ -31,7 +31,9 @@ def main() -> None:
     for log, (pattern, settings) in LOGS.items():
         for name, changes in CHANGES.items():
             plan = make_job(
-                find_data(folder, pattern), "hstu", gather(None, settings | changes)
+                find_data(folder, pattern),
+                "hstu",
+                gather(None, {"data": AS_IN_PAPERS}, settings | changes),
             ).plan
             if name == "no repeat term" and plan.data.seen == "exclude":
                 continue

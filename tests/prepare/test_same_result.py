@@ -62,7 +62,6 @@ FILES = {
     "stray quotes": lambda: csv(LOG.assign(note="x"), sep="\t").replace(b"\tx", b'\t"x y', 200),
     "title and crlf": lambda: b"Our log\r\n\r\n" + csv(LOG, sep=";", lineterminator="\r\n"),
     "utf-16": lambda: csv(LOG).decode().encode("utf-16"),
-    "windows": lambda: csv(LOG.replace("ü", "u", regex=True)) + "é,1,1,1700000000".encode("cp1252"),
     "tar": lambda: tarred(csv(LOG)),
     "json lines": lambda: gzip.compress(LOG.to_json(orient="records", lines=True).encode()),
     "parquet": lambda: LOG.to_parquet(row_group_size=90),

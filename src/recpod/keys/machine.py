@@ -110,26 +110,3 @@ def first_equal(typer: Any, address: Any, value: Any) -> Any:
         return builder.cttz(builder.or_(bits, _I64(256)), ir.IntType(1)(1))
 
     return types.int64(types.int64, types.int64), generate
-
-
-@intrinsic
-def equal_bytes(typer: Any, address: Any, value: Any) -> Any:
-    """A bit for each of the 64 bytes at `address`, set where it equals `value`."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        byte = ir.IntType(8)
-        block = builder.load(pointer_to(builder, arguments[0], ir.VectorType(byte, 64)), align=1)
-        wanted = splat(builder, builder.trunc(arguments[1], byte), 64)
-        return builder.bitcast(builder.icmp_unsigned("==", block, wanted), _I64)
-
-    return types.int64(types.int64, types.int64), generate
-
-
-@intrinsic
-def lowest_bit(typer: Any, bits: Any) -> Any:
-    """The place of the lowest bit that is set. There must be one."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], ir.IntType(1)(1))
-
-    return types.int64(types.int64), generate

@@ -8,7 +8,7 @@ from recpod.data.dataset import Dataset, load_dataset
 from recpod.data.holdout.reading import read_test_file
 from recpod.data.items import read_items
 from recpod.errors import RecpodError
-from recpod.io.settings import DataConfig, ItemsConfig
+from recpod.io.settings import FIRST_RULES, DataConfig, ItemsConfig
 from recpod.models.registry import find_model
 from recpod.models.spec import ModelSpec
 from recpod.tasks.plan import Setup, TrainingPlan
@@ -59,8 +59,7 @@ def make_job(
         spec = find_model(source.model)
     if earlier and "every_row" not in earlier["settings"]["data"]:
         # A run that release 0.1.0 began goes on reading its data by that release's rules.
-        rules = {"every_row": True, "ids": "exact", "guests": False}
-        sections = sections | {"data": rules | sections["data"]}
+        sections = sections | {"data": FIRST_RULES | sections["data"]}
     spec, dataset = _read(data, items, spec, sections, source)
     test_file = None if test is None else read_test_file(test, dataset)
     test_fingerprint = test_file.summary["fingerprint"] if test_file else None

@@ -60,7 +60,8 @@ class RowPredictor(Predictor[Packed]):
         super().__init__(bundle, tiers)
         manifest = bundle.manifest
         self.roles, self.config = stored_roles(bundle), reading_config(bundle, None)
-        self._spellings, self._width = manifest["spellings"], manifest["config"]["width"]
+        self._spellings = dict.fromkeys(self.roles.numeric, "trained") | manifest["spellings"]
+        self._width = manifest["config"]["width"]
         self._transforms = transforms = Transforms.from_json(manifest["transforms"])
         self.item_table = find_item_column(self.roles, self.config, manifest["source_columns"])
         list_columns = [column["name"] for column in manifest["source_columns"] if column["lists"]]
