@@ -78,7 +78,7 @@ def test_predictions_keep_the_input_order(rows_run, tmp_path):
 def test_rows_score_alike_from_a_table_and_from_its_csv(tmp_path):
     frame = shop_rows(400).to_pandas()
     frame = frame.assign(
-        shop_id=(frame.index % 5).where(frame.index % 7 > 0), new=frame["clicked"] > 0
+        shop_id=(frame.index % 5).where(frame.index % 7 > 0), new=frame["device"] < "d5"
     )
     frame = frame.assign(price=frame["price"].map("{:.2f}".format).str.replace(".", ","))
     frame.to_csv(tmp_path / "rows.csv", index=False)

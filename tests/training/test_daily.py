@@ -98,7 +98,7 @@ def test_before_its_first_step_it_is_the_old_model_with_the_old_optimizers(days)
         ({"settings": {"train.table_optimizer": "sgd"}}, "train.table_optimizer=adagrad"),
         ({"ignore_cols": ["price"]}, r"has data.ignore_cols=\[\], which a warm start cannot"),
         ({"model": "dcnv2"}, "is a dlrm model"),
-        ({"data": DAYS[1].drop(columns="price")}, "has no column 'price'"),
+        ({"data": DAYS[1].drop(columns="price")}, "lacks the earlier run's column 'price'"),
         ({"warm_start": None, "settings": {"train.retire": "3d"}}, "Give --warm-start"),
     ],
 )

@@ -25,7 +25,8 @@ print(recpod.predict(*sys.argv[1:]).tolist())
 
 def wide(columns, count=300):
     numbers = np.random.default_rng(0).normal(size=(columns, count))
-    return pa.table({"label": numbers[0] > 0, **{f"x{at}": x for at, x in enumerate(numbers)}})
+    labels = numbers[0] + numbers[1] > 0
+    return pa.table({"label": labels, **{f"x{at}": x for at, x in enumerate(numbers)}})
 
 
 def test_only_a_new_dlrm_of_a_wide_table_limits_its_pairs():

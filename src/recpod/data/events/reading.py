@@ -60,7 +60,7 @@ def shape_log(
 ) -> tuple[EventLog, dict[str, Any]]:
     """The log without duplicates and rare ids and cut into visits, as set, and its summary."""
     log, counts = drop_duplicates_and_rare(log, config)
-    guests = int(log.is_guest.sum())
+    guests = int(log.is_guest.sum()) if roles.session else 0
     summary: dict[str, Any] = {
         "kind": "events",
         "rows": len(log.items),

@@ -62,6 +62,15 @@ def _pieces(source: File | Frame, config: DataConfig) -> Iterator[sources.Piece]
     return sources.pieces(source, config, PIECE_BYTES)
 
 
+def _read_ahead(tasks: Iterator[_Task]) -> Generator[_Task, None, None]:
+    """Another thread reads and decodes the next piece while this one stores an earlier one."""
+    with ThreadPoolExecutor(1, "recpod-read") as thread:
+        upcoming = thread.submit(next, tasks, None)
+        while task := upcoming.result():
+            upcoming = thread.submit(next, tasks, None)
+            yield task
+
+
 class Reader(Generic[T]):
     def __init__(
         self,
@@ -79,9 +88,11 @@ class Reader(Generic[T]):
         self, first: Place, choices: Choices, workers: int
     ) -> Generator[Converted[T], None, None]:
         """The pieces in order, from `first` on. `choices` gains what each of them decides."""
-        with ThreadPoolExecutor(workers, "recpod-prepare") as pool:
+        with (
+            ThreadPoolExecutor(workers, "recpod-prepare") as pool,
+            contextlib.closing(_read_ahead(self._tasks(first))) as tasks,
+        ):
             running: deque[tuple[_Task, Future[Converted[T]]]] = deque()
-            tasks = self._tasks(first)
             failure = None
             while True:
                 try:

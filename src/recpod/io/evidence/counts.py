@@ -52,8 +52,9 @@ class Counts:
             return False
         owners, values = self.codes(owner), self.codes(name)
         if other is not None:
-            triples = np.stack([owners, self.codes(other), values], 1)
-            owners, _, values = np.unique(triples, axis=0).T
+            triples = (owners + 1) << 42 | (self.codes(other) + 1) << 21 | (values + 1)
+            _, firsts = np.unique(triples, return_index=True)
+            owners, values = owners[firsts], values[firsts]
         # A flag that is seldom set is constant for most ids, so those that have it decide.
         commonest = np.bincount(values[values >= 0]).argmax()
         telling = np.isin(owners, owners[(values >= 0) & (values != commonest)])
