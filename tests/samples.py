@@ -124,3 +124,15 @@ def weights_of(run):
     """Every learned byte of a run's bundle."""
     files = [run / "bundle/dense.safetensors", *sorted((run / "bundle/tables").glob("*/*"))]
     return [path.read_bytes() for path in files]
+
+
+def random_interactions(seed):
+    """What `fit` is given: a small log of 60 days, with repeats, an empty user and a spare item."""
+    from recpod.models.base import Interactions
+
+    random = np.random.default_rng(seed)
+    catalogue, lengths = random.integers(10, 90), [0, *random.integers(1, 20, 40)]
+    items = (catalogue * random.random(sum(lengths)) ** 2).astype(np.int32)
+    seconds = np.concatenate([np.sort(random.integers(0, 60 * 86_400, n)) for n in lengths])
+    counts = np.bincount(items, minlength=catalogue + 1)
+    return Interactions(items, seconds + 2**31, np.cumsum([0, *lengths]), counts)

@@ -1,7 +1,7 @@
 """A package of models for recpod, with one for each base class.
 
 pip install ./examples/plugin_package
-recpod train events.csv --out runs/ease --model ease --set model.penalty=100
+recpod train events.csv --out runs/svd --model svd --set model.rank=16
 """
 
 from dataclasses import dataclass
@@ -46,27 +46,26 @@ class Convolution(Encoder):
 
 
 @dataclass(frozen=True)
-class EASEConfig(ModelConfig):
-    penalty: float = 200.0
+class SVDConfig(ModelConfig):
+    rank: int = 8
 
 
-class EASE(FittedModel):
-    """A linear model from items to items (Steck 2019, arXiv:1905.03375), for small catalogues."""
+class SVD(FittedModel):
+    """PureSVD (Cremonesi, Koren and Turrin 2010), for small catalogues."""
 
-    config_class = EASEConfig
+    config_class = SVDConfig
 
     @classmethod
-    def fit(cls, config: EASEConfig, events: Interactions) -> dict[str, np.ndarray]:
-        users = np.repeat(np.arange(len(events.starts) - 1), np.diff(events.starts))
-        had = scipy.sparse.csr_array((np.ones(len(users)), (users, events.items))).sign()
-        gram = (had.T @ had).toarray() + config.penalty * np.eye(len(events.counts))
-        inverse = np.linalg.inv(gram)
-        similarities = -inverse / np.diag(inverse)
-        np.fill_diagonal(similarities, 0)
-        return {"similarities": similarities.astype(np.float32)}
+    def fit(cls, config: SVDConfig, events: Interactions) -> dict[str, np.ndarray]:
+        shape = len(events.starts) - 1, len(events.counts)
+        users = np.repeat(np.arange(shape[0]), np.diff(events.starts))
+        had = scipy.sparse.csr_array((np.ones(len(users)), (users, events.items)), shape).sign()
+        _, directions = np.linalg.eigh((had.T @ had).toarray())
+        return {"vectors": directions[:, -config.rank :].astype(np.float32)}
 
     def score(self, history: History) -> np.ndarray:
-        return self.weights["similarities"][np.unique(history.items)].sum(0)
+        vectors = self.weights["vectors"]
+        return vectors @ vectors[np.unique(history.items)].sum(0)
 
 
 class RunningMean(ActionEncoder):

@@ -20,7 +20,7 @@ from samples import LIKES, rated_log, shop_rows
 SETTINGS = {
     "hstu": TINY | {"model.shortcut": 2},
     "hstu-rank": TINY | {"data.actions": LIKES},
-    **{name: {} for name in ("popularity", "markov", "most_frequent")},
+    **{name: {} for name, spec in MODELS.items() if spec.fit},
     "dlrm": TINY_DLRM,
     "dcnv2": TINY_DLRM | {"model.rank": 2},
 }

@@ -38,13 +38,13 @@ from samples import LIKES, cycle_log, devices_of, rated_log, shop_rows, weights_
 EXAMPLE = Path(__file__).parents[2] / "examples/own_model.py"
 PACKAGED = {
     "convolution": "next_item",
-    "ease": "next_item",
+    "svd": "next_item",
     "running-mean": "actions",
     "fm": "rows",
 }
 TASKS = {name: spec.task for name, spec in MODELS.items()} | {"gru": "next_item"} | PACKAGED
 EVERY = list(TASKS)
-IN_NUMPY = ["markov", "most_frequent", "ease"]
+IN_NUMPY = ["markov", "most_frequent", "trending", "again", "itemknn", "ease", "als", "svd"]
 LEARNING = [name for name in EVERY if name not in ("popularity", *IN_NUMPY)]
 ENCODERS = [name for name in LEARNING if TASKS[name] == "next_item"]
 QUICK = ("hstu", "hstu-rank", "dlrm", "markov")

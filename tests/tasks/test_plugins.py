@@ -216,7 +216,7 @@ def test_an_entry_point_is_loaded_only_by_its_name_and_never_hides_a_model(tmp_p
 def test_an_installed_package_needs_no_setting_in_any_process(plugin_package, tmp_path):
 
     pyarrow.csv.write_csv(shop_log(), tmp_path / "log.csv")
-    trained = cli("train", tmp_path / "log.csv", "--out", tmp_path / "run", "--model", "ease")
+    trained = cli("train", tmp_path / "log.csv", "--out", tmp_path / "run", "--model", "svd")
     assert trained.returncode == 0, trained.stderr
     with recpod.serve(tmp_path / "run", http_port=0, workers=2) as server:
         assert cli("verify", tmp_path / "run", "--url", server.url).returncode == 0

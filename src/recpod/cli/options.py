@@ -46,8 +46,9 @@ Actions = Annotated[
 ]
 
 _MODELS = (
-    "hstu, sasrec, bert4rec, mamba4rec, popularity, markov or most_frequent for events; hstu-rank "
-    "for their actions; dlrm or dcnv2 for labelled rows; or your own."
+    "hstu, sasrec, bert4rec, mamba4rec, trending, again, itemknn, ease, als, popularity, markov or "
+    "most_frequent for events; hstu-rank for their actions; dlrm or dcnv2 for labelled rows; or "
+    "your own."
 )
 Model = Annotated[str | None, Option(metavar="NAME", help=_MODELS)]
 Preset = Annotated[str | None, Option(metavar="NAME", help="A recipe, such as hstu-ml1m.")]

@@ -5,7 +5,7 @@ matrix products with `checkpoint_name`, for remat.
 """
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, final
 
@@ -137,6 +137,16 @@ class History(NamedTuple):
     request_time: int | None
 
 
+class Grid(NamedTuple):
+    """The values of a setting that tuning may try, in rising or falling order of their effect."""
+
+    values: Sequence[float]
+    first: int = 0
+    """The index of the value that is tried first, and that is kept unless another scores better."""
+    needs_fit: bool = True
+    """False if only `score` reads the setting."""
+
+
 class Fitted(abc.ABC):
     """A model that is fitted in one call, with no gradients."""
 
@@ -144,6 +154,16 @@ class Fitted(abc.ABC):
     @abc.abstractmethod
     def fit(cls, config: Any, events: Interactions) -> Weights:
         """All that the model needs later, as arrays of numbers."""
+
+    @classmethod
+    def grids(cls, config: Any, events: Interactions) -> dict[str, Grid]:
+        """The settings that are tuned if they are left as None, in the order of tuning."""
+        return {}
+
+    @classmethod
+    def fitter(cls, config: Any, events: Interactions) -> Callable[[Any], Weights]:
+        """`fit` for configs that differ from `config` only in `grids`, and so may share work."""
+        return lambda candidate: cls.fit(candidate, events)
 
 
 class FittedModel(Fitted):
@@ -159,3 +179,7 @@ class FittedModel(Fitted):
     @abc.abstractmethod
     def score(self, history: History) -> np.ndarray:
         """A finite score for each item. Higher is better. Several threads may call it at once."""
+
+    def score_empty(self) -> np.ndarray | None:
+        """The scores after an empty history. With None, they are the items' numbers of events."""
+        return None

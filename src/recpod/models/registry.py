@@ -18,9 +18,14 @@ import jax
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.models.base import ModelConfig
+from recpod.models.counting.again import Again, MostFrequent
+from recpod.models.counting.als import ALS, ALSConfig
+from recpod.models.counting.ease import EASE, EASEConfig
+from recpod.models.counting.fading import FadingConfig, TrendingConfig
+from recpod.models.counting.itemknn import ItemKNN, ItemKNNConfig
 from recpod.models.counting.markov import Markov
-from recpod.models.counting.most_frequent import MostFrequent
 from recpod.models.counting.popularity import Popularity
+from recpod.models.counting.trending import Trending
 from recpod.models.sequence.bert4rec import BERT4Rec, BERT4RecConfig
 from recpod.models.sequence.hstu import HSTU, HSTUConfig
 from recpod.models.sequence.hstu_rank import HSTURank, HSTURankConfig
@@ -48,6 +53,11 @@ MODELS = {
         ModelSpec("popularity", Popularity, ModelConfig),
         ModelSpec("markov", Markov, ModelConfig),
         ModelSpec("most_frequent", MostFrequent, ModelConfig),
+        ModelSpec("trending", Trending, TrendingConfig),
+        ModelSpec("again", Again, FadingConfig),
+        ModelSpec("itemknn", ItemKNN, ItemKNNConfig),
+        ModelSpec("ease", EASE, EASEConfig),
+        ModelSpec("als", ALS, ALSConfig),
         ModelSpec("dlrm", DLRM, DLRMConfig),
         ModelSpec("dcnv2", DCNv2, DCNv2Config),
     )

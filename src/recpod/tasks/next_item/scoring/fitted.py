@@ -54,20 +54,25 @@ class FittedScorer:
         events = slice(histories.starts[row], histories.ends[row])
         items = histories.items[events]
         if not len(items):
-            return self._counts.astype(np.float64)
+            scores = self.model.score_empty()
+            return self._checked(self._counts if scores is None else scores)
         seconds = request_time = None
         if self.model.reads_time and histories.has_times[row]:
             seconds = histories.times[events].copy()
         if self.model.reads_time and histories.has_request_time[row]:
             request_time = int(histories.request_times[row])
         # Copies, since a view's base would hold the user's later events.
-        scores = np.array(self.model.score(History(items.copy(), seconds, request_time)), float)
+        scores = self._checked(self.model.score(History(items.copy(), seconds, request_time)))
+        if self.seen == "exclude":
+            scores[items] = -np.inf
+        return scores
+
+    def _checked(self, result: np.ndarray) -> np.ndarray:
+        scores = np.array(result, float)
         if scores.shape != self._counts.shape:
             raise RecpodError(
                 f"The `score` of {self._name} must return one number for each of the "
                 f"{len(self._counts):,} items, not an array of the shape {list(scores.shape)}."
             )
         check_finite(abs(scores).max() <= np.finfo(np.float32).max)
-        if self.seen == "exclude":
-            scores[items] = -np.inf
         return scores
