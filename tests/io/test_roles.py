@@ -160,6 +160,20 @@ def test_a_column_that_gives_the_label_away_stops_the_run(leak, flag):
     assert "f7" in columns(rows, **{f"{flag}_cols": ["f7"]})[flag]
 
 
+def test_a_group_that_has_one_label_is_no_leak():
+    random = np.random.default_rng(0)
+    age = random.integers(1, 80, 2000)
+    school = np.where(age < 16, age // 6, "left")
+    label = ((age < 16) | (random.random(2000) < 0.3)).astype(int)
+    assert columns({"label": label, "age": age, "school": school})["categorical"] == ["school"]
+
+
+def test_two_outcomes_do_not_excuse_each_other():
+    lines = CLICKS * (np.arange(COUNT) % 3)
+    with pytest.raises(RecpodError, match="'f7' gives the label 'click' away"):
+        columns(ROWS.assign(f7=lines, f8=lines * 9.5))
+
+
 def test_a_strong_feature_is_no_leak():
     assert "f7" in columns(ROWS.assign(f7=RANDOM.normal(2 * CLICKS)))["numeric"]
 

@@ -1,5 +1,7 @@
 """Refusing a feature that gives the label away. A model would score well, and be of no use."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,8 +24,9 @@ def check_no_leak(counts: Counts, kinds: dict[str, str], label: str, labels: np.
     is_positive = labels[rows] == 1
     if min(is_positive.sum(), (~is_positive).sum()) < _LEAST_OF_EACH_LABEL:
         return
+    evidence = _Evidence(counts, kinds, rows, is_positive)
     for name, kind in kinds.items():
-        if how := _leak(counts, name, kind, rows, is_positive):
+        if how := evidence.leak(name):
             raise RecpodError(
                 f"In {counts.frame.source}, column {name!r} gives the label {label!r} away: {how}. "
                 f"If it is known only afterwards, add --ignore-col {name!r}. If it is known when "
@@ -31,25 +34,53 @@ def check_no_leak(counts: Counts, kinds: dict[str, str], label: str, labels: np.
             )
 
 
-def _leak(
-    counts: Counts, name: str, kind: str, rows: np.ndarray, is_positive: np.ndarray
-) -> str | None:
-    """How the column gives the label away, in words."""
-    codes, values = counts.codes(name)[rows] + 1, counts.values(name)
-    is_set = codes != np.bincount(codes[~is_positive]).argmax()
-    covers_positives = is_set.sum() >= max(is_positive.sum() / 10, _LEAST_OF_EACH_LABEL)
-    is_no_chance = is_positive.mean() ** is_set.sum() < 1e-9
-    if covers_positives and is_no_chance and is_positive[is_set].mean() >= 0.999:
-        return "it has one value in the negative rows, and others only in positive ones"
-    if names.names_an_id(name):  # some users or items may well have one label each
-        return None
-    auc = _auc(_rates_of_other_half(codes, is_positive), is_positive)
-    if kind == "numeric":
+class _Evidence(NamedTuple):
+    counts: Counts
+    kinds: dict[str, str]
+    rows: np.ndarray
+    """Those that have a label."""
+    is_positive: np.ndarray
+
+    def leak(self, name: str) -> str | None:
+        """How the column gives the label away, in words."""
+        marked = self._marked_positives(name)
+        if marked is not None and not self._is_subgroup(marked):
+            return "it has one value in the negative rows, and others only in positive ones"
+        if names.names_an_id(name):  # some users or items may well have one label each
+            return None
+        auc = self._auc(name, self.is_positive)
+        return f"it alone has an AUC of {auc:.3f}" if auc >= _NEARLY_PERFECT else None
+
+    def _marked_positives(self, name: str) -> np.ndarray | None:
+        """The rows without the negative rows' usual value, if they are many and all positive."""
+        codes, is_positive = self._codes(name), self.is_positive
+        is_set = codes != np.bincount(codes[~is_positive]).argmax()
+        covers_positives = is_set.sum() >= max(is_positive.sum() / 10, _LEAST_OF_EACH_LABEL)
+        is_no_chance = is_positive.mean() ** is_set.sum() < 1e-9
+        is_one_sided = covers_positives and is_no_chance and is_positive[is_set].mean() >= 0.999
+        return is_set if is_one_sided else None
+
+    def _is_subgroup(self, marked: np.ndarray) -> bool:
+        """Whether an ordinary feature picks out the same rows, as age does the children.
+
+        No feature foretells an outcome so well. Two outcomes do not vouch for each other.
+        """
+        ordinary = (name for name in self.kinds if self._marked_positives(name) is None)
+        return any(self._auc(name, marked) >= _NEARLY_PERFECT for name in ordinary)
+
+    def _auc(self, name: str, is_wanted: np.ndarray) -> float:
+        """How well the column alone tells the wanted rows from the others."""
+        codes, values = self._codes(name), self.counts.values(name)
+        auc = _auc(_rates_of_other_half(codes, is_wanted), is_wanted)
+        if self.kinds[name] != "numeric":
+            return auc
         text = pc.if_else(matches(values, _PLAIN_NUMBER), values, None)
         numbers = pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy(False)
         ordered = np.nan_to_num(np.append(np.nan, numbers), nan=-np.inf)[codes]
-        auc = max(auc, 0.5 + abs(_auc(ordered, is_positive) - 0.5))
-    return f"it alone has an AUC of {auc:.3f}" if auc >= _NEARLY_PERFECT else None
+        return max(auc, 0.5 + abs(_auc(ordered, is_wanted) - 0.5))
+
+    def _codes(self, name: str) -> np.ndarray:
+        return self.counts.codes(name)[self.rows] + 1
 
 
 def _rates_of_other_half(codes: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
