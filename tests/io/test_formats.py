@@ -69,6 +69,23 @@ def test_json_reads_as_the_table(tmp_path, content):
     assert fingerprint(saved(tmp_path / "log", content)) == fingerprint(LOG)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('// exported\n[{"user": 1, "item": 2}]', "no comments"),
+        ('/* two\nlines */\n# more\n{"user": 1, "item": 2}', "no comments"),
+        *[
+            (pd.DataFrame({"user": [1], "item": [2]}).to_json(orient=orient), "orient='records'")
+            for orient in ("columns", "split", "values")
+        ],
+    ],
+)
+def test_json_of_another_shape_is_named_as_such(tmp_path, text, cause):
+    (path := tmp_path / "log.json").write_text(text)
+    with pytest.raises(RecpodError, match=cause):
+        recpod.inspect(path)
+
+
 def test_one_row_without_an_inner_object_changes_no_other(tmp_path):
     rows = [{"user": 1, "item": {"id": 7, "price": n}} for n in range(3)] + [
         {"user": 1, "item": ""}

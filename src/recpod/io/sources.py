@@ -19,7 +19,7 @@ from recpod.io.output import unescaped
 from recpod.io.readers.delimited.pieces import text_pieces
 from recpod.io.readers.files import File, find_files
 from recpod.io.readers.joining import join
-from recpod.io.readers.json_rows import is_by_line, is_json, read_json
+from recpod.io.readers.json_rows import is_by_line, is_json, read_json, refuse_other_json
 from recpod.io.readers.lines import Lines
 from recpod.io.readers.object_lists import Unnesting
 from recpod.io.readers.published import Part, encoding_of
@@ -190,6 +190,7 @@ def _text_readers(
     chunks = chain([start], file.chunks())
     lines = Lines(chunks, source, config.encoding or encoding_of(file.name, start))
     sample = lines.start(_SNIFFED_BYTES << 4).decode(errors="ignore")
+    refuse_other_json(sample, source)
     as_json = partial(read_json, source=source, skip_bad=config.skip_bad, unnesting=unnesting)
     if not is_json(sample[:_SNIFFED_BYTES]):
         yield from _delimited(lines, config, size, names)

@@ -23,11 +23,32 @@ _DECODER = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
 )
 _BETWEEN = re.compile(r"[\s,]*")
+_COMMENTS = re.compile(r"(?:\s*+(?:(?://|#|```)[^\n]*+|/\*.*?\*/))++", re.DOTALL)
+_NO_RECORDS = (
+    r'\s*\[\s*\[\s*["\d-]',  # a list for each row
+    r'\s*\{\s*"columns"\s*:\s*\[[^\]]*\],\s*"(index|data)"\s*:\s*\[\s*[^{\s]',  # the same, named
+    r'\s*\{\s*"[^"\n]*"\s*:\s*\{\s*"\d+"\s*:',  # an object for each column
+)
 _BROKEN = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def is_json(text: str) -> bool:
     return bool(re.match(r"""\s*(\[\s*)?\{\s*("[^"\n]*"|'[^'\n]*')\s*:""", text))
+
+
+def refuse_other_json(text: str, source: str) -> None:
+    """Refuse the JSON that would pass for delimited text or for one row, by how it begins."""
+    comments = _COMMENTS.match(text)
+    if comments and is_json(text[comments.end() :]):
+        raise RecpodError(
+            f"{source} is JSON, and JSON has no comments. Delete what stands before its first "
+            "bracket or brace."
+        )
+    if any(re.match(shape, text) for shape in _NO_RECORDS) and not is_by_line(text):
+        raise RecpodError(
+            f"{source} is JSON, but has no object for each row. Write it as JSON Lines or as an "
+            "array of objects, as pandas does with to_json(orient='records')."
+        )
 
 
 def is_by_line(text: str) -> bool:
