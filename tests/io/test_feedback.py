@@ -36,6 +36,14 @@ CASES = [
     ("event_type", ["view", "Remove from cart", "REFUND", "impression"], "thh-"),
     ("status", ["complete", "canceled", "failed"], "th-"),
     ("is_returned", [False, True], "th"),
+    ("movie_rating", [1, 5], "ht"),
+    ("my_score", [2, 9], "ht"),
+    ("rating", [True, False], "th"),
+    ("vote", ["up", "down"], "th"),
+    ("quantity_sold", [1, -1], "th"),
+    ("TotalAmount", [1.5, -1.5], "th"),
+    ("return_flag", ["N", "Y"], "th"),
+    ("payment_status", ["paid", "Order Cancelled", "payment_failed", "not returned"], "th-t"),
     ("liked", ["yes", "no"], "th"),
     ("purchased", [1, 0, None], "t-t"),
     ("comment_interaction:float", [0, 1, 2], "-tt"),
@@ -66,6 +74,8 @@ def test_an_items_average_is_no_users_rating():
     users, items = np.indices((10, 8)).reshape(2, -1)
     log = {"user": users, "item": items, "rating": 1.1 + items * 0.4}
     assert "outcomes" not in recpod.inspect(log)["columns"]
+    rounded = {"user": users, "item": items, "product_rating": 1 + items // 2}
+    assert "outcomes" not in recpod.inspect(rounded)["columns"]
 
 
 def test_ratings_that_are_nearly_all_low_are_asked_about():

@@ -8,16 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recpod.io import column_names as names
-from recpod.io.cells.values import label_codes, mask, matches, number_text, to_text
+from recpod.io.cells.values import label_codes, mask, matches, number_text, rewritten, to_text
 from recpod.io.frame import Column, Frame
 
 
 class Meaning(enum.Enum):
     """Each value lists the names of such columns, without an `is` or a `was`."""
 
-    RATING = "rating ratings stars overall score reviewscore userrating bookrating starrating"
+    RATING = "rating ratings stars overall score vote reviewscore userrating bookrating starrating"
     QUANTITY = "quantity qty units qtyordered orderqty quantityordered orderquantity"
-    AMOUNT = "amount total linetotal revenue sales salesvalue netsales"
+    AMOUNT = "amount total linetotal ordertotal totalprice revenue sales salesvalue netsales"
     STATUS = (
         "event eventtype eventname type action actiontype behavior behaviour behaviortype feedback "
         "feedbacktype interactiontype transactiontype status orderstatus financialstatus reaction"
@@ -30,6 +30,16 @@ class Meaning(enum.Enum):
     UNDONE = "return returned refund refunded cancelled canceled dislike disliked hate"
 
 
+ITEM_WORDS = "item product movie film book song"
+_OF_AN_ORDER = "order line item product transaction payment total net sold value"
+_QUALIFIERS = {
+    Meaning.RATING: f"{ITEM_WORDS} my user customer review given value",
+    Meaning.QUANTITY: f"{_OF_AN_ORDER} purchased",
+    Meaning.AMOUNT: f"{_OF_AN_ORDER} purchase sales paid",
+    Meaning.STATUS: "order line transaction payment",
+    Meaning.UNDONE: "order item flag",
+}
+"""Words that leave a name's meaning as it is, as in `movie_rating` or `return_flag`."""
 UNNAMED_RATING = "c2"
 UNRATED = -1
 """On a scale that has no negative ratings."""
@@ -45,7 +55,11 @@ def meaning_of(name: str) -> Meaning | None:
     words = [word for word in names.words(name) if word not in ("is", "was", "has")]
     if words[-1:] == ["interaction"]:
         return Meaning.DONE
-    return next((meaning for meaning in Meaning if "".join(words) in meaning.value.split()), None)
+    for meaning in Meaning:
+        bare = [word for word in words if word not in _QUALIFIERS.get(meaning, "").split()]
+        if not {"".join(words), "".join(bare)}.isdisjoint(meaning.value.split()):
+            return meaning
+    return None
 
 
 def meaning_of_outcome(name: str, scale: Sequence[float] | None) -> Meaning:
@@ -112,7 +126,8 @@ def describe_rule(outcomes: Sequence[str], scale: Sequence[float] | None) -> str
 
 
 def to_ratings(text: pa.Array) -> np.ndarray:
-    """NaN for a cell that holds none. `4,5` and `4 out of 5 stars` are ratings."""
+    """NaN for a cell that holds none. `4,5`, `4 out of 5 stars` and `up` or `true` are ratings."""
+    text = rewritten(text, ("^(?i)(true|yes|up)$", "1"), ("^(?i)(false|no|down)$", "0"))
     numbers = pc.struct_field(pc.extract_regex(text, _RATING), "number")
     return pc.replace_substring(numbers, ",", ".").cast(pa.float64()).to_numpy(False)
 
@@ -145,7 +160,9 @@ def _is_negative(cells: Column) -> np.ndarray:
 
 
 def _is_one_of(cells: Column, words: str) -> np.ndarray:
-    letters = pc.replace_substring_regex(pc.utf8_lower(cells.values), "[^a-z]", "")
+    """`Order cancelled`, `payment_failed` and `Cancelled by buyer` count by their verb."""
+    around_the_verb = "^(order|item|product|payment|transaction)|(order|item|by[a-z]+)$"
+    letters = rewritten(pc.utf8_lower(cells.values), ("[^a-z]", ""), (around_the_verb, ""))
     return mask(pc.is_in(letters, pa.array(words.split())))
 
 

@@ -73,9 +73,11 @@ def _meaning(counts: Counts, name: str, user: str, item: str, config: DataConfig
     if not counts.distinct(name) or (named and meaning is None):
         return None
     if meaning is Meaning.RATING and _holds_ratings(counts, name, config):
-        # An item's average has fractions. Whole stars on which all users agree are still theirs.
+        # An item's average has fractions, or the item in its name. Other stars on which all users
+        # agree are still theirs.
         has_fractions = (_ratings(counts, name) * 2 % 1).any()
-        return None if has_fractions and counts.is_constant_for(item, name, user) else meaning
+        may_be_average = has_fractions or names.has_word(name, feedback.ITEM_WORDS)
+        return None if may_be_average and counts.is_constant_for(item, name, user) else meaning
     if meaning in (None, Meaning.RATING, Meaning.STATUS):
         is_words = counts.distinct(name) <= 100 and not looks_numeric(values.values).all()
         is_status = is_words and (meaning is Meaning.STATUS or feedback.has_known_word(values))
