@@ -70,6 +70,20 @@ def test_a_stand_in_that_holds_much_of_the_log_is_questioned(role, stand_in):
     assert recpod.inspect(LOG.assign(user=LOG.user - 1))["rows"] == 400
 
 
+@pytest.mark.parametrize(("role", "word"), [("user", "Guest User"), ("item", "#REF!")])
+def test_a_word_that_holds_much_of_the_log_is_questioned(role, word):
+    log = LOG.assign(**{role: LOG[role].astype(str).where(LOG.index % 3 > 0, word)})
+    with pytest.raises(RecpodError, match=f"missing_{role}s='{word}'"):
+        recpod.inspect(log)
+    assert recpod.inspect(log, settings={f"data.missing_{role}s": word})["rows"] == 266
+    assert recpod.inspect(log, settings={"data.real_ids": word})["rows"] == 400
+
+
+def test_a_best_seller_among_words_is_not_questioned():
+    items = ["milk" if n % 3 == 0 else chr(97 + n % 26) * 3 for n in LOG.index]
+    assert recpod.inspect(LOG.assign(item=items))["rows"] == 400
+
+
 def test_guests_keep_their_baskets_and_get_no_list(tmp_path):
     log = LOG.assign(InvoiceNo=LOG.index // 5, user=LOG.user.where(LOG.index >= 100))
     log.loc[:4, "InvoiceNo"] = None

@@ -32,6 +32,11 @@ def without_header(folder, *cells):
     return folder / "log"
 
 
+def test_without_a_header_an_epoch_time_may_come_first(tmp_path):
+    seconds = 1_700_000_000 + 7 * np.arange(COUNT)[::-1]
+    assert same_log(without_header(tmp_path, seconds, USERS, ITEMS), LOG.assign(timestamp=seconds))
+
+
 def test_an_order_line_is_not_the_item():
     shop = LOG.rename(columns={"item_id": "product_id"}).assign(sku=[f"S{n}" for n in ITEMS])
     assert same_log(shop.assign(item_id=range(COUNT)))

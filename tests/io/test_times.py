@@ -35,6 +35,9 @@ def read(values, name="x", **settings):
         str(MOMENT * 10**6),
         MOMENT * 10**9,
         f"{MOMENT}.0",
+        638355968000000000,
+        "133444736000000000",
+        13344473600000000,
         "1,700,000,000",
         "2023-11-14 22:13:20",
         "2023-11-14T22:13:20Z",
@@ -267,6 +270,31 @@ def test_a_zero_is_refused_in_any_piece_unless_times_count_from_it(pieces):
     with pytest.raises(RecpodError, match="stands for .* data.time_unit"):
         last()
     assert last(time_unit="ms") == 10**15
+
+
+@pytest.mark.parametrize("stand_in", ["2099-12-31", "2200-01-01 00:00:00"])
+def test_a_time_far_in_the_future_is_questioned(tmp_path, stand_in):
+    log = {"user": [1] * 3, "item": [1, 2, 3], "date": ["2023-11-13", stand_in, "2023-11-14"]}
+    for command in (recpod.inspect, lambda log: recpod.prepare(log, tmp_path / "prepared")):
+        with pytest.raises(RecpodError, match="in the future.*data.until=2023-11-16"):
+            command(log)
+    assert recpod.inspect(log, settings={"data.until": "2023-11-16"})["rows"] == 2
+    assert recpod.inspect(log, settings={"data.until": "2201-01-01"})["rows"] == 3
+    assert recpod.inspect(log | {"date": ["2150-01-01", "2150-01-02", stand_in]})["rows"] == 3
+
+
+def test_times_that_a_float32_has_rounded_are_refused():
+    with pytest.raises(RecpodError, match="float32.*data.time_unit"):
+        read(np.float32([MOMENT + 1]))
+    assert read(np.float32([MOMENT + 1]), time_unit="s") == ["2023-11-14T22:13:20Z"]
+    assert read(np.float32([45244.5]), "date") == ["2023-11-14T12:00:00Z"]
+
+
+def test_a_date_in_three_columns_is_not_passed_over():
+    log = {"user": [1, 1], "item": [1, 2], "Year": [2023] * 2, "Month": [2, 1], "Day": [5, 6]}
+    with pytest.raises(RecpodError, match="three columns.*--ignore-col 'Day'"):
+        recpod.inspect(log)
+    assert recpod.inspect(log, ignore_cols=["Day"])["last_time"] is None
 
 
 def test_times_are_recognized_all_over_a_column():

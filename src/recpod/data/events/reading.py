@@ -9,7 +9,7 @@ from recpod.data.events.columns import ITEMS, USERS, parse_events
 from recpod.data.events.k_core import drop_duplicates_and_rare
 from recpod.data.events.log import EventLog
 from recpod.data.events.sorting import EventSorter
-from recpod.data.events.stand_ins import check_no_stand_in
+from recpod.data.events.stand_ins import check_no_future, check_no_stand_in
 from recpod.errors import RecpodError
 from recpod.io.cells import feedback
 from recpod.io.cells.id_normalization import Spellings, check_no_twins
@@ -59,6 +59,7 @@ def shape_log(
     log: EventLog, roles: Roles, ignored: list[str], dropped: Dropped, config: DataConfig
 ) -> tuple[EventLog, dict[str, Any]]:
     """The log without duplicates and rare ids and cut into visits, as set, and its summary."""
+    check_no_future(log, roles, config)
     log, counts = drop_duplicates_and_rare(log, config)
     guests = int(log.is_guest.sum()) if roles.session else 0
     summary: dict[str, Any] = {

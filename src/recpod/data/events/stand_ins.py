@@ -1,20 +1,30 @@
-"""Questioning an id such as 0 or -1 that holds too much of a log to be one user or one item."""
+"""Questioning an id or a time that stands for an unknown one, where only the whole log shows it."""
 
 import re
+import shlex
+import time
 
 import numpy as np
 import pyarrow as pa
 
+from recpod.data.events.columns import GUEST
 from recpod.data.events.k_core import item_counts
 from recpod.data.events.log import EventLog
 from recpod.errors import RecpodError, quote
+from recpod.io.cells.dates import DAY
+from recpod.io.cells.times import isoformat
+from recpod.io.cells.values import matches
+from recpod.io.column_names import has_word
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
+from recpod.io.spool import parts
 
-_STAND_IN = r"^(0[-0]*|-[0-9]+|9{3,})(\.0+)?$"
+_ZEROS, _ODD_NUMBER = r"0[-0]*(\.0+)?", r"(-[0-9]+|9{3,})(\.0+)?"
+_WORDS = "unknown missing none null na guest anonymous default deleted"
+_YEAR = 365 * DAY
 _LEAST_IDS, _LEAST_EVENTS, _LEAST_SHARE = 10, 30, 0.02
 _LEAD = {"user": 3, "item": 5}
-"""How many times the next id's events an id of zeros must have. A first item is often a hit."""
+"""How many times the next id's events a word or zeros must have. A first item is often a hit."""
 
 
 def check_no_stand_in(log: EventLog, roles: Roles, config: DataConfig) -> None:
@@ -27,13 +37,42 @@ def _check(role: str, column: str, ids: pa.Array, counts: np.ndarray, config: Da
         return
     second, first = np.argpartition(counts, -2)[-2:]
     id_, share = ids[first].as_py(), counts[first] / counts.sum()
-    if not re.match(_STAND_IN, id_) or id_ in config.real_ids:
+    is_odd_number = re.fullmatch(_ODD_NUMBER, id_)
+    lead = 2 if is_odd_number else _LEAD[role]
+    if counts[first] < max(lead * counts[second], _LEAST_EVENTS) or share < _LEAST_SHARE:
         return
-    lead = _LEAD[role] if id_.startswith("0") else 2
-    if counts[first] >= max(lead * counts[second], _LEAST_EVENTS) and share >= _LEAST_SHARE:
+    is_suspect = is_odd_number or re.fullmatch(_ZEROS, id_) or _is_odd_word(id_, ids)
+    if is_suspect and id_ not in config.real_ids and not id_.startswith(GUEST):
+        written = shlex.quote(id_)
         raise RecpodError(
             f"The {role} {quote(id_)} of column {column!r} has {share:.0%} of the events, "
             f"{counts[first] // counts[second]:,} times as many as any other. If it stands for an "
-            f"unknown {role}, add --set data.missing_{role}s={id_}. If it is a real one, add "
-            f"--set data.real_ids={id_}."
+            f"unknown {role}, add --set data.missing_{role}s={written}. If it is a real one, add "
+            f"--set data.real_ids={written}."
+        )
+
+
+def _is_odd_word(id_: str, ids: pa.Array) -> bool:
+    """Whether it has a word such as `unknown`, or lacks the digits that nearly all ids have."""
+    if re.search("[0-9]", id_):
+        return False
+    return has_word(id_, _WORDS) or bool(matches(ids, "[0-9]").mean() >= 0.9)
+
+
+def check_no_future(log: EventLog, roles: Roles, config: DataConfig) -> None:
+    """Refuse a time such as 2099-12-31, far from the others. A log may be shifted as a whole."""
+    if log.times is None or config.until or config.time_unit:
+        return
+    limit = time.time_ns() + _YEAR
+    if all(part.max() <= limit for part in parts(log.times)):
+        return
+    past = [int(part[part <= limit].max()) for part in parts(log.times) if part.min() <= limit]
+    future = [int(part[part > limit].min()) for part in parts(log.times) if part.max() > limit]
+    if past and min(future) - max(past) > _YEAR:
+        raise RecpodError(
+            f"Column {roles.time!r} has the time {isoformat(min(future))}, which is in the future "
+            f"and long after the others. They end at {isoformat(max(past))}. If it stands for an "
+            "unknown time, mend those rows, or leave them out of DATA with --set "
+            f"data.until={isoformat(max(past) + 2 * DAY)[:10]}. If it is real, set data.until "
+            "to a date after every row."
         )

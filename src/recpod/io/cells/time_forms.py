@@ -43,7 +43,17 @@ FORMS = {
     "short date": Form(r"\bdate\b", rf"^(\d\d){_DAY}(\d\d)$", r"\1-\2-\3", 0.75),
     # A spreadsheet's 45244.9 is in November 2023. A counter from 1 has at most 72% of such.
     "days": Form(_MOMENT, r"^[2-6]\d{4}([.,]\d+)?$", "", 0.75),
+    # Counted from the year 1 or 1601. As epoch times, these would all be in 1974, 1990 or 2390.
+    ".NET ticks": Form("", r"^6[34]\d{16}$", "", 0.9),
+    "Windows file times": Form("", r"^1[23]\d{16}$", "", 0.9),
+    "Chromium times": Form("", r"^1[23]\d{15}$", "", 0.9),
 }
+OTHER_EPOCHS = {
+    ".NET ticks": (621_355_968 * 10**9, 100),
+    "Windows file times": (116_444_736 * 10**9, 100),
+    "Chromium times": (116_444_736 * 10**8, 1000),
+}
+"""For these forms, the count at the start of 1970, and the nanoseconds in one count."""
 _RECENT_EPOCH = r"^([2-9]\d{8}|[12]\d{9}(\d{3}){0,3}|[2-9]\d{11})(\.\d+)?$"
 _SAMPLE = 500
 
@@ -75,6 +85,8 @@ def form_of(column: Column, config: DataConfig) -> str:
         if fits and not config.time_unit:
             if name == "days":
                 log.info(f"Column {column.name!r} is read as a spreadsheet's day numbers.")
+            elif name in OTHER_EPOCHS:
+                log.info(f"Column {column.name!r} is read as {name}.")
             return name
     if not len(sample):
         sample = to_text(column)

@@ -65,6 +65,7 @@ def to_times(column: Column, config: DataConfig, clock: Column | None = None) ->
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind):
         times = _from_typed(column, config)
     else:
+        _refuse_rounded_floats(column, config)
         form = column.chosen("form") or time_forms.form_of(column, config)
         times = _from_form(column, form, config)
         column.choose("form", form)
@@ -112,6 +113,12 @@ def _from_form(column: Column, form: str, config: DataConfig) -> np.ndarray:
         times = dates.read_iso(column.values, config) if column.is_text else None
         return dates.read_dates(column, to_text(column), config) if times is None else times
     text = to_text(column)
+    if form in time_forms.OTHER_EPOCHS:
+        problem = f"is not a time like the column's {form}. Mend it, or set data.time_unit."
+        column.require(matches(text, time_forms.FORMS[form].pattern), problem)
+        start, scale = time_forms.OTHER_EPOCHS[form]
+        times = (text.cast(pa.int64()).to_numpy() - start) * scale
+        return from_local(times, config) if form == ".NET ticks" else times
     problem = f"{UNREADABLE} If the column counts seconds, add --set data.time_unit=s."
     if form != "days":
         return dates.read_dates(column, time_forms.spelled_out(text, form), config, problem)
@@ -168,6 +175,17 @@ def _require_in_range(column: Column, counts: np.ndarray, scale: int, ends: Sequ
             (counts <= limit) & (counts >= -limit),
             "is not a time between 1678 and 2261. Mend it, or set data.time_unit.",
         )
+
+
+def _refuse_rounded_floats(column: Column, config: DataConfig) -> None:
+    """A float32 holds epoch seconds only to about two minutes, which loses the order of events."""
+    if column.values.type == pa.float32() and not config.time_unit:
+        for row in np.flatnonzero(np.abs(column.values.to_numpy()) > 2**24)[:1]:
+            column.refuse(
+                row,
+                "is a float32, which has rounded the time. Store times as int64 or float64. "
+                "To take rounded epoch times as they are, set data.time_unit.",
+            )
 
 
 def _refuse_stand_ins(column: Column, times: np.ndarray) -> None:

@@ -80,7 +80,10 @@ def _event_roles(
     chosen |= _time_and_clock(counts, left(), time)
     if not counts.frame.named:  # there the ids are what is left once the time is known
         chosen |= entities.unnamed_entities(counts, chosen, left(), time is not None)
-        if time in free and counts.is_constant_for(chosen["item"], time, chosen["user"]):
+        user, item = chosen["user"], chosen["item"]
+        if time is None:  # an epoch time in the first place has passed for an id until now
+            chosen["time"] = event_time.log_time(counts, left(), user, item, config)
+        elif time in free and counts.is_constant_for(item, time, user):
             chosen |= {"time": None, "clock": None}
     if config.guests and "session" not in chosen:
         chosen["session"] = entities.guest_session(counts, left())

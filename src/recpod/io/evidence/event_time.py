@@ -44,6 +44,7 @@ def log_time(
     frame = counts.frame
     dated = dated_columns(counts, free)
     if not dated:  # a name is then enough, and reading the column will name any fault
+        _refuse_split_date(counts, free, user, item)
         dated = names.candidates("time", free)
         dated = dated or [n for n in free if names.words(n)[-1:] in (["date"], ["timestamp"])]
     if not dated:
@@ -52,6 +53,15 @@ def log_time(
         unnamed = [name for name in places if not (frame.named and names.names_an_id(name))]
         dated = [name for name in unnamed if looks_like_times(frame.column(name))]
     return _best(counts, [name for name in dated if _is_of_event(counts, name, user, item)], config)
+
+
+def _refuse_split_date(counts: Counts, free: list[str], user: str | None, item: str | None) -> None:
+    fields = {names.plain(name): name for name in free}
+    if {"year", "month", "day"} <= set(fields) and not counts.describes(fields["day"], user, item):
+        raise RecpodError(
+            f"{counts.frame.source} has its dates in three columns. Join them into one, such as "
+            f"2024-01-31. If the rows are in time order, add --ignore-col {fields['day']!r}."
+        )
 
 
 def row_time(
