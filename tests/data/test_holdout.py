@@ -88,6 +88,24 @@ def test_the_columns_may_be_in_another_order_or_have_other_names(text, tmp_path)
     assert (cases_of(split), split.history_ends) == ("ab>x", None)
 
 
+@pytest.mark.parametrize("test", ["ux9", "ux"])
+def test_a_prepared_folder_is_read_as_its_file_would_be(test, tmp_path):
+    table = events(test).rename(columns={"user": "customer", "timestamp": "ts"})
+    recpod.prepare(table, tmp_path)
+    assert cases_of(split_of(events("ua1 ub2"), tmp_path, **EVENTS)) == "ab>x"
+
+
+def test_a_prepared_folder_must_have_read_ids_as_the_data_does(tmp_path):
+    data = events("ua1 ub2 va1 vb2").assign(item=["1.5", "2.5", "7.0", "1.5"])
+    test = events("ux9").assign(item="7.0").rename(columns={"item": "sku"})
+    recpod.prepare(test, tmp_path / "whole")
+    with pytest.raises(RecpodError, match="7.0 in column 'sku'.*data.ids=exact"):
+        split_of(data, tmp_path / "whole")
+    recpod.prepare(test, tmp_path / "exact", settings={"data.ids": "exact"})
+    exact = read_test_file(tmp_path / "exact", load_dataset(data, DataConfig()))
+    assert exact.content.item_ids.to_pylist() == ["7.0"]
+
+
 def test_the_file_has_the_rating_scale_of_the_data_and_scores_only_known_users():
     data = events("ua1 ub2 uc3 va1 vb2 vc3").assign(rating=[10, 2, 9, 7, 8, 1])
     data = data.assign(session_id=list("sssttt"))

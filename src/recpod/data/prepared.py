@@ -104,12 +104,21 @@ class Prepared:
         return True
 
     def check_spellings(self, earlier: Spellings | None) -> None:
-        """Refuse booleans that an earlier run read as plain text, or the reverse.
+        """Refuse ids that an earlier run would have given other keys.
 
-        They are the only ids that would then get other keys in every row.
+        Those are booleans that it read as plain text, `7.0` that it read as `7`, or the reverse.
         """
         if earlier is None:
             return
+        was_guessed = self.manifest.get("respelled") and not self.config.ids
+        for name in filter(None, (self.roles.user, self.roles.item)):
+            wanted = earlier.get(name)
+            if was_guessed and wanted not in (None, self.spellings.get(name)):
+                raise RecpodError(
+                    f"{self.folder} reads an id such as 7.0 in column {name!r} otherwise than the "
+                    "training data does. Give the raw files, or prepare them with --set "
+                    f"data.ids={wanted}."
+                )
         for name in self.roles.categorical:
             if (self.spellings.get(name) == "boolean") != (earlier.get(name) == "boolean"):
                 raise RecpodError(

@@ -29,8 +29,13 @@ def read_test_file(data: Any, training: Dataset) -> Dataset:
         min_item_events=1,
         visit_gap=None,
     )
-    if prepared.find(data):
-        return load_dataset(data, config, kind_of(roles).name, roles, spellings)
+    if folder := prepared.find(data):
+        # It may have other names for the user, the item and the time, or have no time.
+        pairs = ((folder.roles.user, roles.user), (folder.roles.item, roles.item))
+        renamed = {new: spellings[old] for new, old in pairs if new and old in spellings}
+        roles = replace(roles, time=folder.roles.time)
+        config = replace(config, user_col=None, item_col=None, time_col=None)
+        return load_dataset(data, config, kind_of(roles).name, roles, spellings | renamed)
     names = [column["name"] for column in training.columns]
     frame = sources.read(data, replace(config, layout="table") if roles.label else config, names)
     frame = _renamed(frame, names, roles)
