@@ -1,10 +1,12 @@
 """A linear model from items to items, in closed form (Steck 2019, arXiv:1905.03375)."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import lapack
+from threadpoolctl import ThreadpoolController
 
 from recpod.config import bounded
 from recpod.errors import RecpodError
@@ -20,6 +22,7 @@ from recpod.models.counting.fading import (
 
 _PENALTIES = Grid([8.0, 30.0, 125.0, 500.0, 2000.0, 8000.0, 32000.0], first=3)
 _TILE = 64
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,13 @@ def _solve_in_place(gram: np.ndarray, config: EASEConfig) -> np.ndarray:
     """What having each item (the row) adds to the score of each other item (the column)."""
     penalty = config.penalty or _PENALTIES.values[_PENALTIES.first]
     np.fill_diagonal(gram, gram.diagonal() + np.float32(penalty))
-    # The transpose is in Fortran's order, so LAPACK makes no copy.
-    factor, failure = lapack.spotrf(gram.T, clean=False, overwrite_a=True)
-    if failure:
-        raise RecpodError(f"model.penalty={penalty:g} is too small for this data. Raise it.")
-    effects = lapack.spotri(factor, overwrite_c=True)[0].T
+    # On a busy machine, BLAS threads spin while they wait for each other and take far longer.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        # The transpose is in Fortran's order, so LAPACK makes no copy.
+        factor, failure = lapack.spotrf(gram.T, clean=False, overwrite_a=True)
+        if failure:
+            raise RecpodError(f"model.penalty={penalty:g} is too small for this data. Raise it.")
+        effects = lapack.spotri(factor, overwrite_c=True)[0].T
     _mirror_lower_triangle(effects)
     effects /= -effects.diagonal()
     np.fill_diagonal(effects, 0)
