@@ -10,7 +10,7 @@ pip = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m p
 
 .PHONY: demo install test test-slow test-tpu test-gpu lint lock proto
 .PHONY: bench-hstu bench-dlrm bench-store bench-serve bench-scaling bench-prepare bench-daily bench-plan bench-gpu
-.PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth
+.PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth bench-classical
 
 demo: install
 	$(BIN)/recpod demo
@@ -53,6 +53,10 @@ bench-presets: $(VENV)/dev.stamp
 bench-parts: install
 	@test -n "$(DATA)" || { echo "Give DATA=folder, with the logs: see docs/benchmarks.md."; exit 2; }
 	@$(BIN)/python benchmarks/parts.py "$(DATA)"
+
+bench-classical: install $(PEERS)-implicit/peer.stamp
+	@test -n "$(DATA)" || { echo "Give DATA=folder, one that holds gowalla/: see docs/benchmarks.md."; exit 2; }
+	@$(BIN)/python benchmarks/classical.py "$(DATA)" --peer-python $(PEERS)-implicit/bin/python $(ARGS)
 
 bench-rank: install
 	@$(BIN)/python benchmarks/rank.py $(ARGS)
@@ -123,6 +127,7 @@ PEER_kserve := kserve==0.21.0 --editable .
 PEER_mlserver := mlserver==1.7.1 uvloop==0.21.0 --editable .
 PEER_triton := nvidia-pytriton==0.7.0
 PEER_torch := torch==2.13.0 numpy
+PEER_implicit := implicit==0.7.3
 $(PEERS)-%/peer.stamp:
 	$(PYTHON) -m venv $(@D)
 	$(call pip,$(@D)) $(PEER_$*)
