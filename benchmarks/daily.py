@@ -17,7 +17,7 @@ from recpod.evaluation.evaluate import sample
 from recpod.evaluation.metrics.ranks import rank_differences, rank_metrics
 from recpod.io.cells.times import isoformat
 from recpod.io.settings import DataConfig
-from recpod.tasks.next_item.evaluator import Cases
+from recpod.tasks.next_item.evaluation.evaluator import Cases
 
 CASES, METRIC = 10_000, "ndcg@10"
 

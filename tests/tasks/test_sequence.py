@@ -10,7 +10,7 @@ from recpod.data.events.histories import Histories
 from recpod.data.events.repeats import LONG
 from recpod.evaluation.metrics.ranks import MISS
 from recpod.models.counting.popularity import Popularity
-from recpod.tasks.next_item.baselines import counting_ranks
+from recpod.tasks.next_item.evaluation.baselines import counting_ranks
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.selection import ItemFilter
 from samples import SMALL_HSTU, histories_of, shop_log

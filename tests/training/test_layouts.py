@@ -13,7 +13,7 @@ from recpod.distributed.hosts import Hosts
 from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import DataConfig
 from recpod.tasks.histories.task import ITEMS
-from recpod.tasks.next_item.evaluator import Cases
+from recpod.tasks.next_item.evaluation.evaluator import Cases
 from recpod.tasks.next_item.scoring import sharded
 from recpod.training.checkpoint import saving
 from recpod.training.checkpoint.restoring import find_checkpoints, restore

@@ -27,10 +27,10 @@ from recpod.tasks.histories.plan import HistoryPlan
 from recpod.tasks.histories.probing import refuse_leaks
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.batches import Sampling, SequenceBatches, TrainingEvents
-from recpod.tasks.next_item.evaluator import Cases, NextItemEvaluator, probe_of
+from recpod.tasks.next_item.evaluation.evaluator import Cases, NextItemEvaluator, probe_of
+from recpod.tasks.next_item.evaluation.report import sample_sections
 from recpod.tasks.next_item.objective import NextItemObjective
 from recpod.tasks.next_item.predictor import NextItemPredictor
-from recpod.tasks.next_item.report import sample_sections
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.sharded import ShardedScorer
 from recpod.tasks.plan import Setup

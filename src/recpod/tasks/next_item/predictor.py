@@ -33,7 +33,7 @@ from recpod.tasks.histories.requests import (
     read_ids,
 )
 from recpod.tasks.histories.task import ITEMS
-from recpod.tasks.next_item.evaluator import NextItemEvaluator
+from recpod.tasks.next_item.evaluation.evaluator import NextItemEvaluator
 from recpod.tasks.next_item.route import DEFAULT_K, ID_LISTS, MAX_K
 from recpod.tasks.next_item.scoring import dense, indexing
 from recpod.tasks.next_item.scoring.fitted import FittedScorer

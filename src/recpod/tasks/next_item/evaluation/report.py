@@ -9,7 +9,7 @@ from recpod.evaluation.evaluate import sample
 from recpod.evaluation.metrics.ranks import CUTOFF
 from recpod.evaluation.report import sections
 from recpod.keys.ids import keys_of
-from recpod.tasks.next_item.evaluator import Cases
+from recpod.tasks.next_item.evaluation.evaluator import Cases
 from recpod.tasks.next_item.predictor import NextItemPredictor
 
 _SAMPLED_CASES, _SHOWN_USERS = 2000, 5

@@ -18,7 +18,11 @@ from recpod.models.base import FittedModel, SequenceModel
 from recpod.models.spec import ModelSpec
 from recpod.schema import Layout, Seen
 from recpod.tasks.histories.probing import Probe, time_protocol
-from recpod.tasks.next_item.baselines import baseline_names, counting_ranks, transitions_of
+from recpod.tasks.next_item.evaluation.baselines import (
+    baseline_names,
+    counting_ranks,
+    transitions_of,
+)
 
 
 class RankScorer(Protocol):
