@@ -24,7 +24,7 @@ from recpod.plugins import (
     register_model,
 )
 from recpod.tasks.actions import evaluator as actions
-from recpod.tasks.next_item import evaluator as next_item
+from recpod.tasks.next_item.evaluation import evaluator as next_item
 from recpod.workflows.job import make_job
 from samples import LIKES, SMALL_HSTU, cli, cycle_log, rated_log, shop_log
 
