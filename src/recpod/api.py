@@ -138,6 +138,7 @@ def train(
     warm_start: PathLike | None = None,
     refit: bool = False,
     split: Literal["last", "time"] | None = None,
+    horizon: str | None = None,
     seen: Literal["exclude", "allow"] | None = None,
     epochs: int | None = None,
     seed: int | None = None,
@@ -158,6 +159,7 @@ def train(
     `warm_start` is a run to go on from, and `refit` ends by training on all rows. `where` and
     `skip_bad` are as for `inspect`. `actions` are conditions like those of `where`, for a model
     that learns to `rank` by them. `test` is data to score on, in place of the end of `data`.
+    `horizon`, such as "14d", is how far ahead the lists are meant to look.
 
         recpod.train("events.csv", "runs/first")["test"]["ndcg@10"]
     """
@@ -171,6 +173,7 @@ def train(
 
     flags: dict[str, Any] = {
         "data.split": split,
+        "data.horizon": horizon,
         "data.seen": seen,
         "train.epochs": epochs,
         "train.seed": seed,

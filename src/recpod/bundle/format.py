@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ class Contents:
     read: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
     items: pa.Table | None = None
     """Each item's `id`, and its `count` or `title`. With counts, in the order of the item table."""
+    files: Mapping[str, Mapping[str, np.ndarray]] = field(default_factory=dict)
+    """The arrays of any other safetensors files, by each file's name."""
 
 
 def write_bundle(target: Path, contents: Contents) -> None:
@@ -69,7 +71,8 @@ def write_bundle(target: Path, contents: Contents) -> None:
             _save(draft / folder / _RESERVED, {"missing": missing, "unknown": unknown})
             shape = {"rows": len(keys), "width": len(missing), "dtype": "float32"}
             tables.append({"name": name, "folder": folder, **shape})
-        _save(draft / DENSE, contents.dense)
+        for name, arrays in {DENSE: contents.dense, **contents.files}.items():
+            _save(draft / name, arrays)
         if contents.items is not None:
             pyarrow.parquet.write_table(contents.items, draft / _ITEMS)
         versions = {"format": FORMAT, "key_scheme": KEY_SCHEME}

@@ -8,7 +8,7 @@ from recpod.config import build, gather
 from recpod.data.kinds import kind_of
 from recpod.errors import RecpodError
 from recpod.io.roles import Roles
-from recpod.io.settings import DataConfig, stored_settings
+from recpod.io.settings import SPLITTING, DataConfig, stored_settings
 from recpod.models.base import ModelConfig
 from recpod.models.registry import find_model
 from recpod.models.spec import Model
@@ -42,4 +42,6 @@ def reading_config(bundle: Bundle, settings: Mapping[str, Any] | None) -> DataCo
         if values and section != "data":
             raise RecpodError(f"A trained model takes only data. settings, not {section}.")
     trained = stored_settings(bundle.manifest["data"])
+    if sections["data"].keys() & SPLITTING:
+        trained["horizon"] = None
     return build(DataConfig, trained | UNDATED | sections["data"], "data")

@@ -176,11 +176,14 @@ def train(
         str | None, Option(metavar="RUN", help="Go on from that run, with what is new in DATA.")
     ] = None,
     refit: Annotated[
-        bool, Option("--refit", help="After scoring, train again on all rows.")
+        bool, Option("--refit", help="After scoring, train on all rows. A log split in time does.")
     ] = False,
     split: Annotated[
         Literal["last", "time"] | None,
         Option(help="Hold out each user's last events, or the latest times."),
+    ] = None,
+    horizon: Annotated[
+        str | None, Option(metavar="TIME", help="How far ahead lists look, such as 14d or 12h.")
     ] = None,
     seen: Annotated[
         Literal["exclude", "allow"] | None,
@@ -215,6 +218,7 @@ def train(
         refit=refit,
         profile=profile,
         split=split,
+        horizon=horizon,
         seen=seen,
         epochs=epochs,
         seed=seed,

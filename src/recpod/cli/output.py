@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from recpod.evaluation.report import wording
+from recpod.evaluation.report import list_wording, wording
 from recpod.messages import printable
 
 _MOST_COLUMNS_ACROSS, _MOST_COLUMNS_DOWN, _WIDEST_CELL = 7, 60, 32
@@ -57,7 +57,12 @@ def _cell(value: Any) -> str:
 
 def scores(metrics: dict[str, Any]) -> list[str]:
     """The test scores with their intervals, the baselines', and the protocol."""
-    lines = [
+    lines = [line for sentence in list_wording.headline(metrics) for line in (sentence, "")]
+    for title, rows, note in list_wording.tables(metrics):
+        lines += [f"{title}. {note}", *aligned(rows), ""]
+    if title_of_rest := wording.single_scores_title(metrics):
+        lines.append(f"{title_of_rest}.")
+    lines += [
         *aligned(wording.score_rows(metrics)),
         "",
         *wording.protocol_lines(metrics["protocol"]),

@@ -1,19 +1,30 @@
 """Which events or rows train, validate and test."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from recpod.data.events.log import EventLog
+from recpod.data.horizon import choose_horizon, horizon_seconds, last_time
 from recpod.data.rows.labelled import LabelledRows
 from recpod.errors import RecpodError
 from recpod.io import spool
 from recpod.io.cells.times import isoformat
 from recpod.io.settings import DataConfig
+from recpod.schema import SECOND
 
 _Content = TypeVar("_Content", bound=EventLog | LabelledRows)
+
+
+class Periods(NamedTuple):
+    """Nanoseconds since 1970. Without a test part, `test_from` is just after the last event."""
+
+    validation_from: int
+    test_from: int
+    horizon: int
+    """The length of the last period, unless `data.horizon` is longer."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +39,34 @@ class Split:
     """What the `test` positions are in, if they come from another file."""
     history_ends: np.ndarray | None = None
     """If its cases have no order: for each of its users, where the history of all of them ends."""
+    periods: Periods | None = None
+    """If the data was cut in time."""
 
     def tested(self, content: _Content) -> _Content:
         """What the `test` positions are in, given the data that was split."""
         return content if self.test_data is None else cast(_Content, self.test_data)
+
+    def before_test(self, log: EventLog) -> np.ndarray:
+        """The events that a model may know of when it is tested."""
+        return log.before(self.periods.test_from) if self.periods else self.train
+
+
+def by_time_if_possible(
+    log: EventLog, config: DataConfig, fresh: np.ndarray | None, *, with_test: bool
+) -> DataConfig:
+    """`config` with its split chosen, and unless shares of the events were asked for, a horizon."""
+    if config.split or config.horizon:
+        return replace(config, split=config.split or "time")
+    if log.times is not None:
+        usual = DataConfig()
+        shares = (config.validation_share, config.test_share)
+        has_shares = shares != (usual.validation_share, usual.test_share)
+        for horizon in (None,) if has_shares else (choose_horizon(log), None):
+            by_time = replace(config, split="time", horizon=horizon)
+            scored = (is_scored for is_scored, _ in scored_users(log))
+            if any(_split_at_moments(log, by_time, fresh, users, with_test) for users in scored):
+                return by_time
+    return replace(config, split="last")
 
 
 def split_events(
@@ -42,6 +77,8 @@ def split_events(
     Only `fresh` events are held out, if that mask is given: a warm start has learned the others.
     Without a test part, validation takes its place at the end.
     """
+    if config.horizon and log.times is None:
+        raise RecpodError("--horizon needs a time column. Name one with --time-col.")
     if config.split == "time" and log.times is None:
         raise RecpodError(
             "--split time needs a time column. Name one with --time-col, or use --split last."
@@ -53,6 +90,11 @@ def split_events(
             split = _split_off_last(log, fresh, is_scored, with_test)
         if split:
             return replace(split, protocol=split.protocol | guests)
+    if config.horizon and fresh is None:
+        raise RecpodError(
+            f"--horizon {config.horizon} does not suit this log: it needs events in each of its "
+            "last two such periods, and before them. Give another horizon, or leave it out."
+        )
     if config.split == "time":
         raise RecpodError(
             "The log has too few distinct times to cut into training, validation and test. "
@@ -135,9 +177,17 @@ def _split_at_moments(
     if not len(cases):
         return None
     case_times = spool.spooled(log.scratch, np.int64, (times[part] for part in spool.parts(cases)))
-    cuts = _cuts(len(cases), config, with_test)
-    case_times.partition(cuts)
-    moments = case_times[cuts]
+    if config.horizon:
+        horizon = horizon_seconds(config.horizon) * SECOND
+        end = last_time(times, horizon) + 1
+        moments = _horizons_back(end, horizon, 2 if with_test else 1)
+        if fresh is not None:  # the new data may be short, and each part needs some of it
+            shares = np.arange(1, len(moments) + 1) / (len(moments) + 1)
+            moments = np.maximum(moments, _quantiles(case_times, (shares * len(cases)).astype(int)))
+    else:
+        moments = _quantiles(case_times, _cuts(len(cases), config, with_test))
+        end = last_time(times, int(moments[-1]) - int(case_times.min())) + 1
+        horizon = max(end - int(moments[-1]), SECOND)
     del case_times
 
     def cases_after(cuts_passed: int) -> np.ndarray:
@@ -147,14 +197,28 @@ def _split_at_moments(
             lambda events: moments.searchsorted(times[events], "right") == cuts_passed,
         )
 
-    train = spool.where(log.scratch, len(times), lambda span: times[span] < moments[0])
+    train = log.before(moments[0])
     validation, test = cases_after(1), cases_after(2)
-    if not (len(train) and len(validation)):
+    if not (len(train) and len(validation) and (len(test) or not with_test)):
         return None
     protocol = {"split": "time", "validation_from": isoformat(moments[0])}
     if with_test:
         protocol["test_from"] = isoformat(moments[1])
-    return Split(train, validation, test, protocol)
+    test_from = int(moments[1]) if with_test else int(max(map(np.max, spool.parts(times)))) + 1
+    periods = Periods(int(moments[0]), test_from, horizon)
+    return Split(train, validation, test, protocol, periods=periods)
+
+
+def _horizons_back(end: int, horizon: int, count: int) -> np.ndarray:
+    """Whole seconds, as a model is given them, and none before the earliest that an int64 holds."""
+    end = -(-end // SECOND) * SECOND
+    return np.array([max(end - back * horizon, -(2**63)) for back in range(count, 0, -1)], np.int64)
+
+
+def _quantiles(times: np.ndarray, places: Sequence[int] | np.ndarray) -> np.ndarray:
+    """It reorders `times`."""
+    times.partition(places)
+    return times[places]
 
 
 def split_rows(
@@ -167,6 +231,8 @@ def split_rows(
     """Labelled rows, in time order or else in file order. With `fresh`, only those."""
     if config.split == "last":
         raise RecpodError("--split last is for event logs. Labelled rows split in time order.")
+    if config.horizon:
+        raise RecpodError("--horizon is for lists of items. Labelled rows split by shares.")
     order = rows.order
     if order is None and rows.times is not None and not rows.scratch:
         order = np.argsort(rows.times, kind="stable")

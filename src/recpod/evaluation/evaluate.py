@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,20 +37,33 @@ class Evaluator(abc.ABC):
     def test(self, split: Split) -> SplitResults:
         """Only the first host's result has all of the baselines."""
 
+    def affordable(self, positions: np.ndarray) -> np.ndarray:
+        """Those of the held-out cases that are scored one by one."""
+        return positions
+
+    def lists(
+        self, split: Split, previous_run: "Evaluator | None"
+    ) -> tuple[dict[str, Any], pa.Table | None]:
+        """Any sections of `metrics.json` on whole lists, and the `Findings.horizon_cases`."""
+        return {}, None
+
 
 def evaluate(
     evaluator: Evaluator,
     split: Split,
     *,
-    with_validation: bool,
+    validation: Scores | None = None,
     previous_run: Evaluator | None = None,
 ) -> Findings:
     """`previous_run` has the model that a warm start began from, which is one more baseline."""
+    whole_split, split = split, replace(split, test=evaluator.affordable(split.test))
     parts, baselines, protocol, cases = evaluator.test(split)
     protocol = {**split.protocol, "test_cases": len(split.test), **protocol}
-    if with_validation:
-        parts = {"validation": evaluator.score(split.validation), **parts}
-        protocol["validation_cases"] = len(split.validation)
+    if len(split.test) < len(whole_split.test):
+        protocol["sampled_from"] = len(whole_split.test)
+    if validation:
+        parts = {"validation": validation, **parts}
+        protocol["validation_cases"] = len(evaluator.affordable(split.validation))
     if previous_run:
         baselines["previous_run"] = previous_run.score(split.test)
 
@@ -58,7 +72,9 @@ def evaluate(
 
     values = laid_out(lambda estimate: estimate.value)
     intervals = laid_out(lambda estimate: [estimate.low, estimate.high])
-    return Findings({"protocol": protocol, **values, "intervals": intervals}, cases)
+    lists, horizon_cases = evaluator.lists(whole_split, previous_run)
+    scores = {**lists, "protocol": protocol, **values, "intervals": intervals}
+    return Findings(scores, cases, horizon_cases)
 
 
 def _shown(groups: Mapping[str, Scores], show: Callable[[Estimate], Any]) -> dict[str, Any]:

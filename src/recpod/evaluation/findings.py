@@ -16,6 +16,8 @@ class Findings(NamedTuple):
     """As in `metrics.json`."""
     cases: pa.Table
     """A row for each test case. docs/formats.md has the columns."""
+    horizon_cases: pa.Table | None = None
+    """A row for each target of the lists over the horizon."""
 
 
 def cases_bytes(cases: pa.Table) -> bytes:
@@ -24,8 +26,8 @@ def cases_bytes(cases: pa.Table) -> bytes:
     return bytes(out.getvalue())
 
 
-def read_cases(run: Path) -> pa.Table:
+def read_cases(run: Path, name: str = CASES) -> pa.Table:
     try:
-        return pyarrow.parquet.ParquetFile(run / CASES, page_checksum_verification=True).read()
+        return pyarrow.parquet.ParquetFile(run / name, page_checksum_verification=True).read()
     except (OSError, pa.ArrowException) as error:
-        raise RecpodError(f"Cannot read {run / CASES}: {error}. Give a finished run.") from None
+        raise RecpodError(f"Cannot read {run / name}: {error}. Give a finished run.") from None

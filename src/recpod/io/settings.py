@@ -55,6 +55,7 @@ class DataConfig:
     visit_gap: str | None = None
 
     split: Literal["last", "time"] | None = None
+    horizon: str | None = None
     validation_share: float = bounded(0.1, above=0, below=0.5)
     test_share: float = bounded(0.1, above=0, below=0.5)
     seen: Seen | None = None
@@ -75,6 +76,10 @@ class DataConfig:
             raise RecpodError(f"There can be 8 actions at most, not {len(self.actions)}.")
         if self.visit_gap is not None:
             seconds_of(self.visit_gap, "data.visit_gap")
+        if self.horizon is not None and not seconds_of(self.horizon, "--horizon"):
+            raise RecpodError("--horizon must be at least a second, as in 14d or 12h.")
+        if self.horizon and self.split == "last":
+            raise RecpodError("--horizon cuts the log in time. Leave it out, or --split last.")
         scale = self.rating_scale
         if scale is not None and not (len(scale) == 2 and scale[0] < scale[1]):
             raise RecpodError("data.rating_scale is the lowest rating and the highest, as in 1,5.")
@@ -95,8 +100,11 @@ def stored_settings(data: Mapping[str, Any]) -> dict[str, Any]:
     return {**FIRST_RULES, **data}
 
 
+SPLITTING = ("split", "horizon", "validation_share", "test_share")
+"""Giving one of these to a trained run sets its horizon aside."""
+
 AFTER_READING = (
-    *("split", "validation_share", "test_share", "seen"),
+    *(*SPLITTING, "seen"),
     *("min_count", "hash_buckets", "hashed_cols", "numeric_buckets", "pooling"),
 )
 """The settings that do not change what is read, so that prepared data takes any."""

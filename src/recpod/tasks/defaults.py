@@ -4,7 +4,7 @@ from recpod.errors import RecpodError
 from recpod.training.settings import TrainConfig
 
 WARM_EPOCHS = 2
-NEXT_ITEM_SETTINGS = ("loss", "negatives", "recency")
+NEXT_ITEM_SETTINGS = ("loss", "negatives", "recency", "signals")
 
 
 def refuse_unused(config: TrainConfig, data: str, *names: str) -> None:

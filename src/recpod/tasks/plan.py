@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from recpod.config import build
 from recpod.data.dataset import Dataset
 from recpod.data.split import Split
 from recpod.errors import RecpodError
-from recpod.evaluation.evaluate import Evaluator
+from recpod.evaluation.evaluate import Evaluator, Scores
 from recpod.evaluation.findings import Findings
 from recpod.evaluation.report.sections import Section
 from recpod.models.base import DataStats, ModelConfig, Weights
@@ -27,6 +27,14 @@ from recpod.training.settings import TrainConfig
 from recpod.training.step import Objective, TrainedModel
 from recpod.training.warm_start.pretrained import InitialWeights, load_pretrained, model_width
 from recpod.training.warm_start.source import TRAINED_ROWS, SourceRun
+
+
+class Selection(NamedTuple):
+    """What a refit takes from the run before it, which held data out to choose its settings."""
+
+    split: Split
+    manifest: dict[str, Any]
+    """That of its bundle."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +50,14 @@ class Setup:
     model_is_chosen: bool = False
     """Whether `model` is an earlier run's, in which None is a choice too."""
     width_is_asked: bool = False
-    holds_out_nothing: bool = False
+    selection: Selection | None = None
+    """If it is given, nothing is held out."""
     test_file: Dataset | None = None
     """The test cases, if they are not part of `dataset`. They never train."""
+
+    @property
+    def holds_out_nothing(self) -> bool:
+        return self.selection is not None
 
 
 class TrainingPlan(abc.ABC):
@@ -55,6 +68,8 @@ class TrainingPlan(abc.ABC):
     """What validation watches. Higher is better."""
     rare_items_train = True
     """Whether items without a row of their own are in the batches, as unknown ids."""
+    catches_up = False
+    """Whether its refit goes on from the selected model, and does not start afresh."""
     split: Split
     heldout: pa.Table
     """See `recpod.bundle.heldout`."""
@@ -99,6 +114,12 @@ class TrainingPlan(abc.ABC):
         scores = self.evaluator(trained).score(self.watched)
         names = [self.main_metric, *scores]
         return {name: scores[name].value for name in names}
+
+    def complete(self, trained: TrainedModel | None) -> None:  # noqa: B027
+        """Fit whatever is fitted after the steps, or without any. Every host must call it."""
+
+    def validation_scores(self, exported: Evaluator) -> Scores:
+        return exported.score(exported.affordable(self.split.validation))
 
     def contents(self, trained: TrainedModel | None) -> Contents:
         """The bundle. A model without gradients has nothing `trained`."""

@@ -36,7 +36,8 @@ class TrainConfig:
     frozen: bool = False
     warm_start: str | None = None
     retire: str | None = None
-    refit: bool = False
+    refit: bool | None = None
+    signals: bool | None = None
     checkpoint_seconds: float = bounded(120.0, 0)
 
     def __post_init__(self) -> None:

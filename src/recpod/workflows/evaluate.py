@@ -1,5 +1,6 @@
 """`recpod evaluate`: a finished run's scores, or its model's on other data."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +12,17 @@ from recpod.bundle.format import METRICS, Bundle, find_bundle
 from recpod.data.split import Split
 from recpod.errors import RecpodError
 from recpod.evaluation.evaluate import evaluate
+from recpod.evaluation.report.wording import REFITTED
 from recpod.fs.folder import Folder
+from recpod.io.settings import SPLITTING
 from recpod.tasks.predictor import OtherData, Predictor, Settings
 from recpod.tasks.registry import load
 from recpod.training.run_folder import read_json
 
-_SPLITTING = ("split", "validation_share", "test_share")
+log = logging.getLogger(__name__)
+
+SELECTION = "selection"
+"""In a refitted run: the ordinary run that chose its length, and that its scores are of."""
 
 
 def stored_scores(run: Path, settings: Settings) -> dict[str, Any]:
@@ -29,11 +35,14 @@ def score_other_data(run: Path, data: Any, settings: Settings) -> dict[str, Any]
     predictor = load(run)
     manifest = predictor.bundle.manifest
     other = predictor.read_other_data(data, settings)
-    split = other.split
+    split, is_same_data = other.split, other.summary["fingerprint"] == manifest["fingerprint"]
+    if is_same_data and manifest["refitted"] and (run / SELECTION / METRICS).exists():
+        log.info(REFITTED)
+        return score_other_data(run / SELECTION, data, settings)
     if not _is_test_of_training(manifest, other):
         split = _without_trained_cases(predictor, other, run)
     evaluator = predictor.evaluator(other.content, other.config)
-    findings = evaluate(evaluator, split, with_validation=False)
+    findings = evaluate(evaluator, split)
     return {"model": manifest["model"], "data": other.summary, **findings.scores}
 
 
@@ -41,7 +50,7 @@ def _is_test_of_training(manifest: Mapping[str, Any], other: OtherData) -> bool:
     """Whether these are the very cases that the model's training held out."""
     return (
         other.summary["fingerprint"] == manifest["fingerprint"]
-        and all(getattr(other.config, name) == manifest["data"][name] for name in _SPLITTING)
+        and all(getattr(other.config, name) == manifest["data"].get(name) for name in SPLITTING)
         and not (manifest["refitted"] or manifest["warm_start"] or manifest.get("test_file"))
     )
 

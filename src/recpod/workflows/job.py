@@ -11,7 +11,8 @@ from recpod.errors import RecpodError
 from recpod.io.settings import FIRST_RULES, DataConfig, ItemsConfig
 from recpod.models.registry import find_model
 from recpod.models.spec import ModelSpec
-from recpod.tasks.plan import Setup, TrainingPlan
+from recpod.tasks.defaults import WARM_EPOCHS
+from recpod.tasks.plan import Selection, Setup, TrainingPlan
 from recpod.tasks.registry import TASKS, task_for_data
 from recpod.training.settings import TrainConfig
 from recpod.training.warm_start.source import SourceRun
@@ -22,17 +23,24 @@ class TrainingJob(NamedTuple):
     record: dict[str, Any]
     """What `run.json` holds."""
 
-    def on_everything(self) -> "TrainingJob":
-        """With the same settings, and nothing held out."""
-        plan = self.plan
+    def on_everything(self, manifest: dict[str, Any], selected: SourceRun | None) -> "TrainingJob":
+        """With nothing held out, and the settings of the run that wrote `manifest`.
+
+        If that run is given as `selected`, this one goes on from it, with what it had held out.
+        """
+        plan, train = self.plan, self.plan.train
+        if selected:
+            epochs = min(train.epochs or WARM_EPOCHS, WARM_EPOCHS)
+            train = replace(train, epochs=epochs, validate_every=None, average=None)
         setup = replace(
             plan.setup,
             dataset=replace(plan.setup.dataset, config=plan.data),
             model=plan.model,
-            train=plan.train,
+            train=train,
+            source=selected or plan.setup.source,
             model_is_chosen=True,
             width_is_asked=True,
-            holds_out_nothing=True,
+            selection=Selection(plan.split, manifest),
         )
         return TrainingJob(TASKS[setup.spec.task].plan(setup), self.record)
 
@@ -59,7 +67,8 @@ def make_job(
         spec = find_model(source.model)
     if earlier and "every_row" not in earlier["settings"]["data"]:
         # A run that release 0.1.0 began goes on reading its data by that release's rules.
-        sections = sections | {"data": FIRST_RULES | sections["data"]}
+        first_rules = FIRST_RULES | {"split": earlier["settings"]["data"]["split"]}
+        sections = sections | {"data": first_rules | sections["data"]}
     spec, dataset = _read(data, items, spec, sections, source)
     test_file = None if test is None else read_test_file(test, dataset)
     test_fingerprint = test_file.summary["fingerprint"] if test_file else None

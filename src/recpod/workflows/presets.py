@@ -9,7 +9,8 @@ from recpod.io.synthetic import MLPerf
 from recpod.training.settings import TrainConfig
 
 _MADE_UP_STEPS = 40
-_AS_IN_PAPERS = {"every_row": True}
+_EVERY_ROW = {"every_row": True}
+_AS_IN_PAPERS = _EVERY_ROW | {"split": "last"}
 
 
 class Preset(NamedTuple):
@@ -56,7 +57,7 @@ def hstu_long(scale: float) -> Preset:
 
 def _tuned(name: str, **settings: dict[str, Any]) -> Callable[[float], Preset]:
     """For a benchmark's file, on whose validation part the settings were chosen."""
-    return lambda scale: Preset(name, settings | {"data": _AS_IN_PAPERS | settings.get("data", {})})
+    return lambda scale: Preset(name, {"data": _AS_IN_PAPERS} | settings)
 
 
 PRESETS = {
@@ -85,7 +86,7 @@ PRESETS = {
     ),
     "dcnv2-criteo": _tuned(
         "dcnv2",
-        data={"min_count": 3, "numeric_buckets": 64},
+        data=_EVERY_ROW | {"min_count": 3, "numeric_buckets": 64},
         model={"width": 32, "top": (64,)},
         train={"epochs": 4, "learning_rate": 0.002, "schedule": "cosine", "average": 0.997}
         | {"table_optimizer": "rowwise_adagrad", "table_penalty": 50.0},
@@ -109,7 +110,10 @@ def under_preset(
         raise RecpodError(f"The preset {name} is for real data, and takes no train.scale.")
     if model not in (None, preset.model):
         raise RecpodError(f"The preset {name} is a {preset.model} model. Leave --model out.")
-    return preset, preset.model, gather(None, preset.settings, sections)
+    settings = gather(None, preset.settings, sections)
+    if settings["data"].get("horizon") and "split" not in sections["data"]:
+        settings["data"].pop("split", None)
+    return preset, preset.model, settings
 
 
 def made_up_data(preset: Preset | None, sections: Sections) -> str:

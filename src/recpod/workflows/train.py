@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import json
 import logging
 import time
 from collections.abc import Mapping
@@ -20,9 +21,10 @@ from recpod.data.dataset import describe
 from recpod.distributed.devices import Devices
 from recpod.distributed.hosts import Hosts
 from recpod.errors import RecpodError
-from recpod.evaluation import findings
+from recpod.evaluation import findings, lists
 from recpod.evaluation.evaluate import Evaluator, evaluate
 from recpod.evaluation.report import page
+from recpod.fs.folder import MANIFEST
 from recpod.hardware.settings import HardwareConfig
 from recpod.io import rejects
 from recpod.io.output import write_rows
@@ -35,13 +37,11 @@ from recpod.training.profiling import profile
 from recpod.training.run_folder import FORMAT, RunFolder, settings_by_name, write_json
 from recpod.training.step import Stepper, TrainedModel
 from recpod.training.stopping import StopRequest
-from recpod.training.warm_start.source import WARM_STATE
+from recpod.training.warm_start.source import WARM_STATE, SourceRun
+from recpod.workflows.evaluate import SELECTION
 from recpod.workflows.job import TrainingJob, make_job
 
 log = logging.getLogger(__name__)
-
-SELECTION = "selection"
-"""In a refitted run: the ordinary run that chose its length, and that its scores are of."""
 
 
 def hardware_settings(sections: Sections) -> HardwareConfig:
@@ -90,10 +90,11 @@ def train(
             epochs = metrics["train"]["best_step"] / stepper.steps_per_epoch if stepper else 0
             del stepper
             gc.collect()  # or its tables on the host would stay beside the refit's
-            refit = _refit(job.on_everything(), hardware, epochs, run, stop)
+            refit = _refit(job, selection, hardware, epochs, run, stop)
             if hosts.rank == 0:
-                for file in (findings.CASES, page.FILE):
+                for file in filter(selection.files.has, (findings.CASES, lists.FILE, page.FILE)):
                     run.files.write(file, selection.files.read(file))
+                log.info(f"The report is {run.files}/{page.FILE}.")
             return _finish(run, metrics | {"refit": refit})
 
 
@@ -145,7 +146,8 @@ def _train_and_score(
         if setup.source:
             earlier = predictor_of(setup.source.bundle)
             previous_run = earlier.evaluator(setup.dataset.content, plan.data)
-    results = evaluate(evaluator, plan.split, with_validation=True, previous_run=previous_run)
+    validation = plan.validation_scores(evaluator)
+    results = evaluate(evaluator, plan.split, validation=validation, previous_run=previous_run)
     if hosts.rank:
         return {}
     if setup.source:
@@ -163,15 +165,33 @@ def _train_and_score(
         plan.report_sections(results, load_exported, is_sharded),
     )
     run.files.write(findings.CASES, findings.cases_bytes(results.cases))
+    if results.horizon_cases is not None:
+        run.files.write(lists.FILE, findings.cases_bytes(results.horizon_cases))
     run.files.write(page.FILE, report)
-    log.info(f"The report is {run.files}/{page.FILE}.")
+    if not plan.train.refit:
+        log.info(f"The report is {run.files}/{page.FILE}.")
     return metrics
 
 
 def _refit(
-    job: TrainingJob, hardware: HardwareConfig, epochs: float, run: RunFolder, stop: StopRequest
+    job: TrainingJob,
+    selection: RunFolder,
+    hardware: HardwareConfig,
+    epochs: float,
+    run: RunFolder,
+    stop: StopRequest,
 ) -> dict[str, Any]:
-    log.info("Refitting on all rows, for as many epochs as validated best.")
+    """To go on from the selected model, every host must be able to read it."""
+    is_first = run.hosts.rank == 0
+    manifest = json.loads(selection.files.read(f"{BUNDLE}/{MANIFEST}")) if is_first else {}
+    manifest = run.hosts.gather("the refit", manifest)[0]
+    if job.plan.catches_up and len(set(selection.keepers)) == 1:
+        log.info("Training on the held-out events too, so that the served model knows the latest.")
+        job = job.on_everything(manifest, SourceRun(str(selection.files)))
+        epochs = job.plan.train.epochs or epochs
+    else:
+        log.info("Refitting on all rows, for as many epochs as validated best.")
+        job = job.on_everything(manifest, None)
     for line in job.plan.initial.notes:
         log.info(line)
     stepper = _make_stepper(job.plan, hardware, run, False)
@@ -224,6 +244,7 @@ def _learn(
         log.info(f"Training {job.record['model']} on {stepper.devices.kind}: {length} steps.")
         state, record, resumed_from = fit(stepper, steps or plan.validate, plan.train, run, stop)
         trained = stepper.trained(state)
+    plan.complete(trained)
     progress = {
         "seconds": record.seconds,
         "examples_per_second": record.examples / record.step_seconds if record.examples else 0.0,
@@ -258,7 +279,7 @@ def _export(job: TrainingJob, trained: TrainedModel | None, run: RunFolder, refi
         "source_columns": setup.dataset.columns,
         "fingerprint": record["fingerprint"],
         "refitted": refitted,
-        "warm_start": setup.source.bundle.manifest["sha256"] if setup.source else None,
+        "warm_start": record["settings"]["pretrained"].get("warm_start"),
         "test_file": record["settings"]["test_file"]["fingerprint"],
         "created": int(time.time()),
         **contents.description,

@@ -71,6 +71,20 @@ class EventLog:
     def seconds_at(self, events: np.ndarray | slice) -> np.ndarray | None:
         return None if self.times is None else self.times[events] // SECOND
 
+    def before(self, moment: int) -> np.ndarray:
+        """The positions of the earlier events."""
+        times = self.times
+        assert times is not None
+        return spool.where(self.scratch, len(times), lambda span: times[span] < moment)
+
+    def of_some_users(self, events: np.ndarray, most: int) -> np.ndarray:
+        """Those of `events` whose users are in a sample that has about `most` of them."""
+        step = -(-len(events) // most)
+        if step <= 1:
+            return events
+        first = self.users_at(events[:1])[0]
+        return spool.among(None, events, lambda part: (self.users_at(part) - first) % step == 0)
+
     def tied(self, events: np.ndarray) -> np.ndarray:
         """Whether each of these has the same time as its user's previous event."""
         if self.times is None:

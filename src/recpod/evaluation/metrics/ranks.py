@@ -30,18 +30,18 @@ def set_metrics(ranks: np.ndarray, users: np.ndarray) -> dict[str, Estimate]:
 
     They are those of LightGCN (He et al. 2020) and of most splits that have no times.
     """
-    gains = _set_gains(ranks, users)
+    gains = set_gains(ranks, users)
     return {name: Estimate.of_mean(values, top=1.0) for name, values in gains.items()}
 
 
 def set_differences(ranks: np.ndarray, base: np.ndarray, users: np.ndarray) -> dict[str, Estimate]:
-    gains, base_gains = _set_gains(ranks, users), _set_gains(base, users)
+    gains, base_gains = set_gains(ranks, users), set_gains(base, users)
     return {
         name: Estimate.of_mean(gains[name] - base_gains[name], None, 1.0, -1.0) for name in gains
     }
 
 
-def _set_gains(ranks: np.ndarray, users: np.ndarray) -> dict[str, np.ndarray]:
+def set_gains(ranks: np.ndarray, users: np.ndarray) -> dict[str, np.ndarray]:
     """Each metric for each user. Targets that tie share a rank, and fill the places up to it."""
     order = np.lexsort((ranks, users))
     ranks, cases = ranks[order], np.arange(len(ranks))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from recpod.data.dataset import describe
-from recpod.evaluation.report import charts, wording
+from recpod.evaluation.report import charts, list_wording, wording
 from recpod.evaluation.report.sections import Block, Charts, Section, Table
 from recpod.messages import printable
 
@@ -44,6 +44,11 @@ def render(
     page = _TEMPLATES.get_template("page.html").render(
         title=f"recpod: {metrics['model']}",
         sections=[
+            Section("In short", list_wording.headline(metrics)),
+            *(
+                Section(title, [Table(head, rows), note])
+                for title, (head, *rows), note in list_wording.tables(metrics)
+            ),
             _scores(metrics, refitted=settings["train"]["refit"]),
             Section("What was read", [*describe(metrics["data"]), *notes]),
             _learning(curves, metric, metrics["train"]),
@@ -59,7 +64,7 @@ def _scores(metrics: dict[str, Any], refitted: bool) -> Section:
     blocks: list[Block] = [Table(head, rows), *wording.protocol_lines(metrics["protocol"])]
     if refitted:
         blocks.append(wording.REFITTED)
-    return Section("Scores", blocks)
+    return Section(wording.single_scores_title(metrics) or "Scores", blocks)
 
 
 def _learning(curves: Curves, metric: str, progress: Mapping[str, float]) -> Section:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from recpod.evaluation.lists import QUESTIONS
+
 REFITTED = "These scores are of the model before it was refitted on all rows."
 TRAINED_ON = "The scores may be of cases that were trained on."
 _SPLITS = {
@@ -21,6 +23,11 @@ _VALIDATION_SPLITS = {
 Protocol = Mapping[str, Any]
 
 
+def single_scores_title(metrics: Mapping[str, Any]) -> str | None:
+    """The scores of single events need a title only where those of whole lists come first."""
+    return "The next event" if any(question in metrics for question in QUESTIONS) else None
+
+
 def score_rows(metrics: dict[str, Any]) -> list[list[str]]:
     """A heading, and then the model's scores and the baselines', with their intervals."""
     intervals, model = metrics["intervals"], metrics["model"]
@@ -33,9 +40,13 @@ def score_rows(metrics: dict[str, Any]) -> list[list[str]]:
             rows.append((f"({model} on {part.replace('_', ' ')})", metrics[part], intervals[part]))
     table = [["test, with 95% intervals", *metrics["test"]]]
     for name, values, spans in rows:
-        cells = {m: f"{values[m]:.4f} [{spans[m][0]:.3f}, {spans[m][1]:.3f}]" for m in values}
+        cells = score_cells(values, spans)
         table.append([name, *(cells.get(metric, "") for metric in metrics["test"])])
     return table
+
+
+def score_cells(values: Mapping[str, float], spans: Mapping[str, list[float]]) -> dict[str, str]:
+    return {m: f"{values[m]:.4f} [{spans[m][0]:.3f}, {spans[m][1]:.3f}]" for m in values}
 
 
 def protocol_lines(protocol: Protocol) -> list[str]:
@@ -80,6 +91,7 @@ def _ties(protocol: Protocol) -> str:
 
 _SENTENCES: dict[str, str | Callable[[Protocol], str]] = {
     "trained_on": TRAINED_ON,
+    "sampled_from": "They are a random sample of the period's {sampled_from:,}.",
     "validation_split": _validation,
     "left_out_as_in_data": (
         "{left_out_as_in_data:,} rows of the file are also in DATA, and are left out."

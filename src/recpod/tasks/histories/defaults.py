@@ -10,6 +10,12 @@ from recpod.training.settings import TrainConfig
 
 def history_defaults(config: TrainConfig, stats: DataStats) -> TrainConfig:
     refuse_unused(config, "an event log", "table_penalty")
+    if config.signals:
+        # They do much of the work, so the sequence model gets half the passes. Its validation
+        # cases are many, and a few are enough to look at them often.
+        passes = clip(5e6 / max(stats.targets, 1), 3, 20)
+        epochs = WARM_EPOCHS if config.warm_start else passes
+        config = with_defaults(config, epochs=epochs, validation_size=1000)
     config = with_defaults(
         config,
         epochs=WARM_EPOCHS if config.warm_start else clip(10e6 / max(stats.targets, 1), 3, 40),
@@ -30,9 +36,12 @@ def history_pace(config: TrainConfig, steps_per_epoch: int, validation_cost: flo
     """`validation_cost` is the events that a validation reads, in epochs."""
     assert config.epochs
     # Reading an event costs a third of training on it, so this holds validation to about a tenth.
-    epochs = max(round(3 * validation_cost), 1)
+    # A short run spends more, or it would end before it could stop early.
+    steps = max(round(3 * validation_cost), 1) * steps_per_epoch
+    if config.signals:
+        steps = min(steps, config.epochs * steps_per_epoch // 10)
     return with_defaults(
         config,
-        validate_every=max(epochs * steps_per_epoch, 40),
+        validate_every=max(steps, 40),
         average=average_over(config.epochs * steps_per_epoch / 20),
     )

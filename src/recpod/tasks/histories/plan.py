@@ -10,7 +10,7 @@ from recpod.config import with_defaults
 from recpod.data.events.log import EventLog
 from recpod.data.holdout.cases import split_with_test_events
 from recpod.data.shuffling import shuffle
-from recpod.data.split import split_events
+from recpod.data.split import by_time_if_possible, split_events
 from recpod.io import spool
 from recpod.keys.index import KeyIndex
 from recpod.models.sequence.encoder import StackConfig
@@ -25,6 +25,8 @@ _MOST_HELD_OUT_HISTORIES, _MOST_HELD_OUT_EVENTS = 5000, 1 << 21
 
 class HistoryPlan(TrainingPlan):
     model: StackConfig
+    prefers_time = False
+    """Whether a log with times is split by time, unless the user says otherwise."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup, ITEMS)
@@ -34,7 +36,11 @@ class HistoryPlan(TrainingPlan):
         before = source.warm_state if source else {}
         is_fresh = source.fresh(watermark.learned_events(log, before)) if source else None
         self._log = log
-        if setup.test_file:
+        if self.prefers_time or self.data.horizon:
+            self.data = by_time_if_possible(log, self.data, is_fresh, with_test=not setup.test_file)
+        if setup.selection:
+            self.split = setup.selection.split
+        elif setup.test_file:
             assert isinstance(setup.test_file.content, EventLog)
             self.split = split_with_test_events(log, setup.test_file.content, self.data)
         else:
@@ -45,6 +51,8 @@ class HistoryPlan(TrainingPlan):
         """The events that may train, in rising order."""
         if setup.holds_out_nothing:
             self._events = spool.where(log.scratch, len(log.items))
+        elif setup.spec.fit:  # validation only tunes it, and then it is fitted once more
+            self._events = self.split.before_test(log)
         self._new_events: np.ndarray | None = None
         """Those of them that no earlier run has learned. None if all count as new."""
         if is_fresh is not None:
@@ -90,12 +98,13 @@ class HistoryPlan(TrainingPlan):
     def _note_split(self) -> None:
         split, source = self.split, self.setup.source
         if self._new_events is None:
-            training = f"{len(self._events):,} events"
+            training = f"{len(split.train):,} events"
         else:
             training = f"{len(self._new_events):,} new events"
+        periods = f", in periods of {self.data.horizon}" if self.data.horizon else ""
         self.notes.append(
-            f"Split {self.data.split}: {training} train, {len(split.validation):,} validate, "
-            f"{len(split.test):,} test."
+            f"Split {self.data.split}{periods}: {training} train, "
+            f"{len(split.validation):,} validate, {len(split.test):,} test."
         )
         if source is None:
             return

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recpod.data.events.histories import Catalogue
+from recpod.data.events.histories import Catalogue, Histories
 from recpod.data.events.log import EventLog
 from recpod.data.events.packing import make_layout
 from recpod.data.events.repeats import LONG, LongHistories, candidate_repeats, event_repeats
 from recpod.data.events.windows import Windows
 from recpod.io.spool import Scratch, Spool, parts, slices, spooled, where, zeros
+from recpod.kernel_cache import frozen
 from recpod.keys.mapped import fetch_ahead
+from recpod.models.base import Interactions
 from recpod.schema import PADDING, RESERVED_ROWS, SECOND, AnyArray, Layout, Repeats
 
 _RECENT_EVENTS = 50
@@ -73,6 +75,23 @@ class TrainingEvents(NamedTuple):
         seconds = None if self.seconds is None else taken(self.seconds)
         starts = np.unique(kept.searchsorted(self.starts))
         return TrainingEvents(taken(self.items), seconds, starts, None)
+
+    def before(self, second: int) -> "TrainingEvents":
+        assert self.seconds is not None
+        kept = np.flatnonzero(self.seconds < second)
+        is_target = None if self.is_target is None else self.is_target[kept]
+        starts = np.unique(kept.searchsorted(self.starts))
+        return TrainingEvents(self.items[kept], self.seconds[kept], starts, None, is_target)
+
+    def latest_histories(self, most: int) -> Histories:
+        """The whole histories of the users who were active last."""
+        assert self.seconds is not None
+        users = np.sort(np.argsort(self.seconds[self.starts[1:] - 1], kind="stable")[-most:])
+        return Histories.of(self.items, self.seconds, self.starts[users], self.starts[users + 1])
+
+    def interactions(self, counts: np.ndarray) -> Interactions:
+        seconds = None if self.seconds is None else frozen(self.seconds)
+        return Interactions(frozen(self.items), seconds, frozen(self.starts), frozen(counts))
 
     def has_next_item(self) -> bool:
         """Whether any target follows another event."""

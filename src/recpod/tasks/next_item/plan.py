@@ -1,6 +1,7 @@
 """Training to recommend the next item: from the split to the bundle."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,18 @@ import pyarrow as pa
 from flax import nnx
 
 from recpod.bundle.format import Contents
-from recpod.config import with_defaults
+from recpod.config import build, with_defaults
 from recpod.data.events.histories import Catalogue
 from recpod.data.events.repeats import count_repeats
+from recpod.data.horizon import last_time
 from recpod.errors import RecpodError
-from recpod.evaluation.evaluate import sample
+from recpod.evaluation.evaluate import Evaluator, Scores, sample
 from recpod.evaluation.findings import Findings
+from recpod.evaluation.lists import HORIZON
 from recpod.evaluation.report import sections
-from recpod.kernel_cache import frozen
 from recpod.keys.ids import check_no_collision, keys_of
 from recpod.keys.index import KeyIndex
-from recpod.models.base import DataStats, Interactions
+from recpod.models.base import DataStats
 from recpod.models.registry import find_loss
 from recpod.models.sequence.encoder import EncoderConfig
 from recpod.schema import RESERVED_ROWS, Seen
@@ -27,12 +29,17 @@ from recpod.tasks.histories.plan import HistoryPlan
 from recpod.tasks.histories.probing import refuse_leaks
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.batches import Sampling, SequenceBatches, TrainingEvents
+from recpod.tasks.next_item.blending import Blender, with_late_items, with_late_vectors
 from recpod.tasks.next_item.evaluation.evaluator import Cases, NextItemEvaluator, probe_of
+from recpod.tasks.next_item.evaluation.list_cases import validation_lists
 from recpod.tasks.next_item.evaluation.report import sample_sections
+from recpod.tasks.next_item.evaluation.simple_methods import FittingData, checked_weights
 from recpod.tasks.next_item.objective import NextItemObjective
 from recpod.tasks.next_item.predictor import NextItemPredictor
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.sharded import ShardedScorer
+from recpod.tasks.next_item.signals.blend import FILE as BLEND_FILE
+from recpod.tasks.next_item.signals.blend import Blend
 from recpod.tasks.plan import Setup
 from recpod.tasks.predictor import Predictor
 from recpod.training.step import TrainedModel
@@ -47,6 +54,7 @@ _MOST_LOADED_ITEMS = 2_000_000
 class NextItemPlan(HistoryPlan):
     main_metric = "ndcg@10"
     rare_items_train = False
+    prefers_time = True
     model: EncoderConfig
 
     def __init__(self, setup: Setup) -> None:
@@ -65,24 +73,40 @@ class NextItemPlan(HistoryPlan):
             )
         self._seen = self._choose_seen_rule(targets, len(trained.counts))
         self._join_items(ITEMS, trained.index.keys, trained.ids[0].as_py())
+        self._choose_what_follows_training()
         self._catalogue = self._with_added_items(trained)
-        self._interactions: Interactions | None = None
+        self._items_with_vectors = len(self._catalogue.counts)
+        if self.train.signals and self.split.periods and not setup.holds_out_nothing:
+            self._catalogue = with_late_items(self._catalogue, self._log, self.split)
+        self._blend: Blend | None = None
+        self._validation: Scores | None = None
         if setup.spec.fit:
-            seconds = None if targets.seconds is None else frozen(targets.seconds)
-            self._interactions = Interactions(
-                frozen(targets.items), seconds, frozen(targets.starts), frozen(trained.counts)
-            )
+            self._interactions = targets.interactions(trained.counts)
         else:
             self._plan_steps(events, trained.counts)
+
+    @property
+    def served_keys(self) -> dict[str, np.ndarray]:
+        return {ITEMS: self._catalogue.index.keys}
+
+    def complete(self, trained: TrainedModel | None) -> None:
+        if trained is None:
+            self._tune()
+        elif self.train.signals:
+            self._fit_signals(trained)
+
+    def validation_scores(self, exported: Evaluator) -> Scores:
+        """The exported model may have counted the validation period, so an earlier one did this."""
+        return self._validation or super().validation_scores(exported)
 
     def evaluator(self, trained: TrainedModel) -> NextItemEvaluator:
         served, counts = self._as_served(trained), self._catalogue.counts
         scorer: ShardedScorer | SequenceScorer
         if trained.large:
-            scorer = ShardedScorer(served, counts, self._seen)
+            scorer = ShardedScorer(served, counts, self._seen, self._blend)
         else:
             vectors = served.read({ITEMS: np.arange(len(counts)) + RESERVED_ROWS})[ITEMS]
-            scorer = SequenceScorer(trained.model, vectors, counts, self._seen)
+            scorer = SequenceScorer(trained.model, vectors, counts, self._seen, blend=self._blend)
         return NextItemEvaluator(
             self._log,
             self.data,
@@ -94,19 +118,24 @@ class NextItemPlan(HistoryPlan):
         )
 
     def describe(self) -> dict[str, Any]:
-        return {
+        description = {
+            "config": asdict(self.model),
             "seen": self._seen,
             "spellings": self.setup.dataset.spellings,
             "trained_until": self._trained_until(),
         }
+        if self._blend:
+            description["trained_until"] = self._counted_until() - 1
+            description["blend"] = self._blend.weights.tolist()
+        return description
 
     def contents(self, trained: TrainedModel | None) -> Contents:
         """The table of a model without gradients holds each item's count."""
         fit = self.setup.spec.fit
         if fit is None:
-            return super().contents(trained)
-        assert self._interactions
-        weights = _checked_weights(self.setup.spec.name, fit(self.model, self._interactions))
+            files = {BLEND_FILE: self._blend.to_arrays()} if self._blend else {}
+            return replace(super().contents(trained), files=files)
+        weights = checked_weights(self.setup.spec.name, fit(self.model, self._interactions))
         counts = np.append(np.zeros(RESERVED_ROWS), self._catalogue.counts).astype(np.float32)
         return self._contents(weights, lambda rows: {ITEMS: counts[rows[ITEMS], None]})
 
@@ -150,6 +179,57 @@ class NextItemPlan(HistoryPlan):
         counts = np.pad(trained.counts, (0, len(self._items.added)))
         return Catalogue(ids, KeyIndex(self._items.keys), counts)
 
+    def _as_served(self, trained: TrainedModel) -> TrainedModel:
+        return with_late_vectors(super()._as_served(trained), self._items_with_vectors)
+
+    def _choose_what_follows_training(self) -> None:
+        by_time, has_steps = self.split.periods is not None, not self.setup.spec.fit
+        if self.train.signals and not (by_time and has_steps):
+            raise RecpodError(
+                "train.signals needs a sequence model and a split in time. Leave it out."
+            )
+        self.train = with_defaults(self.train, refit=by_time, signals=by_time and has_steps)
+        is_fresh = not (self.setup.source or self.train.frozen)
+        self.catches_up = by_time and has_steps and is_fresh
+
+    def _counted_until(self) -> int:
+        """The signals count the events before this moment."""
+        assert self.split.periods and self._log.times is not None
+        if self.setup.holds_out_nothing:
+            return last_time(self._log.times, self.split.periods.horizon) + 1
+        return self.split.periods.test_from
+
+    def _fit_signals(self, trained: TrainedModel) -> None:
+        periods, selection = self.split.periods, self.setup.selection
+        assert periods
+        served, seed = self._as_served(trained), self.train.seed
+        blender = Blender(self._log, self._catalogue, self._seen, periods.horizon, seed, served)
+        if selection is None:
+            question, _ = validation_lists(self._log, self.split)
+            if blend := blender.fit(periods.validation_from, users_return=question == HORIZON):
+                self._blend = blender.weigh(blend, periods.test_from)
+                self._validation = super().validation_scores(self.evaluator(trained))
+                self._blend = blender.recount(self._blend, periods.test_from)
+            return
+        weights = np.array(selection.manifest.get("blend", []), np.float32)
+        if len(weights) and (blend := blender.fit(self._counted_until(), len(weights) > 1)):
+            self._blend = replace(blend, weights=weights[: len(blend.weights)])
+
+    def _tune(self) -> None:
+        """The settings of a model without gradients."""
+        spec = self.setup.spec
+        if self.setup.selection:
+            self.model = build(spec.config, self.setup.selection.manifest["config"], "model")
+            return
+        catalogue = Catalogue.of(self._log, self.split.train, self._log.is_target)
+        training = FittingData.of(self._log, self.split.train, catalogue, self._seen)
+        _, cases = validation_lists(self._log, self.split)
+        self.model = build(spec.config, asdict(training.tuned(spec, self.model, cases)), "model")
+        if self.split.periods:
+            scorer = training.fitted(spec, self.model)
+            earlier = NextItemEvaluator(self._log, self.data, spec, scorer, catalogue, 1)
+            self._validation = super().validation_scores(earlier)
+
     def _choose_seen_rule(self, events: TrainingEvents, items: int) -> Seen:
         repeats = count_repeats(events.items, events.starts, items) / len(events.items)
         seen: Seen = self.data.seen or ("allow" if repeats >= REPEAT_SHARE else "exclude")
@@ -159,6 +239,8 @@ class NextItemPlan(HistoryPlan):
 
     def _plan_steps(self, events: TrainingEvents, counts: np.ndarray) -> None:
         spans = self._spans(np.diff(events.starts), events.new_lengths)
+        if self.setup.selection and spans.max() < 2:  # only users' first events were held out
+            spans = np.diff(events.starts)
         has_times = self._log.times is not None
         stats = DataStats(has_times, lengths=spans, items=len(counts), seen=self._seen)
         if not (stats.targets and events.has_next_item()):
@@ -210,17 +292,3 @@ class NextItemPlan(HistoryPlan):
         listing = pa.table({"id": catalogue.ids, "count": catalogue.counts})
         titles = self._items.file.titles_of(catalogue.index.keys) if self._items else None
         return listing if titles is None else listing.append_column("title", titles)
-
-
-def _checked_weights(model: str, weights: Any) -> dict[str, np.ndarray]:
-    def is_array(value: Any) -> bool:
-        return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim > 0
-
-    if not isinstance(weights, Mapping) or not all(
-        isinstance(name, str) and is_array(array) for name, array in weights.items()
-    ):
-        raise RecpodError(
-            f"The `fit` of {model} must return a dict from names to NumPy arrays of numbers, each "
-            "with at least one axis."
-        )
-    return dict(weights)

@@ -40,7 +40,8 @@ from recpod.tasks.next_item.scoring.fitted import FittedScorer
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.search import ItemIndex
 from recpod.tasks.next_item.scoring.selection import NO_SCORE, ItemFilter
-from recpod.tasks.predictor import BatchRequest, DenseGraph, Verdict
+from recpod.tasks.next_item.signals.blend import Blend
+from recpod.tasks.predictor import BatchRequest, DenseGraph, OtherData, Verdict
 
 _IDS_PER_COST = 2048
 _USERS_AT_ONCE = 1 << 14
@@ -84,7 +85,8 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
         assert isinstance(model, SequenceModel)
         index_facts = bundle.manifest.get("index")
         index = ItemIndex.open(bundle.path / INDEX, index_facts) if index_facts else None
-        self.scorer = SequenceScorer(model, self._vectors, counts, seen, index)
+        blend = Blend.of_bundle(bundle)
+        self.scorer = SequenceScorer(model, self._vectors, counts, seen, index, blend)
 
     def check(self, preview: Preview) -> None:
         check_shapes(preview.layout, self.inputs, ID_LISTS)
@@ -140,6 +142,13 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
         return NextItemEvaluator(
             content, config, self._spec, self.scorer, self.catalogue, width, self.has_times
         )
+
+    def trained_cases(self, other: OtherData, run: Path | None) -> np.ndarray | None:
+        """The signals have counted later events than the sequence model has trained on."""
+        is_trained, times = super().trained_cases(other, run), other.content.times
+        if is_trained is None or times is None or self.scorer.blend is None:
+            return is_trained
+        return is_trained | (times[other.split.test] <= self.bundle.manifest["trained_until"])
 
     def metrics(self, exchanges: pa.Table) -> dict[str, float]:
         pairs = zip(

@@ -18,7 +18,7 @@ from recpod.evaluation.report.wording import TRAINED_ON
 from recpod.fs.folder import Folder, open_folder
 from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
-from recpod.io.settings import FIRST_RULES
+from recpod.io.settings import FIRST_RULES, SPLITTING
 from recpod.keys.index import KeyIndex
 from recpod.schema import MISSING, RESERVED_ROWS, UNKNOWN
 from recpod.training.checkpoint.parts import DENSE, MANIFEST, CheckpointFiles
@@ -74,6 +74,8 @@ class SourceRun:
         train = {n: self._settings["train"][n] for n in names if n not in _NOT_INHERITED}
         # Its rows are keyed by its rule for ids, which release 0.1.0 did not record.
         data = {"ids": FIRST_RULES["ids"]} | self._settings["data"] | UNDATED
+        if sections["data"].keys() & SPLITTING:
+            data["horizon"] = None
         earlier = self._settings | {"train": train, "data": data}
         return {name: earlier.get(name, {}) | values for name, values in sections.items()}
 

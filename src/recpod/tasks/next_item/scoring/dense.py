@@ -8,6 +8,7 @@ from recpod.data.events.histories import Histories
 from recpod.schema import Layout, Repeats
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer, score_items
 from recpod.tasks.next_item.scoring.selection import NO_SCORE
+from recpod.tasks.next_item.signals.blend import BlendInputs
 from recpod.tasks.predictor import DenseGraph
 
 
@@ -18,7 +19,8 @@ def inputs(scorer: SequenceScorer, history: Histories) -> dict[str, np.ndarray]:
     is_last = slots == length - 1
     events, layout = scorer.events(history, first + positions, 0 * slots, positions, is_last)
     candidates = np.array(scorer.vectors[:])
-    repeats = scorer.repeats(history, np.arange(len(candidates), dtype=np.int32)[None])
+    every_item = np.arange(len(candidates), dtype=np.int32)[None]
+    repeats = scorer.repeats(history, every_item)
     codes = {name: c.astype(np.int32) for name, c in repeats._asdict().items() if c is not None}
     return {
         "events": events,
@@ -26,6 +28,7 @@ def inputs(scorer: SequenceScorer, history: Histories) -> dict[str, np.ndarray]:
         "last": is_last,
         "candidates": candidates,
         **codes,
+        **(scorer.blend.of(history).inputs(every_item)._asdict() if scorer.blend else {}),
     }
 
 
@@ -42,10 +45,12 @@ def graph(scorer: SequenceScorer, examples: dict[str, np.ndarray]) -> DenseGraph
         states = (model.encode(model.encode_items(events), layout) * last[..., None]).sum(1)
         no_counts, not_empty = jnp.zeros(()), jnp.zeros((), bool)
         vectors = model.encode_items(candidates)
-        logits, _ = score_items(model, seen, states, vectors, repeats, no_counts, not_empty)
+        blend = BlendInputs(*map(others.get, BlendInputs._fields)) if scorer.blend else None
+        logits, _ = score_items(model, seen, states, vectors, repeats, no_counts, not_empty, blend)
         return jnp.maximum(logits, NO_SCORE)
 
-    open_axes = {"candidates": (items,), **dict.fromkeys(Repeats._fields, (batch, items))}
+    by_item = (*Repeats._fields, "signal_scores")
+    open_axes = {"candidates": (items,), **dict.fromkeys(by_item, (batch, items))}
     shapes = {}
     for name, example in examples.items():
         axes = open_axes.get(name, (batch,))

@@ -10,12 +10,14 @@ from recpod.inference.programs import check_finite
 from recpod.models.base import FittedModel, History
 from recpod.schema import Seen
 from recpod.tasks.next_item.scoring.selection import ItemFilter, Top, best_of, target_ranks
+from recpod.tasks.next_item.signals.blend import Blend
 
 
 class FittedScorer:
     """`SequenceScorer`'s calls, with the same rules for seen items and for an empty history."""
 
     index = None
+    blend: Blend | None = None
     max_length = 1
     """Of the history that it is timed with. It reads all of a real one."""
 
@@ -45,6 +47,10 @@ class FittedScorer:
     def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
         distinct = np.flatnonzero(histories.differs_from_previous()).tolist()
         return target_ranks(histories, targets, (self._scores(histories, row) for row in distinct))
+
+    def with_blend(self, blend: Blend | None) -> "FittedScorer":
+        assert blend is None, "only a sequence model is blended"
+        return self
 
     def warm(self) -> None:
         self.top(Histories.of(np.zeros(1, np.int32), None, np.array([0]), np.array([1])), 1)

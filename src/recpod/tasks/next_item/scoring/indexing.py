@@ -11,8 +11,10 @@ import numpy as np
 from recpod.data.events.histories import Histories
 from recpod.errors import RecpodError
 from recpod.evaluation.metrics.ranks import CUTOFF
+from recpod.models.base import ItemVectors
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.search import Effort, ItemIndex
+from recpod.tasks.next_item.signals.snapshot import Question
 
 log = logging.getLogger(__name__)
 AIM, LOWEST_RECALL = 0.98, 0.9
@@ -30,10 +32,17 @@ def build_index(exact: SequenceScorer, histories: Histories, file: Path) -> dict
         )
     count = len(exact.counts)
     log.info(f"Indexing {count:,} items.")
-    index = ItemIndex.build(
-        lambda items: exact.model.encode_items(jnp.asarray(exact.vectors[items])), count
+
+    def encode(items: np.ndarray) -> ItemVectors:
+        encoded = exact.model.encode_items(jnp.asarray(exact.vectors[items]))
+        if exact.blend is None:
+            return encoded
+        return encoded._replace(bias=exact.blend.signals.priors[Question.NEXT_EVENT, items])
+
+    index = ItemIndex.build(encode, count)
+    indexed = SequenceScorer(
+        exact.model, exact.vectors, exact.counts, exact.seen, index, exact.blend
     )
-    indexed = SequenceScorer(exact.model, exact.vectors, exact.counts, exact.seen, index)
     choosing, testing = (histories[half] for half in np.array_split(known, 2))
     best, _ = exact.top(choosing, CUTOFF)
     for effort in _efforts(index.lists, count):

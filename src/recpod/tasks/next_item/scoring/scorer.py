@@ -1,5 +1,6 @@
 """Scoring the catalogue after a history: all of it, or a shortlist."""
 
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -12,16 +13,13 @@ from recpod.data.events.packing import Packing, make_layout
 from recpod.data.events.repeats import candidate_repeats
 from recpod.inference.programs import Program, blocks, check_finite, sizes_up_to
 from recpod.models.base import ItemVectors, SequenceModel
+from recpod.ops.scores import logits_of
 from recpod.schema import Layout, Repeats, Seen
 from recpod.tasks.histories.predictor import ItemTable
 from recpod.tasks.next_item.scoring.search import ItemIndex
-from recpod.tasks.next_item.scoring.selection import (
-    NO_ITEMS,
-    ItemFilter,
-    Top,
-    best_of,
-    target_ranks,
-)
+from recpod.tasks.next_item.scoring.selection import ItemFilter, Top, best_of, target_ranks
+from recpod.tasks.next_item.scoring.shortlisting import eligibility, search
+from recpod.tasks.next_item.signals.blend import Blend, Blended, BlendInputs
 
 _BLOCK_EVENTS = 6400
 _BLOCK_SCORES = 1 << 20
@@ -34,8 +32,8 @@ class SequenceScorer:
     """A model, the vectors of its catalogue, and the rule for items already seen.
 
     A history's last `model.max_length` events go through the model. The seen rule and the repeat
-    term look at all of it. An empty history gets the items' training counts as its scores.
-    With an `index`, `top` scores only what that finds.
+    term look at all of it. An empty history gets the items' `popularity` as its scores.
+    With an `index`, `top` scores only what that finds. A `blend` adds the simple signals.
     """
 
     def __init__(
@@ -45,9 +43,10 @@ class SequenceScorer:
         counts: np.ndarray,
         seen: Seen,
         index: ItemIndex | None = None,
+        blend: Blend | None = None,
     ) -> None:
         self.model: SequenceModel = jax.device_put(model)
-        self.vectors, self.seen, self.index = vectors, seen, index
+        self.vectors, self.seen, self.index, self.blend = vectors, seen, index, blend
         self.counts = counts.astype(np.float32)
         self.max_length = model.max_length
         self._encode = Program(_encode, self.model)
@@ -56,6 +55,16 @@ class SequenceScorer:
         self._row_sizes = sizes_up_to(min(max(_BLOCK_EVENTS // model.max_length, 2), 256))
         self._score_sizes = sizes_up_to(min(max(_BLOCK_SCORES // len(counts), 4), 256))
         self._width = jax.eval_shape(model.encode_items, vectors[:1]).as_candidate.shape[-1]
+
+    @property
+    def popularity(self) -> np.ndarray:
+        """The items' training counts, of which with a blend the recent ones count most."""
+        return self.blend.signals.snapshot.trend if self.blend else self.counts
+
+    def with_blend(self, blend: Blend | None) -> "SequenceScorer":
+        other = copy.copy(self)
+        other.blend = blend
+        return other
 
     def top(
         self,
@@ -164,10 +173,10 @@ class SequenceScorer:
             self.top(alike(size, 1), 1, [ItemFilter(np.zeros(1, np.int32))] * size)
 
     @functools.cached_property
-    def _catalogue(self) -> tuple[ItemVectors, jax.Array, np.ndarray]:
+    def _catalogue(self) -> tuple[ItemVectors, np.ndarray]:
         """A copy for this process, which a model with an index never makes to serve."""
         items = Program(_encode_catalogue, self.model, form=len(self.counts))(self.vectors[:])
-        return items, jax.device_put(self.counts), np.arange(len(self.counts), dtype=np.int32)
+        return items, np.arange(len(self.counts), dtype=np.int32)
 
     def _parts(self, histories: Histories) -> Iterator[tuple[int, Histories, np.ndarray]]:
         for first in range(0, len(histories), _HISTORIES_AT_ONCE):
@@ -177,12 +186,16 @@ class SequenceScorer:
     def _scores(
         self, histories: Histories, states: np.ndarray
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        items, counts, every_item = self._catalogue
+        items, every_item = self._catalogue
+        blended = self.blend.of(histories) if self.blend else None
         for block, size in blocks(len(histories), self._score_sizes):
             rows = _padded(block, size)
             padded = histories[rows]
             repeats, is_empty = self.repeats(padded, every_item[None]), padded.lengths == 0
-            scores, all_finite = self._score_all(states[rows], items, repeats, counts, is_empty)
+            blend = blended and blended[rows].inputs(every_item[None])
+            scores, all_finite = self._score_all(
+                states[rows], items, repeats, self.popularity, is_empty, blend
+            )
             yield block, _unpadded(block, scores, all_finite)
 
     def _top_of_all(
@@ -212,22 +225,32 @@ class SequenceScorer:
         withdrawn: np.ndarray | None,
     ) -> Top:
         histories = histories.indexed()  # each piece of a list asks about the whole history
-        shortlists = [
-            self._shortlist(histories.items[start:end], state, k, item_filter, withdrawn)
-            for start, end, state, item_filter in zip(
-                histories.starts, histories.ends, states, filters, strict=True
-            )
-        ]
+        blended = self.blend.of(histories) if self.blend else None
+        shortlists = []
+        for row, (allowed, blocked) in enumerate(filters):
+            history = histories.items[histories.starts[row] : histories.ends[row]]
+            unwanted = np.append(blocked, history) if self.seen == "exclude" else blocked
+            eligible = eligibility(unwanted, withdrawn)
+            if allowed is None:
+                assert self.index
+                share = blended[row : row + 1] if blended else None
+                shortlists.append(search(self.index, history, states[row], share, k, eligible))
+            else:
+                shortlists.append(allowed[eligible(allowed)])
         items = np.full((len(shortlists), k), -1)
         best = np.full((len(shortlists), k), -np.inf, np.float32)
-        for row, scores in enumerate(self._score_shortlists(histories, states, shortlists)):
+        for row, scores in enumerate(self.score_shortlists(histories, states, blended, shortlists)):
             if len(scores):
                 (columns,), (best[row],) = best_of(scores[None], k, None)
                 items[row] = np.where(columns < 0, -1, shortlists[row][columns])
         return items, best
 
-    def _score_shortlists(
-        self, histories: Histories, states: np.ndarray, shortlists: list[np.ndarray]
+    def score_shortlists(
+        self,
+        histories: Histories,
+        states: np.ndarray,
+        blended: Blended | None,
+        shortlists: list[np.ndarray],
     ) -> list[np.ndarray]:
         pieces = np.array([-(-len(shortlist) // _PIECE) for shortlist in shortlists])
         padded = [
@@ -244,8 +267,9 @@ class SequenceScorer:
                 states[owners[rows]],
                 self.vectors[items],
                 self.repeats(asking, items),
-                self.counts[items],
+                self.popularity[items],
                 asking.lengths == 0,
+                blended and blended[owners[rows]].inputs(items),
             )
             scores[block] = _unpadded(block, block_scores, all_finite)
         starts = (pieces.cumsum() - pieces) * _PIECE
@@ -253,28 +277,6 @@ class SequenceScorer:
             scores.ravel()[start : start + len(shortlist)]
             for start, shortlist in zip(starts, shortlists, strict=True)
         ]
-
-    def _shortlist(
-        self,
-        history: np.ndarray,
-        state: np.ndarray,
-        k: int,
-        item_filter: ItemFilter,
-        withdrawn: np.ndarray | None,
-    ) -> np.ndarray:
-        """Sorted. The index knows nothing of repeats, so the history's own items join it."""
-        excluded, repeats = (history, NO_ITEMS) if self.seen == "exclude" else (NO_ITEMS, history)
-        unwanted = np.sort(np.concatenate([item_filter.blocked, excluded, [len(self.counts)]]))
-
-        def eligible(items: np.ndarray) -> np.ndarray:
-            is_wanted = unwanted[unwanted.searchsorted(items)] != items
-            return is_wanted if withdrawn is None else is_wanted & ~withdrawn[items]
-
-        if item_filter.allowed is not None:
-            return item_filter.allowed[eligible(item_filter.allowed)]
-        assert self.index
-        nearest = self.index.find(state if len(history) else None, k, eligible)
-        return np.union1d(nearest, repeats[eligible(repeats)])
 
 
 def _padded(block: slice, size: int) -> np.ndarray:
@@ -303,9 +305,17 @@ def score_items(
     repeats: Repeats,
     counts: jax.Array,
     is_empty: jax.Array,
+    blend: BlendInputs | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The scores, with -inf for an item that is not eligible; and whether all were finite."""
-    scores = jnp.where(is_empty[..., None], counts, model.score(states, candidates, repeats))
+    if blend is None:
+        scores = model.score(states, candidates, repeats)
+    else:
+        no_bias, by_signal = jnp.zeros_like(candidates.bias), model.repeat_weights(states)
+        centred = states - blend.mean_states
+        personal = logits_of(centred, candidates.as_candidate, no_bias, by_signal, repeats)
+        scores = blend.signal_scores + blend.sequence_weights[..., None] * personal
+    scores = jnp.where(is_empty[..., None], counts, scores)
     eligible = jnp.where(repeats.had > 0, -jnp.inf, scores) if seen == "exclude" else scores
     return eligible, jnp.isfinite(scores).all()
 
@@ -318,10 +328,11 @@ def _score_lists(
     repeats: Repeats,
     counts: jax.Array,
     is_empty: jax.Array,
+    blend: BlendInputs | None,
 ) -> tuple[jax.Array, jax.Array]:
     """Each state against a list of candidates that is its alone."""
-    per_state = jax.tree.map(lambda array: array[:, None], (states, repeats, counts, is_empty))
-    states, repeats, counts, is_empty = per_state
+    by_row = states, repeats, counts, is_empty, blend
+    states, repeats, counts, is_empty, blend = jax.tree.map(lambda array: array[:, None], by_row)
     items = model.encode_items(vectors)
-    scores, all_finite = score_items(model, seen, states, items, repeats, counts, is_empty)
+    scores, all_finite = score_items(model, seen, states, items, repeats, counts, is_empty, blend)
     return scores[:, 0], all_finite

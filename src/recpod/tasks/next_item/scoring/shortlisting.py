@@ -1,0 +1,55 @@
+"""The items to score for one history, where that is not the whole catalogue."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from recpod.tasks.next_item.scoring.search import ItemIndex
+from recpod.tasks.next_item.signals.blend import SEQUENCE, Blended
+
+Eligible = Callable[[np.ndarray], np.ndarray]
+"""From items to a mask of those that may be recommended."""
+
+
+def eligibility(unwanted: np.ndarray, withdrawn: np.ndarray | None) -> Eligible:
+    ordered = np.append(np.sort(unwanted), np.iinfo(np.int32).max)
+
+    def eligible(items: np.ndarray) -> np.ndarray:
+        is_wanted = ordered[ordered.searchsorted(items)] != items
+        return is_wanted if withdrawn is None else is_wanted & ~withdrawn[items]
+
+    return eligible
+
+
+def search(
+    index: ItemIndex,
+    history: np.ndarray,
+    state: np.ndarray,
+    blended: Blended | None,
+    k: int,
+    eligible: Eligible,
+) -> np.ndarray:
+    """Sorted. The index knows nothing of repeats or lifts, so such items join what it finds.
+
+    `blended` is of this history alone.
+    """
+    if blended is None:
+        nearest = index.find(state if len(history) else None, k, eligible)
+        return np.union1d(nearest, history[eligible(history)])
+    if not len(history):
+        return np.sort(_first_eligible(blended.blend.best_first[-1], k, eligible))
+    special = np.union1d(
+        history, blended.lifts.items[blended.lifts.starts[0] : blended.lifts.ends[0]]
+    )
+    (question,) = blended.questions
+    likely = _first_eligible(blended.blend.best_first[question], k + len(special), eligible)
+    query = blended.blend.weights[question, SEQUENCE] * (state - blended.blend.mean_state)
+    nearest = index.find(query, k, eligible)
+    return np.unique(np.concatenate([nearest, likely, special[eligible(special)]]))
+
+
+def _first_eligible(items: np.ndarray, count: int, eligible: Eligible) -> np.ndarray:
+    depth = count
+    while len(kept := items[:depth][eligible(items[:depth])]) < count and depth < len(items):
+        depth *= 4
+    return kept[:count]

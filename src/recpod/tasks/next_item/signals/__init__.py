@@ -1,0 +1,1 @@
+"""Simple signals beside a sequence model: what is popular now, bought again or bought together."""

@@ -1,0 +1,98 @@
+"""The fitted signals: a logit for any item after any history."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from recpod.data.events.histories import Histories
+from recpod.data.horizon import VISIT_GAP
+from recpod.io.spool import slices
+from recpod.tasks.next_item.signals.network import Network
+from recpod.tasks.next_item.signals.shortlists import Neighbours
+from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
+
+_HISTORIES_AT_ONCE, _ITEMS_AT_ONCE = 64, 1 << 16
+
+
+class Lifts(NamedTuple):
+    """By how much each history moves the items of its shortlist from their priors."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    items: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Signals:
+    """An item's logit is its prior, which is the same for everyone, plus any lift."""
+
+    snapshot: Snapshot
+    networks: Mapping[Question, Network]
+    """There is always one for the next event."""
+    with_own: bool
+    """Whether a user's own items may be recommended."""
+
+    def questions(self, histories: Histories) -> np.ndarray:
+        """A history with times asks about the next days, unless its request is in mid-visit."""
+        questions = np.full(len(histories), Question.NEXT_EVENT)
+        if Question.NEXT_DAYS in self.networks:
+            rows = np.flatnonzero(histories.has_times & (histories.lengths > 0))
+            pauses = histories.request_times[rows] - histories.times[histories.ends[rows] - 1]
+            in_visit = histories.has_request_time[rows] & (pauses <= VISIT_GAP)
+            questions[rows[~in_visit]] = Question.NEXT_DAYS
+        return questions
+
+    @functools.cached_property
+    def priors(self) -> np.ndarray:
+        """`[questions, items]`: the logits of items that are not on a history's shortlist."""
+        size = len(self.snapshot.trend)
+        priors = np.zeros((len(self.networks), size), np.float32)
+        for part in slices(size, _ITEMS_AT_ONCE):
+            signals = self.snapshot.signals(np.arange(part.start, part.stop))
+            for question, network in self.networks.items():
+                priors[question, part] = network.logits(signals)
+        return priors
+
+    def lifts(self, histories: Histories, questions: np.ndarray) -> Lifts:
+        starts, ends = np.zeros((2, len(histories)), np.int64)
+        items, values, filled = [np.zeros(0, np.int32)], [np.zeros(0, np.float32)], 0
+        for question, network in self.networks.items():
+            asking = np.flatnonzero(questions == question)
+            for part in slices(len(asking), _HISTORIES_AT_ONCE):
+                rows = asking[part]
+                listed = self.snapshot.shortlists(histories[rows], question, self.with_own)
+                scores = network.logits(self.snapshot.signals(listed.items, listed.signals))
+                starts[rows], ends[rows] = filled + listed.bounds[:-1], filled + listed.bounds[1:]
+                items.append(listed.items.copy())
+                values.append(scores - self.priors[question, listed.items])
+                filled += len(listed.items)
+        return Lifts(starts, ends, np.concatenate(items), np.concatenate(values))
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        now, horizon, trend, item_signals, leaders, neighbours = self.snapshot
+        arrays = {"times": np.array([now, horizon]), "trend": trend, "leaders": leaders}
+        arrays |= {"item_signals": item_signals}
+        arrays |= {f"neighbours.{name}": array for name, array in neighbours._asdict().items()}
+        for question, network in self.networks.items():
+            arrays |= {_name(question, part): array for part, array in network._asdict().items()}
+        return arrays
+
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, np.ndarray], with_own: bool) -> "Signals":
+        now, horizon = arrays["times"].tolist()
+        neighbours = Neighbours(*(arrays[f"neighbours.{name}"] for name in Neighbours._fields))
+        counted = arrays["trend"], arrays["item_signals"], arrays["leaders"], neighbours
+        networks = {
+            question: Network(*(arrays[_name(question, part)] for part in Network._fields))
+            for question in Question
+            if _name(question, "linear") in arrays
+        }
+        return Signals(Snapshot(now, horizon, *counted), networks, with_own)
+
+
+def _name(question: Question, part: str) -> str:
+    return f"{question.name.lower()}.{part}"

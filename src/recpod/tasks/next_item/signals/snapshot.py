@@ -1,0 +1,104 @@
+"""All that the signals know of a log at one moment."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from recpod.data.events.histories import Histories
+from recpod.data.horizon import VISIT_GAP
+from recpod.models.counting.itemknn import nearest_neighbours
+from recpod.tasks.next_item.batches import TrainingEvents
+from recpod.tasks.next_item.signals.items import SHARE_NOW, USERS, USUAL_SHARE, item_signals
+from recpod.tasks.next_item.signals.shortlists import (
+    PERSONAL_SIGNALS,
+    Neighbours,
+    Shortlists,
+    shortlists,
+)
+
+_NEIGHBOURS, _LEADERS = 50, 25
+_MOST_EVENTS_FOR_NEIGHBOURS = 1000
+"""Of one user, since the cost grows with the square."""
+
+
+class Question(enum.IntEnum):
+    """What a list is asked to hold. Each question has a network and weights of its own."""
+
+    NEXT_EVENT = 0
+    """Its signals know the order of a history, and not its times."""
+    NEXT_DAYS = 1
+
+
+class Snapshot(NamedTuple):
+    now: int
+    """Seconds since 1970. Only earlier events were counted."""
+    horizon: int
+    trend: np.ndarray
+    """Each item's visits, the recent ones above all."""
+    item_signals: np.ndarray
+    leaders: np.ndarray
+    neighbours: Neighbours
+
+    @staticmethod
+    def of(events: TrainingEvents, size: int, now: int, horizon: int) -> "Snapshot":
+        """`events` are all from before `now`, and `size` is that of the catalogue."""
+        assert events.seconds is not None
+        is_target = (
+            np.ones(len(events.items), bool) if events.is_target is None else events.is_target
+        )
+        ages = np.maximum(now - events.seconds, 0) / horizon
+        trend, signals = item_signals(
+            events.items, ages, events.starts, is_target, size, VISIT_GAP / horizon
+        )
+        orders = (
+            np.argsort(-signals[:, column], kind="stable") for column in (SHARE_NOW, USUAL_SHARE)
+        )
+        leaders = np.unique([order[:_LEADERS] for order in orders]).astype(np.int32)
+        return Snapshot(now, horizon, trend, signals, leaders, _neighbours(events, is_target, size))
+
+    @property
+    def is_counted(self) -> np.ndarray:
+        """Whether each item has been anyone's target."""
+        return self.item_signals[:, USERS] > 0
+
+    def shortlists(self, histories: Histories, question: Question, with_own: bool) -> Shortlists:
+        """A history that goes on past `now` is seen from its own last event."""
+        nows = np.full(len(histories), self.now)
+        has_events = histories.lengths > 0
+        nows[has_events] = histories.times[histories.ends[has_events] - 1].clip(min=self.now)
+        return shortlists(
+            histories.items,
+            histories.times,
+            histories.starts,
+            histories.ends,
+            nows,
+            horizon=float(self.horizon) if question == Question.NEXT_DAYS else np.inf,
+            visit_gap=VISIT_GAP,
+            neighbours=self.neighbours,
+            leaders=self.leaders,
+            with_own=with_own,
+        )
+
+    def signals(self, items: np.ndarray, personal: np.ndarray | None = None) -> np.ndarray:
+        """A network's input. The first items have `personal` signals, and others are on no list."""
+        signals = np.zeros((len(items), PERSONAL_SIGNALS + self.item_signals.shape[1]), np.float32)
+        signals[:, PERSONAL_SIGNALS:] = self.item_signals[items]
+        if personal is not None:
+            signals[: len(personal), :PERSONAL_SIGNALS] = personal
+        return signals
+
+
+def _neighbours(events: TrainingEvents, is_target: np.ndarray, size: int) -> Neighbours:
+    lengths = np.diff(events.starts)
+    users = np.repeat(np.arange(len(lengths)), lengths)
+    later_events = events.starts[users + 1] - np.arange(len(users))
+    counts = is_target & (later_events <= _MOST_EVENTS_FOR_NEIGHBOURS)
+    pairs = users[counts], events.items[counts]
+    had = scipy.sparse.csr_array((np.ones(counts.sum(), np.float32), pairs), (len(lengths), size))
+    had.data[:] = 1
+    nearest = nearest_neighbours(had, _NEIGHBOURS)
+    return Neighbours(
+        nearest.indptr.astype(np.int64), nearest.indices.astype(np.int32), nearest.data
+    )
