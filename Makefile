@@ -10,7 +10,7 @@ pip = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m p
 
 .PHONY: demo install test test-slow test-tpu test-gpu lint lock proto
 .PHONY: bench-hstu bench-dlrm bench-store bench-serve bench-scaling bench-prepare bench-daily bench-plan bench-gpu
-.PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth bench-classical
+.PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth bench-classical bench-next-days
 
 demo: install
 	$(BIN)/recpod demo
@@ -37,6 +37,10 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-next-days: $(VENV)/dev.stamp $(PEERS)-lightgbm/peer.stamp
+	@test -n "$(DATA)" || { echo "Give DATA=folder, with movietweetings/ratings.dat and online_retail.csv: see docs/benchmarks.md."; exit 2; }
+	@$(BIN)/python benchmarks/next_days.py "$(DATA)" --peer-python $(PEERS)-lightgbm/bin/python $(ARGS)
 
 bench-hstu: install $(PEERS)/peers.stamp
 	@test -n "$(DATA)" || { echo "Give DATA=folder, one that holds ml-1m.txt: see docs/benchmarks.md."; exit 2; }
@@ -128,6 +132,7 @@ PEER_mlserver := mlserver==1.7.1 uvloop==0.21.0 --editable .
 PEER_triton := nvidia-pytriton==0.7.0
 PEER_torch := torch==2.13.0 numpy
 PEER_implicit := implicit==0.7.3
+PEER_lightgbm := lightgbm==4.7.0 pandas pyarrow
 $(PEERS)-%/peer.stamp:
 	$(PYTHON) -m venv $(@D)
 	$(call pip,$(@D)) $(PEER_$*)
