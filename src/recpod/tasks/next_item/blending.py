@@ -6,37 +6,37 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import scipy.optimize
 
 from recpod.data.events.histories import Catalogue
 from recpod.data.events.log import EventLog
 from recpod.data.split import Split
+from recpod.evaluation.lists import NDCG
+from recpod.evaluation.metrics.ranks import set_gains
 from recpod.keys.index import KeyIndex
 from recpod.schema import RESERVED_ROWS, SECOND, UNKNOWN, Seen
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.batches import TrainingEvents
+from recpod.tasks.next_item.evaluation.evaluator import RankScorer
 from recpod.tasks.next_item.scoring.fetched import FetchingScorer
-from recpod.tasks.next_item.signals.blend import PRIOR, Blend
+from recpod.tasks.next_item.signals.blend import Blend, Weights
 from recpod.tasks.next_item.signals.fitting import (
     FEWEST_CASES,
-    Choices,
-    examples_of,
     fit_networks,
     sample_choices,
 )
 from recpod.tasks.next_item.signals.model import Signals
-from recpod.tasks.next_item.signals.network import Examples
 from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
 from recpod.training.step import TrainedModel
 
 log = logging.getLogger(__name__)
 
 _MOST_EVENTS = 1 << 22
-_WEIGHED_CASES, _SAMPLED_ITEMS, _AVERAGED_STATES = 1500, 256, 500
-_USUAL_WEIGHTS = np.array([[1.0, 0.3, 0.7], [1.0, 1.0, 0.0]])
-"""By question. With few validation cases, the weights stay near these."""
-_PULL = 5.0
-_LOWEST_PRIOR_WEIGHT = 0.1
+_WEIGHED_CASES, _AVERAGED_STATES = 1000, 500
+_WEIGHTS = {
+    Question.NEXT_EVENT: (Weights(0.6, 0.4), Weights(1, 0), Weights(0.2, 0.9)),
+    Question.NEXT_DAYS: (Weights(1, 0), Weights(1, 0.1), Weights(0.8, 0.3), Weights(0.4, 0.7)),
+}
+"""Those that are tried on validation. The first stays unless another is clearly better."""
 _LATE_ITEM_BIAS = -20.0
 
 
@@ -61,20 +61,31 @@ class Blender:
         if Question.NEXT_EVENT not in networks:
             return None
         signals = Signals(snapshot, networks, self.seen == "allow")
-        scorer, weights = self._scorer(), _USUAL_WEIGHTS[: len(networks)].astype(np.float32)
+        scorer = FetchingScorer(self.served, self.catalogue.counts, self.seen)
         mean_state = scorer.states(events.latest_histories(_AVERAGED_STATES)).mean(0)
+        weights = np.array([_WEIGHTS[question][0] for question in networks], np.float32)
         return Blend(signals, mean_state, weights)
 
-    def weigh(self, blend: Blend, until: int) -> Blend:
-        """With the weights that best explain what happened from its `now` to `until`."""
+    def weigh(self, blend: Blend, until: int, scorer: RankScorer) -> Blend:
+        """With the weights that give the best lists for the time from its `now` to `until`."""
         events, weights = self._events_before(until), blend.weights.copy()
         signals, random = blend.signals, np.random.default_rng(self.seed)
         period = signals.snapshot.now, -(-until // SECOND)
         for question in signals.networks:
-            choices = sample_choices(events, *period, question, _WEIGHED_CASES, random)
-            if len(choices.histories) >= FEWEST_CASES:
-                examples = self._terms(blend, choices, question, random)
-                weights[question] = _best_weights(examples, _USUAL_WEIGHTS[question])
+            histories, owners, items = sample_choices(
+                events, *period, question, _WEIGHED_CASES, random
+            )
+            if len(histories) < FEWEST_CASES:
+                continue
+            # Without a network for the next days, every history asks about the next event.
+            networks = {q: network for q, network in signals.networks.items() if q <= question}
+            asked = replace(blend, signals=replace(signals, networks=networks))
+            ranks = (
+                scorer.with_blend(asked.weighted(tried)).ranks(histories[owners], items)
+                for tried in _WEIGHTS[question]
+            )
+            gains = np.array([set_gains(column, owners)[NDCG] for column in ranks])
+            weights[question] = _WEIGHTS[question][_clearly_best(gains)]
         agreed = self.served.devices.hosts.gather("weighing the signals", weights.tolist())[0]
         return replace(blend, weights=np.array(agreed, np.float32))
 
@@ -82,34 +93,6 @@ class Blender:
         """The same networks and weights, with the counts as they stood at a later time."""
         snapshot = self._snapshot(self._events_before(until), until)
         return replace(blend, signals=replace(blend.signals, snapshot=snapshot))
-
-    def _terms(
-        self, blend: Blend, choices: Choices, question: Question, random: np.random.Generator
-    ) -> Examples:
-        """Each row's signals are the three terms of its score."""
-        signals, histories = blend.signals, choices.histories
-        items, examples = examples_of(
-            choices, signals.snapshot, question, signals.with_own, _SAMPLED_ITEMS, random
-        )
-        if question == Question.NEXT_EVENT:  # as a caller asks who gives no request time
-            signals = replace(signals, networks={question: signals.networks[question]})
-        personal = self._scorer().scores_of(
-            histories,
-            np.split(items, examples.bounds[1:-1]),
-            replace(blend, signals=signals).weighted(0, 0, 1),
-        )
-        priors = signals.priors[question, items]
-        lifts = signals.networks[question].logits(examples.signals) - priors
-        is_eligible = np.isfinite(personal)
-        return Examples(
-            examples.bounds,
-            np.stack([priors, lifts, np.where(is_eligible, personal, 0)], 1),
-            np.where(is_eligible, examples.offsets, -1e4),
-            examples.labels * is_eligible,
-        )
-
-    def _scorer(self) -> FetchingScorer:
-        return FetchingScorer(self.served, self.catalogue.counts, self.seen)
 
     def _events_before(self, until: int) -> TrainingEvents:
         positions = self.events.of_some_users(self.events.before(until), _MOST_EVENTS)
@@ -145,20 +128,8 @@ def with_late_vectors(trained: TrainedModel, first_late: int) -> TrainedModel:
     return trained._replace(read=read)
 
 
-def _best_weights(examples: Examples, usual: np.ndarray) -> np.ndarray:
-    """Softmax regression on the three terms. Only their ratios matter, so the prior's becomes 1."""
-    firsts, terms = examples.bounds[:-1], examples.signals.astype(float)
-    owners = np.repeat(np.arange(len(firsts)), np.diff(examples.bounds))
-    chosen = np.add.reduceat(examples.labels, firsts)[owners]
-
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        scores = terms @ weights + examples.offsets
-        scores -= np.maximum.reduceat(scores, firsts)[owners]
-        scores -= np.log(np.add.reduceat(np.exp(scores), firsts))[owners]
-        gradient = (chosen * np.exp(scores) - examples.labels) @ terms
-        shift = weights - usual
-        return _PULL * shift @ shift - examples.labels @ scores, gradient + 2 * _PULL * shift
-
-    bounds = [(_LOWEST_PRIOR_WEIGHT, None), (0, None), (0, None)]
-    weights = scipy.optimize.minimize(loss, usual, jac=True, bounds=bounds).x
-    return weights / weights[PRIOR]
+def _clearly_best(gains: np.ndarray) -> int:
+    """The row with the highest mean, of those that beat the first by over a standard error."""
+    leads = gains - gains[0]
+    means, errors = leads.mean(1), leads.std(1) / np.sqrt(gains.shape[1])
+    return int(np.where(means > errors, means, 0).argmax())

@@ -207,7 +207,9 @@ class NextItemPlan(HistoryPlan):
         if selection is None:
             question, _ = validation_lists(self._log, self.split)
             if blend := blender.fit(periods.validation_from, users_return=question == HORIZON):
-                self._blend = blender.weigh(blend, periods.test_from)
+                self._blend = blender.weigh(
+                    blend, periods.test_from, self.evaluator(trained).scorer
+                )
                 self._validation = super().validation_scores(self.evaluator(trained))
                 self._blend = blender.recount(self._blend, periods.test_from)
             return

@@ -36,7 +36,7 @@ from recpod.tasks.next_item.evaluation.list_cases import (
     validation_lists,
 )
 from recpod.tasks.next_item.evaluation.simple_methods import simple_methods
-from recpod.tasks.next_item.signals.blend import Blend
+from recpod.tasks.next_item.signals.blend import SIGNALS_ALONE, Blend
 
 logger = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ class NextItemEvaluator(Evaluator):
         if blend is None:
             return {}
         return {
-            "signals_alone": self.scorer.with_blend(blend.weighted(1, 1, 0)),
+            "signals_alone": self.scorer.with_blend(blend.weighted(SIGNALS_ALONE)),
             "sequence_model_alone": self.scorer.with_blend(None),
         }
 

@@ -6,7 +6,6 @@ from recpod.data.events.histories import Histories
 from recpod.schema import RESERVED_ROWS, Seen
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
-from recpod.tasks.next_item.signals.blend import Blend
 from recpod.training.step import TrainedModel
 
 
@@ -40,11 +39,3 @@ class FetchingScorer:
         self.fetched.items = np.unique(np.concatenate([*candidates, *events])).astype(np.int64)
         self.fetched.vectors = self.read(self.fetched.items)
         return self.scorer.states(histories)
-
-    def scores_of(
-        self, histories: Histories, shortlists: list[np.ndarray], blend: Blend
-    ) -> np.ndarray:
-        """The scores of each history's sorted shortlist, end to end."""
-        states, blended = self.states(histories, *shortlists), blend.of(histories)
-        scores = self.scorer.score_shortlists(histories.indexed(), states, blended, shortlists)
-        return np.concatenate(scores)

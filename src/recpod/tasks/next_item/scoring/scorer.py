@@ -239,13 +239,15 @@ class SequenceScorer:
                 shortlists.append(allowed[eligible(allowed)])
         items = np.full((len(shortlists), k), -1)
         best = np.full((len(shortlists), k), -np.inf, np.float32)
-        for row, scores in enumerate(self.score_shortlists(histories, states, blended, shortlists)):
+        for row, scores in enumerate(
+            self._score_shortlists(histories, states, blended, shortlists)
+        ):
             if len(scores):
                 (columns,), (best[row],) = best_of(scores[None], k, None)
                 items[row] = np.where(columns < 0, -1, shortlists[row][columns])
         return items, best
 
-    def score_shortlists(
+    def _score_shortlists(
         self,
         histories: Histories,
         states: np.ndarray,

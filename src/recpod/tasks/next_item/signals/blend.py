@@ -20,7 +20,15 @@ from recpod.schema import AnyArray
 from recpod.tasks.next_item.signals.model import Lifts, Signals
 
 FILE = "signals.safetensors"
-PRIOR, LIFT, SEQUENCE = range(3)
+LIFT, SEQUENCE = range(2)
+
+
+class Weights(NamedTuple):
+    lift: float
+    sequence: float
+
+
+SIGNALS_ALONE = Weights(1, 0)
 
 
 class BlendInputs(NamedTuple):
@@ -37,11 +45,10 @@ class Blend:
     mean_state: np.ndarray
     """The sequence model's state for an average user."""
     weights: np.ndarray
-    """`[questions, 3]`: of the prior, the lift and the personal score."""
+    """A row of `Weights` for each question."""
 
-    def weighted(self, prior: float, lift: float, sequence: float) -> "Blend":
-        weights = np.tile(np.array([prior, lift, sequence], np.float32), (len(self.weights), 1))
-        return replace(self, weights=weights)
+    def weighted(self, weights: Weights) -> "Blend":
+        return replace(self, weights=np.array([weights] * len(self.weights), np.float32))
 
     def of(self, histories: Histories) -> "Blended":
         questions = self.signals.questions(histories)
@@ -101,7 +108,7 @@ def _signal_scores(
     for row, question in enumerate(questions):
         items = candidates[row % len(candidates)]
         for column, item in enumerate(items):
-            scores[row, column] = weights[row, PRIOR] * priors[question, item]
+            scores[row, column] = priors[question, item]
         for entry in range(starts[row], ends[row]):
             column = np.searchsorted(items, lifted[entry])
             while column < len(items) and items[column] == lifted[entry]:

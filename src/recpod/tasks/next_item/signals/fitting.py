@@ -49,7 +49,7 @@ def fit_networks(
                 events, start, stop, question, _CASES_PER_MOMENT[question], random
             )
             if len(choices.histories):
-                _, part = examples_of(choices, snapshot, question, with_own, _SAMPLED_ITEMS, random)
+                part = _examples(choices, snapshot, question, with_own, random)
                 labels = part.labels * np.float32(_FADING**age)
                 parts[question].append(part._replace(labels=labels))
     return {
@@ -91,19 +91,15 @@ def sample_choices(
     return Choices(histories, owners, items)
 
 
-def examples_of(
+def _examples(
     choices: Choices,
     snapshot: Snapshot,
     question: Question,
     with_own: bool,
-    sampled: int,
     random: np.random.Generator,
-) -> tuple[np.ndarray, Examples]:
-    """Each case's shortlist, its other chosen items, and a sample that stands for all the rest.
-
-    It returns each row's item too. They rise within a case.
-    """
-    count, size = len(choices.histories), len(snapshot.trend)
+) -> Examples:
+    """Each case's shortlist, its other chosen items, and a sample that stands for all the rest."""
+    count, size, sampled = len(choices.histories), len(snapshot.trend), _SAMPLED_ITEMS
     listed = snapshot.shortlists(choices.histories, question, with_own)
     listed_pairs = listed.owners * size + listed.items
     chosen_pairs = choices.owners * size + choices.items
@@ -122,7 +118,7 @@ def examples_of(
     # A user who chose many items says more than one who chose one, but not as much more.
     labels = _is_among(pairs, chosen_pairs) / np.sqrt(np.bincount(choices.owners))[owners]
     order = np.argsort(pairs, kind="stable")
-    return items[order], Examples(
+    return Examples(
         owners[order].searchsorted(np.arange(count + 1)),
         snapshot.signals(items, listed.signals)[order],
         offsets[order].astype(np.float32),

@@ -18,7 +18,8 @@ from recpod.tasks.next_item.signals.shortlists import (
     shortlists,
 )
 
-_NEIGHBOURS, _LEADERS = 50, 25
+_LEADERS = 25
+_FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS, _NEIGHBOURS_IN_ALL = 20, 150, 4_000_000
 _MOST_EVENTS_FOR_NEIGHBOURS = 1000
 """Of one user, since the cost grows with the square."""
 
@@ -95,10 +96,12 @@ def _neighbours(events: TrainingEvents, is_target: np.ndarray, size: int) -> Nei
     users = np.repeat(np.arange(len(lengths)), lengths)
     later_events = events.starts[users + 1] - np.arange(len(users))
     counts = is_target & (later_events <= _MOST_EVENTS_FOR_NEIGHBOURS)
-    pairs = users[counts], events.items[counts]
-    had = scipy.sparse.csr_array((np.ones(counts.sum(), np.float32), pairs), (len(lengths), size))
+    present = np.flatnonzero(np.bincount(events.items[counts], minlength=size)).astype(np.int32)
+    pairs = users[counts], present.searchsorted(events.items[counts])
+    shape = len(lengths), max(len(present), 1)
+    had = scipy.sparse.csr_array((np.ones(counts.sum(), np.float32), pairs), shape)
     had.data[:] = 1
-    nearest = nearest_neighbours(had, _NEIGHBOURS)
-    return Neighbours(
-        nearest.indptr.astype(np.int64), nearest.indices.astype(np.int32), nearest.data
-    )
+    each = np.clip(_NEIGHBOURS_IN_ALL // shape[1], _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS)
+    nearest = nearest_neighbours(had, int(each))
+    bounds = nearest.indptr[present.searchsorted(np.arange(size + 1))]
+    return Neighbours(bounds.astype(np.int64), present[nearest.indices], nearest.data)
