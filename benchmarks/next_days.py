@@ -114,12 +114,13 @@ def recpod_side(cut_off: CutOff, folder: Path) -> Iterator[Outcome]:
 def halves_of_model(run: Path, folder: Path) -> Iterator[Outcome]:
     """The served model with only its simple signals, and with only its sequence model."""
     import recpod
+    from recpod.tasks.next_item.signals.blend import SIGNALS_ALONE
 
     model: Any = recpod.load(run)
     whole = model.scorer
     if whole.blend is None:
         return
-    blends = {"signals_alone": whole.blend.weighted(1, 1, 0), "sequence_model_alone": None}
+    blends = {"signals_alone": whole.blend.weighted(SIGNALS_ALONE), "sequence_model_alone": None}
     for name, blend in blends.items():
         model.scorer, file = whole.with_blend(blend), folder / f"{name}.parquet"
         model.recommend_all().to_pandas().to_parquet(file)

@@ -85,7 +85,7 @@ class Blender:
                 for tried in _WEIGHTS[question]
             )
             gains = np.array([set_gains(column, owners)[NDCG] for column in ranks])
-            weights[question] = _WEIGHTS[question][_clearly_best(gains)]
+            weights[question] = _WEIGHTS[question][clearly_best(gains)]
         agreed = self.served.devices.hosts.gather("weighing the signals", weights.tolist())[0]
         return replace(blend, weights=np.array(agreed, np.float32))
 
@@ -128,7 +128,7 @@ def with_late_vectors(trained: TrainedModel, first_late: int) -> TrainedModel:
     return trained._replace(read=read)
 
 
-def _clearly_best(gains: np.ndarray) -> int:
+def clearly_best(gains: np.ndarray) -> int:
     """The row with the highest mean, of those that beat the first by over a standard error."""
     leads = gains - gains[0]
     means, errors = leads.mean(1), leads.std(1) / np.sqrt(gains.shape[1])

@@ -11,8 +11,8 @@ from recpod.data.events.histories import Histories
 from recpod.data.horizon import VISIT_GAP
 from recpod.io.spool import slices
 from recpod.tasks.next_item.signals.network import Network
-from recpod.tasks.next_item.signals.shortlists import Neighbours
 from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
+from recpod.tasks.next_item.signals.together import Together
 
 _HISTORIES_AT_ONCE, _ITEMS_AT_ONCE = 64, 1 << 16
 
@@ -73,10 +73,10 @@ class Signals:
         return Lifts(starts, ends, np.concatenate(items), np.concatenate(values))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        now, horizon, trend, item_signals, leaders, neighbours = self.snapshot
+        now, horizon, trend, item_signals, leaders, together = self.snapshot
         arrays = {"times": np.array([now, horizon]), "trend": trend, "leaders": leaders}
         arrays |= {"item_signals": item_signals}
-        arrays |= {f"neighbours.{name}": array for name, array in neighbours._asdict().items()}
+        arrays |= {f"together.{name}": array for name, array in together._asdict().items()}
         for question, network in self.networks.items():
             arrays |= {_name(question, part): array for part, array in network._asdict().items()}
         return arrays
@@ -84,8 +84,8 @@ class Signals:
     @staticmethod
     def from_arrays(arrays: Mapping[str, np.ndarray], with_own: bool) -> "Signals":
         now, horizon = arrays["times"].tolist()
-        neighbours = Neighbours(*(arrays[f"neighbours.{name}"] for name in Neighbours._fields))
-        counted = arrays["trend"], arrays["item_signals"], arrays["leaders"], neighbours
+        together = Together(*(arrays[f"together.{name}"] for name in Together._fields))
+        counted = arrays["trend"], arrays["item_signals"], arrays["leaders"], together
         networks = {
             question: Network(*(arrays[_name(question, part)] for part in Network._fields))
             for question in Question

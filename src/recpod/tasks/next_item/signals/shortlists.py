@@ -9,12 +9,14 @@ import numba
 import numpy as np
 
 from recpod.kernel_cache import frozen, kernel
+from recpod.tasks.next_item.signals.together import Together
 
 MOST_EVENTS = 4096
 """Of a longer history, only the end is read."""
-_OWN, _RELATED, _SOURCES = 120, 40, 200
-"""A shortlist's most items from the history and from their neighbours, and how many of the
-history's latest items are asked for neighbours."""
+_OWN, _RELATED = 120, 25
+"""A shortlist's most items from the history, and for each way in which others go with those."""
+_NEIGHBOUR_SOURCES, _EASE_SOURCES = 150, 500
+"""How many of a history's latest distinct items are asked what goes with them."""
 _HALF_LIVES = np.array([0.5, 2.0, 6.0])
 _VISIT_HALF_LIVES = np.array([2.0, 8.0])
 _EVENT_HALF_LIFE = 3.0
@@ -22,17 +24,22 @@ _EVENT_HALF_LIFE = 3.0
 # The columns that `_read` adds up for each item of a history, and for each neighbour of those.
 _COUNT, _FADED, _BY_VISIT, _BY_EVENT = 0, 1, 4, 6
 _FIRST_AGE, _LAST_AGE, _LAST_VISIT, _LAST_EVENT = 7, 8, 9, 10
-_TOGETHER, _COLUMNS = 11, 14
+_TOGETHER, _EASE, _COLUMNS = 11, 14, 16
 _WAYS = _COLUMNS - _TOGETHER
-PERSONAL_SIGNALS = 30
 
-
-class Neighbours(NamedTuple):
-    """A sparse matrix with a row for each item: the items that go with it, and how closely."""
-
-    bounds: np.ndarray
-    items: np.ndarray
-    weights: np.ndarray
+NAMES = (
+    *("is_listed", "events", "visits", "events_per_item", "idle", "tenure", "activity"),
+    *("together", "together_lately", "together_last", "ease", "ease_lately"),
+    *("closest", "closest_lately", "closest_last", "best_ease", "best_ease_lately"),
+    *("is_own", "count", "count_short", "count_medium", "count_long"),
+    *("share_of_last_visits", "share_of_recent_visits", "share_of_visits"),
+    *("last_age", "first_age", "usual_gap", "overdue", "visits_since", "events_since"),
+    *("in_last_events", "share_of_favourite", "in_last_visit"),
+)
+"""The personal signals, most of them on a log scale. The first are of the user, the next ten of
+how the item goes with the history, and the rest of the user's own events with the item."""
+_FIRST_TOGETHER, _FIRST_OWN = NAMES.index("together"), NAMES.index("is_own")
+PERSONAL_SIGNALS = len(NAMES)
 
 
 class Shortlists(NamedTuple):
@@ -56,13 +63,13 @@ def shortlists(
     *,
     horizon: float,
     visit_gap: int,
-    neighbours: Neighbours,
+    together: Together,
     leaders: np.ndarray,
     with_own: bool,
 ) -> Shortlists:
     """An infinite `horizon` makes the signals blind to time: each event is then a visit."""
     events = map(frozen, (items, seconds, starts, ends, nows))
-    related = map(frozen, (*neighbours, leaders))
+    related = map(frozen, (*together, leaders))
     return Shortlists(*_shortlists(*events, horizon, visit_gap, *related, with_own))
 
 
@@ -78,6 +85,9 @@ def _shortlists(
     bounds: np.ndarray,
     neighbours: np.ndarray,
     closeness: np.ndarray,
+    common: np.ndarray,
+    places: np.ndarray,
+    effects: np.ndarray,
     leaders: np.ndarray,
     with_own: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -90,7 +100,7 @@ def _shortlists(
         had = items[events]
         if not len(had):
             continue
-        most = len(had) + len(leaders)
+        most = len(had) + len(leaders) + len(common)
         for item in had:
             most += bounds[item + 1] - bounds[item]
         most = min(most, len(bounds) - 1)
@@ -100,6 +110,7 @@ def _shortlists(
         is_visit = np.diff(seconds[events]) > (visit_gap if horizon < np.inf else -np.inf)
         own, visits = _read(had, ages, is_visit, slots, met, sums)
         count = _add_neighbours(own, bounds, neighbours, closeness, slots, met, sums)
+        count = _add_ease(own, count, common, places, effects, slots, met, sums)
         for item in leaders:
             count = max(count, _slot(item, count, slots, met, sums) + 1)
         is_chosen = np.zeros(count, np.bool_)
@@ -171,7 +182,7 @@ def _add_neighbours(
 ) -> int:
     """Three ways: from all of the history's items, from the recent ones and from the last few."""
     count = own
-    for source in range(min(own, _SOURCES)):
+    for source in range(min(own, _NEIGHBOUR_SOURCES)):
         recent, last = np.log1p(sums[source, _FADED + 1]), sums[source, _BY_EVENT]
         for entry in range(bounds[met[source]], bounds[met[source] + 1]):
             slot = _slot(neighbours[entry], count, slots, met, sums)
@@ -183,21 +194,52 @@ def _add_neighbours(
 
 
 @numba.njit
+def _add_ease(
+    own: int,
+    count: int,
+    common: np.ndarray,
+    places: np.ndarray,
+    effects: np.ndarray,
+    slots: np.ndarray,
+    met: np.ndarray,
+    sums: np.ndarray,
+) -> int:
+    """Two ways: from all of the history's items, and from the recent ones."""
+    overall, lately = np.zeros(len(common), np.float32), np.zeros(len(common), np.float32)
+    for source in range(min(own, _EASE_SOURCES)):
+        if places[met[source]] >= 0:
+            row, weight = effects[places[met[source]]], np.log1p(sums[source, _FADED + 1])
+            for place in range(len(common)):
+                overall[place] += row[place]
+                lately[place] += weight * row[place]
+    for place, item in enumerate(common):
+        slot = _slot(item, count, slots, met, sums)
+        count = max(count, slot + 1)
+        sums[slot, _EASE], sums[slot, _EASE + 1] = overall[place], lately[place]
+    return count
+
+
+@numba.njit
 def _choose(scores: np.ndarray, count: int, is_chosen: np.ndarray) -> None:
     """Mark the `count` highest scores, the earlier on a tie, as far as they are above zero."""
-    lowest = np.partition(scores, len(scores) - count)[-count] if len(scores) > count else 0
-    ties = count - np.count_nonzero(scores > lowest)
+    best, filled = np.empty(count, np.int64), 0
     for slot, score in enumerate(scores):
-        if score > lowest or (score == lowest and score > 0 and ties > 0):
-            is_chosen[slot] = True
-            ties -= score == lowest
+        if score > (scores[best[-1]] if filled == count else 0):
+            filled = min(filled + 1, count)
+            place = filled - 1
+            while place and scores[best[place - 1]] < score:
+                best[place] = best[place - 1]
+                place -= 1
+            best[place] = slot
+    for slot in best[:filled]:
+        is_chosen[slot] = True
 
 
 @numba.njit
 def _describe(
     sums: np.ndarray, chosen: np.ndarray, own: int, visits: int, ages: np.ndarray, out: np.ndarray
 ) -> None:
-    """Fill a row of `out` for each chosen item. No item off a shortlist has anything but zeros."""
+    """Fill a row of `out` for each chosen item, in the order of `NAMES`."""
     out[:] = 0
     out[:, 0] = 1
     out[:, 1] = np.log(len(ages))
@@ -207,29 +249,40 @@ def _describe(
     out[:, 5] = np.log1p(10 * ages[0])
     out[:, 6] = np.log1p(sums[:own, _FADED + 1].sum())
     all_visits = (1 - 2.0 ** (-visits / _VISIT_HALF_LIVES)) / (1 - 2.0 ** (-1 / _VISIT_HALF_LIVES))
-    closest = np.array([sums[:, _TOGETHER + way].max() + 1e-9 for way in range(_WAYS)])
+    closest = np.array([max(sums[:, _TOGETHER + way].max(), 0) + 1e-3 for way in range(_WAYS)])
     most_had = sums[:own, _FADED + 2].max() + 1e-9
     for entry, slot in enumerate(chosen):
         row, signals = sums[slot], out[entry]
         for way in range(_WAYS):
-            signals[7 + way] = np.log1p(10 * row[_TOGETHER + way])
-            signals[10 + way] = row[_TOGETHER + way] / closest[way]
-        if slot >= own:
-            continue
-        usual_gap = (row[_FIRST_AGE] - row[_LAST_AGE]) / max(row[_COUNT] - 1, 1)
-        signals[13] = 1
-        signals[14] = np.log(row[_COUNT])
-        for column in range(len(_HALF_LIVES)):
-            signals[15 + column] = np.log1p(3 * row[_FADED + column])
-        for column in range(len(_VISIT_HALF_LIVES)):
-            signals[18 + column] = np.log1p(20 * row[_BY_VISIT + column] / all_visits[column])
-        signals[20] = np.log1p(20 * row[_COUNT] / visits)
-        signals[21] = np.log1p(10 * row[_LAST_AGE])
-        signals[22] = np.log1p(10 * row[_FIRST_AGE])
-        signals[23] = np.log1p(10 * usual_gap)
-        signals[24] = np.log1p(row[_LAST_AGE] / (usual_gap + 0.05)) * (usual_gap > 0)
-        signals[25] = np.log1p(row[_LAST_VISIT])
-        signals[26] = np.log1p(row[_LAST_EVENT])
-        signals[27] = row[_BY_EVENT]
-        signals[28] = row[_FADED + 2] / most_had
-        signals[29] = row[_LAST_VISIT] == 0
+            signals[_FIRST_TOGETHER + way] = np.arcsinh(20 * row[_TOGETHER + way])
+            signals[_FIRST_TOGETHER + _WAYS + way] = max(row[_TOGETHER + way] / closest[way], -1)
+        if slot < own:
+            _describe_own(row, visits, all_visits, most_had, signals[_FIRST_OWN:])
+
+
+@numba.njit(inline="always")
+def _describe_own(
+    row: np.ndarray, visits: int, all_visits: np.ndarray, most_had: float, signals: np.ndarray
+) -> None:
+    usual_gap = (row[_FIRST_AGE] - row[_LAST_AGE]) / max(row[_COUNT] - 1, 1)
+    values = (
+        1.0,
+        np.log(1.0 * row[_COUNT]),
+        np.log1p(3.0 * row[_FADED]),
+        np.log1p(3.0 * row[_FADED + 1]),
+        np.log1p(3.0 * row[_FADED + 2]),
+        np.log1p(20 * row[_BY_VISIT] / all_visits[0]),
+        np.log1p(20 * row[_BY_VISIT + 1] / all_visits[1]),
+        np.log1p(20.0 * row[_COUNT] / visits),
+        np.log1p(10.0 * row[_LAST_AGE]),
+        np.log1p(10.0 * row[_FIRST_AGE]),
+        np.log1p(10.0 * usual_gap),
+        np.log1p(row[_LAST_AGE] / (usual_gap + 0.05)) * (usual_gap > 0),
+        np.log(1.0 + row[_LAST_VISIT]),
+        np.log(1.0 + row[_LAST_EVENT]),
+        1.0 * row[_BY_EVENT],
+        row[_FADED + 2] / most_had,
+        1.0 * (row[_LAST_VISIT] == 0),
+    )
+    for column, value in enumerate(values):
+        signals[column] = value

@@ -4,24 +4,19 @@ import enum
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from recpod.data.events.histories import Histories
 from recpod.data.horizon import VISIT_GAP
-from recpod.models.counting.itemknn import nearest_neighbours
 from recpod.tasks.next_item.batches import TrainingEvents
 from recpod.tasks.next_item.signals.items import SHARE_NOW, USERS, USUAL_SHARE, item_signals
 from recpod.tasks.next_item.signals.shortlists import (
     PERSONAL_SIGNALS,
-    Neighbours,
     Shortlists,
     shortlists,
 )
+from recpod.tasks.next_item.signals.together import Together
 
 _LEADERS = 25
-_FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS, _NEIGHBOURS_IN_ALL = 20, 150, 4_000_000
-_MOST_EVENTS_FOR_NEIGHBOURS = 1000
-"""Of one user, since the cost grows with the square."""
 
 
 class Question(enum.IntEnum):
@@ -40,7 +35,7 @@ class Snapshot(NamedTuple):
     """Each item's visits, the recent ones above all."""
     item_signals: np.ndarray
     leaders: np.ndarray
-    neighbours: Neighbours
+    together: Together
 
     @staticmethod
     def of(events: TrainingEvents, size: int, now: int, horizon: int) -> "Snapshot":
@@ -57,7 +52,7 @@ class Snapshot(NamedTuple):
             np.argsort(-signals[:, column], kind="stable") for column in (SHARE_NOW, USUAL_SHARE)
         )
         leaders = np.unique([order[:_LEADERS] for order in orders]).astype(np.int32)
-        return Snapshot(now, horizon, trend, signals, leaders, _neighbours(events, is_target, size))
+        return Snapshot(now, horizon, trend, signals, leaders, Together.of(events, size))
 
     @property
     def is_counted(self) -> np.ndarray:
@@ -77,7 +72,7 @@ class Snapshot(NamedTuple):
             nows,
             horizon=float(self.horizon) if question == Question.NEXT_DAYS else np.inf,
             visit_gap=VISIT_GAP,
-            neighbours=self.neighbours,
+            together=self.together,
             leaders=self.leaders,
             with_own=with_own,
         )
@@ -89,19 +84,3 @@ class Snapshot(NamedTuple):
         if personal is not None:
             signals[: len(personal), :PERSONAL_SIGNALS] = personal
         return signals
-
-
-def _neighbours(events: TrainingEvents, is_target: np.ndarray, size: int) -> Neighbours:
-    lengths = np.diff(events.starts)
-    users = np.repeat(np.arange(len(lengths)), lengths)
-    later_events = events.starts[users + 1] - np.arange(len(users))
-    counts = is_target & (later_events <= _MOST_EVENTS_FOR_NEIGHBOURS)
-    present = np.flatnonzero(np.bincount(events.items[counts], minlength=size)).astype(np.int32)
-    pairs = users[counts], present.searchsorted(events.items[counts])
-    shape = len(lengths), max(len(present), 1)
-    had = scipy.sparse.csr_array((np.ones(counts.sum(), np.float32), pairs), shape)
-    had.data[:] = 1
-    each = np.clip(_NEIGHBOURS_IN_ALL // shape[1], _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS)
-    nearest = nearest_neighbours(had, int(each))
-    bounds = nearest.indptr[present.searchsorted(np.arange(size + 1))]
-    return Neighbours(bounds.astype(np.int64), present[nearest.indices], nearest.data)
