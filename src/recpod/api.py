@@ -239,15 +239,27 @@ def join() -> tuple[int, int]:
     return hosts.rank, hosts.count
 
 
-def evaluate(run: PathLike, data: Any = None, *, settings: Settings = None) -> dict[str, Any]:
+def evaluate(
+    run: PathLike, data: Any = None, *, lists: Any = None, settings: Settings = None
+) -> dict[str, Any]:
     """A run's scores beside the baselines', with their protocol and intervals.
 
     Without `data`, these are the scores from training: test is scored once. With it, an event log
     is split as in training and its test part is scored, and new labelled rows are all scored.
+
+    `lists` is a file or a table of another system's users and items, which is scored on the test
+    cases of the run's horizon. They must have been made when that horizon began.
+
+        recpod.evaluate("runs/first", lists="present_system.csv")["lead"]["interval"]
     """
     from recpod.workflows.evaluate import score_other_data, stored_scores
+    from recpod.workflows.given_lists import score_given_lists
 
+    if lists is not None and data is not None:
+        raise RecpodError("--lists is scored on the run's own test cases. Leave out DATA.")
     with showing_logs():
+        if lists is not None:
+            return score_given_lists(_readable(run), lists, settings)
         if data is None:
             return stored_scores(_readable(run), settings)
         return score_other_data(_readable(run), data, settings)

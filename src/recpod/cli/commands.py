@@ -236,13 +236,17 @@ def evaluate(
     data: Annotated[
         list[str] | None, Argument(metavar="[DATA...]", help="Other data to score.")
     ] = None,
+    lists: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Another system's lists, to score on the run's test cases."),
+    ] = None,
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show a run's scores, or score its model on other data."""
+    """Show a run's scores, score its model on other data, or compare it with other lists."""
     _tune_process()
-    metrics = api.evaluate(run, data or None, settings=parse_assignments(settings))
-    output.show(metrics, output.scores, as_json)
+    metrics = api.evaluate(run, data or None, lists=lists, settings=parse_assignments(settings))
+    output.show(metrics, output.scores if lists is None else output.given_lists, as_json)
 
 
 @app.command()

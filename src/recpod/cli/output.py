@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from recpod.evaluation.report import list_wording, wording
+from recpod.evaluation.report import given_lists_wording, list_wording, wording
 from recpod.messages import printable
 
 _MOST_COLUMNS_ACROSS, _MOST_COLUMNS_DOWN, _WIDEST_CELL = 7, 60, 32
@@ -68,6 +68,15 @@ def scores(metrics: dict[str, Any]) -> list[str]:
         *wording.protocol_lines(metrics["protocol"]),
     ]
     return [*lines, wording.REFITTED] if "refit" in metrics else lines
+
+
+def given_lists(result: dict[str, Any]) -> list[str]:
+    title, rows, note = given_lists_wording.table(result)
+    return [
+        *given_lists_wording.verdict(result),
+        *("", f"{title}. {note}", *aligned(rows), ""),
+        *given_lists_wording.notes(result),
+    ]
 
 
 def comparison(result: dict[str, Any]) -> list[str]:

@@ -26,8 +26,9 @@ def cases_bytes(cases: pa.Table) -> bytes:
     return bytes(out.getvalue())
 
 
-def read_cases(run: Path, name: str = CASES) -> pa.Table:
+def read_cases(run: Path, name: str = CASES, columns: list[str] | None = None) -> pa.Table:
     try:
-        return pyarrow.parquet.ParquetFile(run / name, page_checksum_verification=True).read()
+        file = pyarrow.parquet.ParquetFile(run / name, page_checksum_verification=True)
+        return file.read(columns)
     except (OSError, pa.ArrowException) as error:
         raise RecpodError(f"Cannot read {run / name}: {error}. Give a finished run.") from None

@@ -10,6 +10,8 @@ from recpod.evaluation.metrics.ranks import CUTOFF, set_gains
 
 HORIZON, NEXT_VISIT, NEXT_STEP = QUESTIONS = "horizon", "next_visit", "next_step"
 """As `metrics.json` names them."""
+GIVEN = "given"
+"""In the result of `evaluate --lists`: the scores of those lists."""
 NDCG, RECALL = f"ndcg@{CUTOFF}", f"recall@{CUTOFF}"
 FILE = "horizon.parquet"
 """In a run: the targets of the lists over the horizon. docs/formats.md has the columns."""

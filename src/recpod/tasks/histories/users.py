@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from recpod.bundle.format import HISTORIES
 from recpod.data.events.log import EventLog
 from recpod.errors import RecpodError
 from recpod.fs.atomic import publishing
 
-FILE = "histories.parquet"
+FILE = HISTORIES
 
 
 def write_users(run: Path, log: EventLog) -> None:
