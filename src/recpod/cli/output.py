@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from recpod.evaluation.report import given_lists_wording, list_wording, wording
 from recpod.messages import printable
 
 _MOST_COLUMNS_ACROSS, _MOST_COLUMNS_DOWN, _WIDEST_CELL = 7, 60, 32
@@ -57,6 +56,8 @@ def _cell(value: Any) -> str:
 
 def scores(metrics: dict[str, Any]) -> list[str]:
     """The test scores with their intervals, the baselines', and the protocol."""
+    from recpod.evaluation.report import list_wording, wording  # `--help` must not wait for NumPy
+
     lines = [line for sentence in list_wording.headline(metrics) for line in (sentence, "")]
     for title, rows, note in list_wording.tables(metrics):
         lines += [f"{title}. {note}", *aligned(rows), ""]
@@ -71,6 +72,8 @@ def scores(metrics: dict[str, Any]) -> list[str]:
 
 
 def given_lists(result: dict[str, Any]) -> list[str]:
+    from recpod.evaluation.report import given_lists_wording
+
     title, rows, note = given_lists_wording.table(result)
     return [
         *given_lists_wording.verdict(result),
@@ -80,6 +83,8 @@ def given_lists(result: dict[str, Any]) -> list[str]:
 
 
 def comparison(result: dict[str, Any]) -> list[str]:
+    from recpod.evaluation.report import wording
+
     first = result["runs"][0]
     table = [["test", *first["test"]]]
     for run in result["runs"]:
