@@ -108,25 +108,25 @@ def _shortlists(
         met, sums = np.empty(most, np.int32), np.empty((most, _COLUMNS), np.float32)
         ages = (nows[history] - seconds[events]) / horizon
         is_visit = np.diff(seconds[events]) > (visit_gap if horizon < np.inf else -np.inf)
-        own, visits = _read(had, ages, is_visit, slots, met, sums)
-        count = _add_neighbours(own, bounds, neighbours, closeness, slots, met, sums)
-        count = _add_ease(own, count, common, places, effects, slots, met, sums)
+        distinct, visits = _read(had, ages, is_visit, slots, met, sums)
+        count = _add_neighbours(distinct, bounds, neighbours, closeness, slots, met, sums)
+        count = _add_ease(distinct, count, common, places, effects, slots, met, sums)
         for item in leaders:
             count = max(count, _slot(item, count, slots, met, sums) + 1)
         is_chosen = np.zeros(count, np.bool_)
         if with_own:
-            habit = sums[:own, _FADED + 2] + sums[:own, _BY_VISIT + 1]
-            _choose(habit, _OWN, is_chosen[:own])
+            habit = sums[:distinct, _FADED + 2] + sums[:distinct, _BY_VISIT + 1]
+            _choose(habit, _OWN, is_chosen[:distinct])
         for way in range(_WAYS):
-            _choose(sums[own:count, _TOGETHER + way], _RELATED, is_chosen[own:])
+            _choose(sums[distinct:count, _TOGETHER + way], _RELATED, is_chosen[distinct:])
         for item in leaders:
             slot = _slot(item, count, slots, met, sums)
-            is_chosen[slot] |= with_own or slot >= own
+            is_chosen[slot] |= with_own or slot >= distinct
         chosen = np.flatnonzero(is_chosen)
         chosen = chosen[np.argsort(met[chosen])]
         stop = list_bounds[history + 1] = first + len(chosen)
         listed[first:stop] = met[chosen]
-        _describe(sums[:count], chosen, own, visits, ages, signals[first:stop])
+        _describe(sums[:count], chosen, distinct, visits, ages, signals[first:stop])
     return list_bounds, listed[: list_bounds[-1]], signals[: list_bounds[-1]]
 
 
@@ -172,7 +172,7 @@ def _read(
 
 @numba.njit
 def _add_neighbours(
-    own: int,
+    distinct: int,
     bounds: np.ndarray,
     neighbours: np.ndarray,
     closeness: np.ndarray,
@@ -181,8 +181,8 @@ def _add_neighbours(
     sums: np.ndarray,
 ) -> int:
     """Three ways: from all of the history's items, from the recent ones and from the last few."""
-    count = own
-    for source in range(min(own, _NEIGHBOUR_SOURCES)):
+    count = distinct
+    for source in range(min(distinct, _NEIGHBOUR_SOURCES)):
         recent, last = np.log1p(sums[source, _FADED + 1]), sums[source, _BY_EVENT]
         for entry in range(bounds[met[source]], bounds[met[source] + 1]):
             slot = _slot(neighbours[entry], count, slots, met, sums)
@@ -195,7 +195,7 @@ def _add_neighbours(
 
 @numba.njit
 def _add_ease(
-    own: int,
+    distinct: int,
     count: int,
     common: np.ndarray,
     places: np.ndarray,
@@ -206,7 +206,7 @@ def _add_ease(
 ) -> int:
     """Two ways: from all of the history's items, and from the recent ones."""
     overall, lately = np.zeros(len(common), np.float32), np.zeros(len(common), np.float32)
-    for source in range(min(own, _EASE_SOURCES)):
+    for source in range(min(distinct, _EASE_SOURCES)):
         if places[met[source]] >= 0:
             row, weight = effects[places[met[source]]], np.log1p(sums[source, _FADED + 1])
             for place in range(len(common)):
@@ -237,26 +237,31 @@ def _choose(scores: np.ndarray, count: int, is_chosen: np.ndarray) -> None:
 
 @numba.njit
 def _describe(
-    sums: np.ndarray, chosen: np.ndarray, own: int, visits: int, ages: np.ndarray, out: np.ndarray
+    sums: np.ndarray,
+    chosen: np.ndarray,
+    distinct: int,
+    visits: int,
+    ages: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Fill a row of `out` for each chosen item, in the order of `NAMES`."""
     out[:] = 0
     out[:, 0] = 1
     out[:, 1] = np.log(len(ages))
     out[:, 2] = np.log(visits)
-    out[:, 3] = np.log(len(ages) / own)
+    out[:, 3] = np.log(len(ages) / distinct)
     out[:, 4] = np.log1p(10 * ages[-1])
     out[:, 5] = np.log1p(10 * ages[0])
-    out[:, 6] = np.log1p(sums[:own, _FADED + 1].sum())
+    out[:, 6] = np.log1p(sums[:distinct, _FADED + 1].sum())
     all_visits = (1 - 2.0 ** (-visits / _VISIT_HALF_LIVES)) / (1 - 2.0 ** (-1 / _VISIT_HALF_LIVES))
     closest = np.array([max(sums[:, _TOGETHER + way].max(), 0) + 1e-3 for way in range(_WAYS)])
-    most_had = sums[:own, _FADED + 2].max() + 1e-9
+    most_had = sums[:distinct, _FADED + 2].max() + 1e-9
     for entry, slot in enumerate(chosen):
         row, signals = sums[slot], out[entry]
         for way in range(_WAYS):
             signals[_FIRST_TOGETHER + way] = np.arcsinh(20 * row[_TOGETHER + way])
             signals[_FIRST_TOGETHER + _WAYS + way] = max(row[_TOGETHER + way] / closest[way], -1)
-        if slot < own:
+        if slot < distinct:
             _describe_own(row, visits, all_visits, most_had, signals[_FIRST_OWN:])
 
 
