@@ -32,9 +32,11 @@ log = logging.getLogger(__name__)
 
 _MOST_EVENTS = 1 << 22
 _WEIGHED_CASES, _AVERAGED_STATES = 1000, 500
+_SIGNALS_LEAD = Weights(1, 0.01)
+"""Only the sequence model tells apart the items that are known by their attributes alone."""
 _WEIGHTS = {
-    Question.NEXT_EVENT: (Weights(0.6, 0.4), Weights(1, 0), Weights(0.2, 0.9)),
-    Question.NEXT_DAYS: (Weights(1, 0), Weights(1, 0.1), Weights(0.8, 0.3), Weights(0.4, 0.7)),
+    Question.NEXT_EVENT: (Weights(0.6, 0.4), _SIGNALS_LEAD, Weights(0.2, 0.9)),
+    Question.NEXT_DAYS: (_SIGNALS_LEAD, Weights(1, 0.1), Weights(0.8, 0.3), Weights(0.4, 0.7)),
 }
 """Those that are tried on validation. The first stays unless another is clearly better."""
 _LATE_ITEM_BIAS = -20.0
