@@ -63,10 +63,18 @@ def by_time_if_possible(
         has_shares = shares != (usual.validation_share, usual.test_share)
         for horizon in (None,) if has_shares else (choose_horizon(log), None):
             by_time = replace(config, split="time", horizon=horizon)
-            scored = (is_scored for is_scored, _ in scored_users(log))
-            if any(_split_at_moments(log, by_time, fresh, users, with_test) for users in scored):
+            if can_cut_in_time(log, by_time, fresh, with_test=with_test):
                 return by_time
     return replace(config, split="last")
+
+
+def can_cut_in_time(
+    log: EventLog, config: DataConfig, fresh: np.ndarray | None = None, *, with_test: bool = True
+) -> bool:
+    return log.times is not None and any(
+        _split_at_moments(log, config, fresh, is_scored, with_test)
+        for is_scored, _ in scored_users(log)
+    )
 
 
 def split_events(

@@ -1,5 +1,7 @@
 """What every loaded model of histories has."""
 
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,9 +11,10 @@ import pyarrow.compute as pc
 
 from recpod.bundle.format import Bundle
 from recpod.bundle.restoring import reading_config
+from recpod.config import gather
 from recpod.data.dataset import load_dataset
 from recpod.data.events.log import EventLog
-from recpod.data.split import split_events
+from recpod.data.split import by_time_if_possible, can_cut_in_time, split_events
 from recpod.inference.limits import MAX_HISTORIES, MAX_LENGTH
 from recpod.inference.tensors import Content
 from recpod.io.settings import DataConfig
@@ -23,6 +26,8 @@ from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.histories.trained import trained_events
 from recpod.tasks.predictor import OtherData, Predictor, Settings
 from recpod.training.warm_start import watermark
+
+logger = logging.getLogger(__name__)
 
 
 class ItemTable(Protocol):
@@ -70,6 +75,11 @@ class HistoryPredictor(Predictor[Content]):
         dataset = load_dataset(data, config, "events", spellings=spellings)
         log = dataset.content
         assert isinstance(log, EventLog)
+        is_inherited = "horizon" not in gather(None, settings or {})["data"]
+        if config.horizon and is_inherited and not can_cut_in_time(log, config):
+            logger.info(f"This data cannot be cut into the run's periods of {config.horizon}.")
+            undecided = replace(config, split=None, horizon=None)
+            config = by_time_if_possible(log, undecided, None, with_test=True)
         return OtherData(log, config, dataset.summary, split_events(log, config))
 
     def trained_cases(self, other: OtherData, run: Path | None) -> np.ndarray | None:
