@@ -54,6 +54,8 @@ class Setup:
     """If it is given, nothing is held out."""
     test_file: Dataset | None = None
     """The test cases, if they are not part of `dataset`. They never train."""
+    predates_signals: bool = False
+    """Whether release 0.1.0 began the run. It fitted no signals, and began each refit afresh."""
 
     @property
     def holds_out_nothing(self) -> bool:

@@ -85,7 +85,8 @@ def make_job(
     if earlier and is_resumed:
         # Defaults may change between releases. A run keeps those that it began with.
         sections = sections | {name: earlier["settings"][name] | sections[name] for name in asked}
-    plan = make_plan(dataset, spec.name, sections, source, is_resumed, test_file)
+    predates_signals = bool(earlier and "signals" not in earlier["settings"]["train"])
+    plan = make_plan(dataset, spec.name, sections, source, is_resumed, test_file, predates_signals)
     settings = {
         "data": asdict(plan.data),
         "model": asdict(plan.model),
@@ -108,6 +109,7 @@ def make_plan(
     source: SourceRun | None = None,
     is_resumed: bool = False,
     test_file: Dataset | None = None,
+    predates_signals: bool = False,
 ) -> TrainingPlan:
     spec = find_model(model)
     task = TASKS[spec.task]
@@ -119,7 +121,7 @@ def make_plan(
     model_is_chosen = is_resumed or source is not None
     width_is_asked = "width" in sections["model"]
     setup = Setup(dataset, spec, config, train, source, model_is_chosen, width_is_asked)
-    plan = task.plan(replace(setup, test_file=test_file))
+    plan = task.plan(replace(setup, test_file=test_file, predates_signals=predates_signals))
     if test_file:
         plan.notes.insert(0, _test_file_note(test_file))
     return plan

@@ -43,6 +43,9 @@ from recpod.workflows.job import TrainingJob, make_job
 
 log = logging.getLogger(__name__)
 
+_UNSHARED = "unshared"
+"""An empty file in a selection that some host of a job could not read."""
+
 
 def hardware_settings(sections: Sections) -> HardwareConfig:
     """A batch that was chosen from the data is padded, since the user asked for no other."""
@@ -181,11 +184,10 @@ def _refit(
     run: RunFolder,
     stop: StopRequest,
 ) -> dict[str, Any]:
-    """To go on from the selected model, every host must be able to read it."""
-    is_first = run.hosts.rank == 0
-    manifest = json.loads(selection.files.read(f"{BUNDLE}/{MANIFEST}")) if is_first else {}
-    manifest = run.hosts.gather("the refit", manifest)[0]
-    if job.plan.catches_up and len(set(selection.keepers)) == 1:
+    is_finished_here = selection.keeps and selection.files.has(METRICS)
+    manifest = json.loads(selection.files.read(f"{BUNDLE}/{MANIFEST}")) if is_finished_here else {}
+    manifest = next(filter(None, run.hosts.gather("the refit", manifest)))
+    if job.plan.catches_up and _has_always_been_shared(selection):
         log.info("Training on the held-out events too, so that the served model knows the latest.")
         job = job.on_everything(manifest, SourceRun(str(selection.files)))
         epochs = job.plan.train.epochs or epochs
@@ -199,6 +201,14 @@ def _refit(
     trained, _, progress = _learn(job, stepper, run, stop, steps)
     _export(job, trained, run, refitted=True)
     return progress
+
+
+def _has_always_been_shared(selection: RunFolder) -> bool:
+    """To go on from the selected model, every host must be able to read it. A refit that had to
+    begin afresh must resume as such, on any hosts."""
+    if selection.keeps and len(set(selection.keepers)) > 1:
+        selection.files.write(_UNSHARED, b"")
+    return not any(selection.hosts.gather("choosing the refit", selection.files.has(_UNSHARED)))
 
 
 def _make_stepper(

@@ -188,9 +188,9 @@ class NextItemPlan(HistoryPlan):
             raise RecpodError(
                 "train.signals needs a sequence model and a split in time. Leave it out."
             )
-        self.train = with_defaults(self.train, refit=by_time, signals=by_time and has_steps)
-        is_fresh = not (self.setup.source or self.train.frozen)
-        self.catches_up = by_time and has_steps and is_fresh
+        may_blend = by_time and has_steps and not self.setup.predates_signals
+        self.train = with_defaults(self.train, refit=by_time, signals=may_blend)
+        self.catches_up = may_blend and not (self.setup.source or self.train.frozen)
 
     def _counted_until(self) -> int:
         """The signals count the events before this moment."""
