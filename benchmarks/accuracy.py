@@ -25,6 +25,8 @@ LOGS = {
     "online-retail": ("online_retail.csv*", ["last", "time"], {"ties": "shuffle"}),
 }
 PEER = {"users": 32, "learning_rate": 3e-3}
+TRAINING_PART_ONLY = "--set=train.signals=false", "--set=train.refit=false"
+"""The peer is shown no other events."""
 
 
 def peer_job(data: Path, settings: dict, seen: str, file: Path) -> dict:
@@ -42,7 +44,8 @@ def peer_job(data: Path, settings: dict, seen: str, file: Path) -> dict:
 def compare(data: Path, settings: dict, peer_python: str) -> dict:
     settings = AS_IN_PAPERS | settings
     with tempfile.TemporaryDirectory() as folder:
-        ours = train_command(data, *(f"--set=data.{n}={v}" for n, v in settings.items()))
+        flags = (f"--set=data.{name}={value}" for name, value in settings.items())
+        ours = train_command(data, *flags, *TRAINING_PART_ONLY)
         job = peer_job(data, settings, ours["protocol"]["seen"], Path(folder, "log.npz"))
         theirs = run_side(peer_python, "peers/rectools_sasrec.py", job | {"seconds": ours["wall"]})
     scores = {"recpod": ours["test"], **ours["baselines"], "rectools": theirs}

@@ -66,8 +66,9 @@ def train_command(*arguments: Any) -> dict[str, Any]:
         wall = time.time() - began
         if done.returncode:
             sys.exit(done.stderr)
-        events = EventAccumulator(f"{run}/tensorboard").Reload()
         metrics = json.loads(done.stdout)
+        validated = f"{run}/selection" if "refit" in metrics else run
+        events = EventAccumulator(f"{validated}/tensorboard").Reload()
         watched = "validation/" + ("auc" if "auc" in metrics["test"] else "ndcg_at_10")
         curve = [[point.wall_time - began, point.value] for point in events.Scalars(watched)]
     print(*arguments, f"{wall:.0f} s:", metrics["validation"], metrics["test"], file=sys.stderr)

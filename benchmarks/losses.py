@@ -16,7 +16,7 @@ import pyarrow as pa
 
 import recpod
 
-SMALL = {"model.blocks": 1, "model.width": 16, "model.max_length": 16}
+SMALL = {"model.blocks": 1, "model.width": 16, "model.max_length": 16, "data.split": "last"}
 
 
 def event_log() -> pa.Table:
@@ -46,7 +46,7 @@ def train_all(folder: Path) -> dict[str, dict]:
         for name in ("hstu", "sasrec", "bert4rec", "mamba4rec")
     }
     runs |= {
-        "popularity": (events, {"model": "popularity"}),
+        "popularity": (events, {"model": "popularity", "split": "last"}),
         "hstu-rank": (rated, {"actions": ["rating>=4", "rating=1"], "settings": SMALL}),
         "dlrm": (rows, {"model": "dlrm"}),
         "dcnv2": (rows, {"model": "dcnv2"}),

@@ -10,6 +10,7 @@ from recpod.hardware.settings import HardwareConfig
 from recpod.training.step import Stepper
 from recpod.workflows.job import make_job
 
+SEQUENCE_MODEL_ALONE = {"data.split": "last", "train.signals": False}
 LOGS = {
     "ml-latest-small": ("ratings.csv", {"data.split": "time", "train.epochs": 20}),
     "online-retail": ("online_retail.csv*", {"data.ties": "shuffle", "train.epochs": 5}),
@@ -33,7 +34,7 @@ def main() -> None:
             plan = make_job(
                 find_data(folder, pattern),
                 "hstu",
-                gather(None, {"data": AS_IN_PAPERS}, settings | changes),
+                gather(None, {"data": AS_IN_PAPERS}, SEQUENCE_MODEL_ALONE | settings | changes),
             ).plan
             if name == "no repeat term" and plan.data.seen == "exclude":
                 continue

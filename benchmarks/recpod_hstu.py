@@ -21,7 +21,7 @@ def make_stepper(job: dict[str, Any], devices: Devices | None = None) -> tuple[S
     train = {name: job[name] for name in ("epochs", "batch_size", "learning_rate", "negatives")}
     model |= {"max_length": job["length"], "time_bias": True, "tied": True, "shortcut": 0}
     train["recency"] = 0
-    dataset = load_dataset(dict(np.load(job["log"])), DataConfig(seen="exclude"))
+    dataset = load_dataset(dict(np.load(job["log"])), DataConfig(split="last", seen="exclude"))
     plan = make_plan(dataset, "hstu", gather(None, {"model": model, "train": train}))
     return Stepper(plan.objective, plan.train, HardwareConfig(), devices=devices), plan
 

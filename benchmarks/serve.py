@@ -54,7 +54,7 @@ def main() -> None:
         folder, peers = Path(temporary), str(Path(arguments.peers).absolute())
         if "index" in parts:
             flags = (f"--set={each}" for each in SMALL_HSTU)
-            large = trained("large", LARGE, "--epochs=1", "--seen=exclude", *flags)
+            large = trained("large", LARGE, "--epochs=1", "--split=last", "--seen=exclude", *flags)
             command = [
                 sys.executable,
                 HERE / "serve_index.py",
