@@ -18,7 +18,7 @@ import pyarrow.csv
 import pytest
 
 import recpod
-from samples import LIKES, SMALL_HSTU, cycle_log, rated_log, shop_log, shop_rows
+from samples import BLENDED, LIKES, SMALL_HSTU, cycle_log, rated_log, shop_log, shop_rows, trend_log
 from services import Redis, RedisCluster
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -35,6 +35,7 @@ LONGEST = (
     "tests/test_containers.py",
     "tests/test_install.py",
     "tasks/test_behaviour.py",
+    "tasks/test_blended_run.py",
     "training/test_layouts.py",
     "training/test_learning.py",
     "training/test_daily.py",
@@ -143,6 +144,12 @@ def cycle_run(shared_run):
 def shop_run(shared_run):
     """HSTU on a log with times and repeats, and histories longer than its windows."""
     return shared_run("shop", shop_log(), epochs=8, settings=SMALL_HSTU)
+
+
+@pytest.fixture(scope="session")
+def blended_run(shared_run):
+    """What a log with times gets by default: a split in time, HSTU with signals, and a refit."""
+    return shared_run("blended", trend_log(), **BLENDED)
 
 
 @pytest.fixture(scope="session")

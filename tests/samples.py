@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import strategies as st
 
-SMALL_HSTU = {
+SMALL_BLEND = {
     "model.blocks": 1,
     "model.width": 16,
     "model.max_length": 16,
@@ -17,6 +17,8 @@ SMALL_HSTU = {
     "train.batch_size": 256,
     "train.learning_rate": 0.01,
 }
+SMALL_HSTU = SMALL_BLEND | {"data.split": "last"}
+"""The sequence model alone: with this split no signals are fitted, and nothing is refitted."""
 COMMAND = [sys.executable, "-m", "recpod"]
 
 
@@ -79,6 +81,46 @@ def shop_log():
     return pa.Table.from_pylist(rows)
 
 
+DAY = 86_400
+TREND_START = 1_700_006_400
+
+
+def trend_log(days=60):
+    """In time order. Users come every few days, often for one of three favourites of their own,
+    and then mostly take the item with the next number, which only a sequence model can learn.
+
+    i0 is the hit of the first 40 days and i1 of the later ones. i70 is first sold on day 50, i71 on
+    day 58 and i72 on day 60. Nobody has i20 to i23.
+    """
+    random, rows = np.random.default_rng(0), []
+    usual = np.r_[2:20, 24:70]
+    favourites = random.choice(usual, (120, 3))
+    for day in range(days):
+        launched = [item for item, first in {70: 50, 71: 58, 72: 60}.items() if day >= first]
+        for user in np.flatnonzero(random.random(120) < 0.2):
+            began = TREND_START + day * DAY + 600 * user
+            for line in range(random.integers(1, 4)):
+                choices = [random.choice(favourites[user]), int(day >= 40), random.choice(usual)]
+                item = random.choice(
+                    [*choices, max(launched, default=2)], p=[0.55, 0.25, 0.15, 0.05]
+                )
+                last = int(rows[-1]["item"][1:]) if line else None
+                if last in usual and last + 1 in usual and random.random() < 0.8:
+                    item = last + 1
+                rows.append({"user": user, "item": f"i{item}", "timestamp": began + 60 * line})
+    return pa.Table.from_pylist(rows)
+
+
+def item_file(prefix="i"):
+    return {
+        "id": [f"{prefix}{n}" for n in range(24)],
+        "title": [f"Thing {n}" for n in range(24)],
+        "group": [f"g{n % 6}" for n in range(24)],
+    }
+
+
+BLENDED = {"items": item_file(), "epochs": 12, "settings": SMALL_BLEND}
+"""How `blended_run` is trained."""
 LIKES = ["rating>=4", "rating=1"]
 
 
@@ -122,7 +164,8 @@ def histories_of(log):
 
 def weights_of(run):
     """Every learned byte of a run's bundle."""
-    files = [run / "bundle/dense.safetensors", *sorted((run / "bundle/tables").glob("*/*"))]
+    files = sorted([*run.glob("bundle/*.safetensors"), *run.glob("bundle/tables/*/*")])
+    assert files
     return [path.read_bytes() for path in files]
 
 

@@ -18,13 +18,17 @@ from samples import cycle_log
 HOSTILE = '</li><img src=x onerror="document.title=1"><script>document.body.remove()</script>&amp;'
 
 
-def test_each_kind_of_run_has_its_sections_and_its_scores(shop_run, rows_run):
-    common = ["Scores", "What was read", "Learning"]
-    added = {shop_run: ["Where it does well", "Coverage", "Some users"], rows_run: ["Calibration"]}
-    for run, titles in added.items():
+def test_each_kind_of_run_has_its_sections_and_its_scores(shop_run, blended_run, rows_run):
+    common = ["What was read", "Learning"]
+    of_lists = ["The next event", *common, "Where it does well", "Coverage", "Some users"]
+    for run, titles in {
+        shop_run: ["In short", "The next step", *of_lists],
+        blended_run: ["In short", "The next 7 days", "The next visit", *of_lists],
+        rows_run: ["Scores", *common, "Calibration"],
+    }.items():
         html = (run / "report.html").read_text()
         assert html.startswith("<!doctype html>")
-        assert re.findall("<h2>(.*?)</h2>", html) == [*common, *titles, "Settings"]
+        assert re.findall("<h2>(.*?)</h2>", html) == [*titles, "Settings"]
         assert all(f"<td>{value:.4f} [" in html for value in recpod.evaluate(run)["test"].values())
         assert not re.search(r"\b(src|href)=|url\(|\bnan\b", html)
 

@@ -12,7 +12,7 @@ from recpod import RecpodError
 from recpod.bundle import heldout
 from recpod.store import Tiers
 from recpod.tasks.next_item.scoring.selection import ItemFilter
-from samples import SMALL_HSTU, cycle_log, histories_of, shop_log, shop_rows
+from samples import SMALL_BLEND, cycle_log, histories_of, shop_log, shop_rows
 
 
 def manifest(version):
@@ -90,12 +90,20 @@ def test_a_history_longer_than_any_request_is_measured_and_verified_by_its_end(t
     assert len(recpod.recommend(tmp_path / "run", user=100, k=np.int8(100))["items"]) == 20
 
 
-@pytest.mark.parametrize("seen", ["exclude", pytest.param("allow", marks=pytest.mark.slow)])
-def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen):
+@pytest.mark.parametrize(
+    ("seen", "split"),
+    [
+        ("exclude", "last"),
+        pytest.param("allow", "last", marks=pytest.mark.slow),
+        pytest.param("allow", None, marks=pytest.mark.slow),
+    ],
+)
+def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen, split):
     data, run = "synthetic:events,users=400,items=6000,length=60", tmp_path / "run"
-    recpod.train(data, run, epochs=1, seen=seen, settings=SMALL_HSTU)
+    recpod.train(data, run, epochs=1, seen=seen, split=split, settings=SMALL_BLEND)
     version = recpod.export(run, tmp_path / "models", "m", index=True)
     facts, exact, indexed = manifest(version)["index"], recpod.load(run), recpod.load(version)
+    assert (indexed.scorer.blend is None) == (split == "last")
     assert 0.95 <= facts["recall"] <= 1 and facts["compared"] < len(exact.catalogue.ids) / 2
     histories, count = (
         exact.histories_of(heldout.read(run))[np.arange(60)],

@@ -14,16 +14,21 @@ import pyarrow.csv
 import pytest
 
 import recpod
+from archives import scores
 from recpod.pod.on_host.jobs import members
 from samples import (
+    BLENDED,
     COMMAND,
     LIKES,
+    SMALL_BLEND,
     SMALL_HSTU,
     cli,
+    item_file,
     rated_log,
     saved_steps,
     shop_log,
     shop_rows,
+    trend_log,
     vector_of,
 )
 from services import eventually
@@ -56,6 +61,28 @@ def assert_same_model(run, other):
     for part in ("validation", "test"):
         assert ours[part] == pytest.approx(theirs[part], abs=2e-3)
     assert (ours["protocol"], ours["baselines"]) == (theirs["protocol"], theirs["baselines"])
+
+
+def assert_same_blend(run, other):
+    """The signals are fitted beside a model that differs in its last digits."""
+    ours, theirs = vector_of(run), vector_of(other)
+    assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
+    ours, theirs = (recpod.load(path).recommend(user=3, k=99) for path in (run, other))
+    assert scores(ours) == pytest.approx(scores(theirs), abs=0.01)
+    ours, theirs = recpod.evaluate(run), recpod.evaluate(other)
+    for question in ("horizon", "next_visit"):
+        assert ours[question]["test"] == pytest.approx(theirs[question]["test"], abs=2e-3)
+        assert ours[question]["baselines"] == theirs[question]["baselines"]
+
+
+@pytest.fixture
+def blending(project):
+    """The arguments that train `blended_run`, with its table split over the hosts."""
+    pyarrow.csv.write_csv(trend_log(), project / "log.csv")
+    pyarrow.csv.write_csv(pyarrow.table(item_file()), project / "items.csv")
+    settings = SMALL_BLEND | {"train.epochs": BLENDED["epochs"], "hardware.placement": "rows"}
+    flags = (f"--set={name}={value}" for name, value in settings.items())
+    return ["log.csv", "--items=items.csv", "--out=run", *flags]
 
 
 def disturbed(network, run_on, hosts, disturb, *more):
@@ -137,6 +164,31 @@ def test_a_detached_hstu_equals_one_process(project, shop_run):
     assert "All 2 hosts share run" in said and "4 devices on 2 hosts" in said and "[1 " not in said
     assert_same_model(project / "run", shop_run)
     assert len(list(project.glob("run/tensorboard/*"))) == 1
+
+
+def test_hosts_that_share_a_disk_blend_and_catch_up_as_one_does(project, blending, blended_run):
+    done = cli("pod", "train", "--local=2", *blending)
+    assert done.returncode == 0, done.stderr
+    assert_same_blend(project / "run", blended_run)
+
+
+def test_hosts_without_a_shared_disk_refit_afresh_and_one_host_resumes_that(
+    network, run_on, blending, blended_run, capsys
+):
+    done = cli("pod", "train", *network.flags(0, 1), "--sync", *blending, "--json")
+    assert done.returncode == 0 and "Refitting on all rows" in done.stderr, done.stderr
+    assert_same_blend(run_on(0) / "selection", blended_run / "selection")
+    reply = recpod.load(run_on(0)).recommend(user=3, k=99)
+    assert "i71" in scores(reply) and recpod.load(run_on(0)).scorer.blend
+
+    run = shutil.copytree(run_on(0), "run")
+    Path(run, "metrics.json").unlink()
+    refit = recpod.train(trend_log(), run, **BLENDED)["refit"]
+    assert refit["resumed_from_step"] == refit["steps"] == json.loads(done.stdout)["refit"]["steps"]
+    assert scores(recpod.load(run).recommend(user=3, k=99)) == pytest.approx(
+        scores(reply), abs=1e-3
+    )
+    assert "Refitting on all rows" in capsys.readouterr().err
 
 
 def test_the_tutorials_commands_run(project):

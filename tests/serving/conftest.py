@@ -8,7 +8,7 @@ from samples import shop_log
 @pytest.fixture(scope="session")
 def popular_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "popular"
-    recpod.train(shop_log(), run, model="popularity")
+    recpod.train(shop_log(), run, model="popularity", split="last")
     return run
 
 

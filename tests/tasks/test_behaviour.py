@@ -22,6 +22,7 @@ from clients import connect, history, infer, texts
 from recpod.config import gather
 from recpod.distributed.devices import Devices
 from recpod.evaluation.evaluate import evaluate
+from recpod.evaluation.lists import QUESTIONS
 from recpod.hardware.settings import HardwareConfig
 from recpod.inference.exchanges import replay
 from recpod.inference.tensors import Tensors
@@ -33,7 +34,17 @@ from recpod.training.runner import run_steps
 from recpod.training.step import Stepper, TrainedModel
 from recpod.training.warm_start.source import WARM_STATE, SourceRun
 from recpod.workflows.job import make_job
-from samples import LIKES, cycle_log, devices_of, rated_log, shop_rows, weights_of
+from samples import (
+    BLENDED,
+    LIKES,
+    cycle_log,
+    devices_of,
+    item_file,
+    rated_log,
+    shop_rows,
+    trend_log,
+    weights_of,
+)
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_model.py"
 PACKAGED = {
@@ -43,11 +54,14 @@ PACKAGED = {
     "fm": "rows",
 }
 TASKS = {name: spec.task for name, spec in MODELS.items()} | {"gru": "next_item"} | PACKAGED
+TASKS["blended"] = "next_item"
+"""The default for a log with times. `test_blended_run.py` has the features where it differs."""
 EVERY = list(TASKS)
 IN_NUMPY = ["markov", "most_frequent", "trending", "again", "itemknn", "ease", "als", "svd"]
 LEARNING = [name for name in EVERY if name not in ("popularity", *IN_NUMPY)]
-ENCODERS = [name for name in LEARNING if TASKS[name] == "next_item"]
-QUICK = ("hstu", "hstu-rank", "dlrm", "markov")
+UNBLENDED = [name for name in LEARNING if name != "blended"]
+ENCODERS = [name for name in UNBLENDED if TASKS[name] == "next_item"]
+QUICK = ("hstu", "blended", "hstu-rank", "dlrm", "markov")
 """The README's test command has time for these."""
 
 DATA = {"next_item": cycle_log, "actions": rated_log, "rows": shop_rows}
@@ -69,7 +83,7 @@ def plugged_in(name, monkeypatch, request):
 
 
 def data_of(name):
-    return DATA[TASKS[name]]()
+    return trend_log() if name == "blended" else DATA[TASKS[name]]()
 
 
 def next_day_of(name):
@@ -90,25 +104,28 @@ def item(name, number):
 
 
 def arguments_of(name):
-    numbers = range(24)
-    items = {
-        "id": [item(name, n) for n in numbers],
-        "title": [f"Thing {n}" for n in numbers],
-        "group": [f"g{n % 6}" for n in numbers],
-    }
+    if name == "blended":
+        return BLENDED | {"model": "hstu"}
     settings = READING[TASKS[name]] | ({"train.criterion": "smoothed"} if name == "gru" else {})
-    return {"model": name, "items": items, "settings": settings}
+    return {"model": name, "items": item_file(PREFIXES[TASKS[name]]), "settings": settings}
 
 
 @pytest.fixture
-def run(name, shared_run):
+def run(name, shared_run, request):
+    if name == "blended":
+        return request.getfixturevalue("blended_run")
     return shared_run(f"{name} with items", data_of(name), **arguments_of(name))
 
 
 def plan_on(data, name, with_items):
     arguments = arguments_of(name)
     items = arguments["items"] if with_items else None
-    return make_job(data, name, gather(None, arguments["settings"]), items=items).plan
+    return make_job(data, arguments["model"], gather(None, arguments["settings"]), items=items).plan
+
+
+def scored_part(run):
+    """The run that the scores are of."""
+    return run / "selection" if (run / "selection").exists() else run
 
 
 @functools.cache
@@ -159,14 +176,14 @@ def offered(name, url, numbers):
     return [ids[position] for position in reply["order"]]
 
 
-@each(LEARNING)
+@each(UNBLENDED)
 def test_it_learns_an_easy_task_on_its_defaults(name, run):
     metrics = recpod.evaluate(run)
     assert has_learned(name, metrics), metrics["test"]
     assert json.loads((run / "bundle/manifest.json").read_text())["task"] == TASKS[name]
 
 
-@each(LEARNING)
+@each(UNBLENDED)
 def test_it_resumes_to_the_same_bytes(name, run, tmp_path, monkeypatch):
     clean, signals = Stepper.batch, [signal.SIGTERM]
 
@@ -183,7 +200,7 @@ def test_it_resumes_to_the_same_bytes(name, run, tmp_path, monkeypatch):
     assert weights_of(tmp_path) == weights_of(run)
 
 
-@each(LEARNING)
+@each(UNBLENDED)
 def test_a_warm_start_keeps_what_it_learned_and_holds_out_only_new_data(name, run, tmp_path):
     arguments = arguments_of(name)
     still = {"train.learning_rate": 1e-9, "train.table_learning_rate": 1e-9}
@@ -210,7 +227,8 @@ def test_a_prepared_folder_trains_and_scores_as_the_files_do(name, run, tmp_path
 @each(LEARNING)
 def test_hosts_that_share_its_tables_evaluate_it_as_its_bundle_does(name, run):
     """`pod/test_training.py` runs each task on several hosts."""
-    plan, loaded = plan_of(name, with_items=True), recpod.load(run)
+    run = scored_part(run)
+    plan, loaded = plan_on(data_of(name), name, with_items=True), recpod.load(run)
     model = nnx.clone(loaded.scorer.model)
     weight = safetensors.numpy.load_file(run / WARM_STATE)[ATTRIBUTE_MAP]
     setattr(model, ATTRIBUTE_MAP, nnx.Param(weight))
@@ -223,16 +241,20 @@ def test_hosts_that_share_its_tables_evaluate_it_as_its_bundle_does(name, run):
     def read(wanted):
         return {table: tables[table][rows] for table, rows in wanted.items()}
 
-    evaluator = plan.evaluator(TrainedModel(model, read, Devices(), large=True))
-    scores = evaluate(evaluator, plan.split, with_validation=True).scores
+    trained = TrainedModel(model, read, Devices(), large=True)
+    plan.complete(trained)
+    evaluator = plan.evaluator(trained)
+    scores = evaluate(evaluator, plan.split, validation=plan.validation_scores(evaluator)).scores
     stored = recpod.evaluate(run)
     assert scores["protocol"] == stored["protocol"]
     for part in ("validation", "test"):
         assert scores[part] == pytest.approx(stored[part], abs=1e-5)
+    for question in stored.keys() & QUESTIONS:
+        assert scores[question]["test"] == pytest.approx(stored[question]["test"], abs=1e-5)
 
 
 @pytest.mark.devices
-@pytest.mark.parametrize("name", [name for name in LEARNING if name not in PACKAGED])
+@pytest.mark.parametrize("name", [name for name in UNBLENDED if name not in PACKAGED])
 def test_it_shards_to_the_same_losses(name):
     plan, losses = plan_of(name, with_items=name in QUICK), {1: [], 2: []}
     for count, record in losses.items():
@@ -243,7 +265,7 @@ def test_it_shards_to_the_same_losses(name):
     np.testing.assert_allclose(losses[2], losses[1], rtol=2e-4)
 
 
-@each(LEARNING)
+@each(UNBLENDED)
 def test_its_gradient_lowers_for_a_v6e_in_bfloat16(name):
     """Lowering needs no libtpu. The next test goes on to compile."""
     objective = plan_of(name, with_items=True).objective
@@ -265,7 +287,7 @@ def test_its_gradient_lowers_for_a_v6e_in_bfloat16(name):
 
 
 @pytest.mark.tpu
-@pytest.mark.parametrize("name", LEARNING)
+@pytest.mark.parametrize("name", UNBLENDED)
 def test_it_compiles_for_a_v6e(name):
     pytest.importorskip("libtpu")
     settings = arguments_of(name)["settings"]
@@ -298,7 +320,10 @@ def test_a_new_item_is_scored_by_its_attributes(name, run):
 @each(EVERY)
 def test_it_is_served_through_tiers_logged_and_verified(name, run, tmp_path):
     version = recpod.export(run, tmp_path / "models", "m")
-    assert recpod.evaluate(version, data_of(name))["test"] == recpod.evaluate(run)["test"]
+    scored = (
+        recpod.export(scored_part(run), tmp_path / "scored", "m") if name == "blended" else version
+    )
+    assert recpod.evaluate(scored, data_of(name))["test"] == recpod.evaluate(run)["test"]
     options = {"tiers": Tiers(cache="50%", ram="private"), "request_log": tmp_path / "log"}
     with recpod.serve(tmp_path / "models", http_port=0, **options) as server:
         verdict = recpod.verify(run, server.url, rows=30)

@@ -26,7 +26,7 @@ from recpod.plugins import (
 from recpod.tasks.actions import evaluator as actions
 from recpod.tasks.next_item.evaluation import evaluator as next_item
 from recpod.workflows.job import make_job
-from samples import LIKES, SMALL_HSTU, cli, cycle_log, rated_log, shop_log
+from samples import LIKES, SMALL_HSTU, cli, cycle_log, histories_of, rated_log, shop_log
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_model.py"
 
@@ -135,12 +135,15 @@ class Latest(FittedModel):
 
 
 def test_a_model_without_gradients_is_shown_no_held_out_event(tmp_path):
-    metrics = recpod.train(shop_log(), tmp_path, model=Latest)
+    metrics = recpod.train(shop_log(), tmp_path, model=Latest, split="last")
     assert len(Latest.events.items) == len(shop_log()) - 2 * metrics["protocol"]["test_cases"]
     assert metrics["protocol"]["uses_target_time"]
     assert not any(array.flags.writeable for array in Latest.events)
+    tested_times = {times[-1] for _, times in histories_of(shop_log()).values()}
     for items, seconds, request_time in Latest.histories:
-        assert items.base is seconds.base is None and seconds.max() < request_time
+        assert items.base is seconds.base is None and seconds.max() not in tested_times
+        assert request_time is None or seconds.max() < request_time, "a whole list is told no time"
+    assert any(history.request_time for history in Latest.histories)
 
 
 @pytest.mark.parametrize(

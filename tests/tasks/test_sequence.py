@@ -77,7 +77,7 @@ def test_baselines_equal_plain_counting_and_the_popularity_model(counts, events,
     ("name", "seen"), [("markov", "allow"), ("markov", "exclude"), ("most_frequent", "allow")]
 )
 def test_a_counting_model_ranks_every_case_as_its_baseline_does(name, seen, tmp_path):
-    recpod.train(shop_log(), tmp_path, model=name, seen=seen)
+    recpod.train(shop_log(), tmp_path, model=name, split="last", seen=seen)
     cases = pyarrow.parquet.read_table(tmp_path / "cases.parquet")
     assert cases["rank"] == cases[name] != cases["popularity"]
 

@@ -38,13 +38,16 @@ def parts_of(log, **settings):
     return [*items, split.protocol.get("guests")]
 
 
+FLOP = "i60"
+
+
 def ratings(users=120):
-    """Users walk round 60 items, which they like. Twice they give one star to `flop`."""
+    """Users walk round 60 items, which they like. Twice they give one star to `FLOP`."""
     random, rows = np.random.default_rng(0), []
     for user in range(users):
         walk = [(f"i{(user + step) % 60}", 5) for step in range(8)]
         for place in random.integers(0, 9, 2):
-            walk.insert(place, ("flop", 1))
+            walk.insert(place, (FLOP, 1))
         rows += [(f"u{user}", *event) for event in walk]
     table = pd.DataFrame(rows, columns=["user", "item", "rating"])
     return table.assign(timestamp=1_700_000_000 + np.arange(len(table)))
@@ -90,15 +93,15 @@ def test_guests_have_no_stored_history_and_are_not_missed(tmp_path, monkeypatch)
 def test_an_item_that_everybody_gives_one_star_is_not_recommended(model, tmp_path):
     arguments = {"settings": SMALL_HSTU | {"train.loss": "sampled"}, "epochs": 10}
     metrics = recpod.train(
-        ratings(), tmp_path, model=model, **(arguments if model == "hstu" else {})
+        ratings(), tmp_path, model=model, split="last", **(arguments if model == "hstu" else {})
     )
     assert metrics["protocol"]["seen"] == "exclude", "a second dislike is no repeat"
     assert metrics["test"] == metrics["baselines"].get(model, metrics["test"])
     loaded = recpod.load(tmp_path)
     for history in (["new"], *([f"i{n}", f"i{n + 1}"] for n in range(0, 59, 5))):
-        assert "flop" not in [item["id"] for item in loaded.recommend(history, k=20)["items"]]
+        assert FLOP not in [item["id"] for item in loaded.recommend(history, k=20)["items"]]
     reply = loaded.recommend(user="u0")
-    assert (reply["history"].count("flop"), reply["unknown"]) == (2, 0)
+    assert (reply["history"].count(FLOP), reply["unknown"]) == (2, 0)
     if model == "hstu":
         plan = make_job(ratings(130), None, gather(None, {"train.warm_start": tmp_path})).plan
         assert "61 rows kept, 0 added" in plan.initial.notes[0]
@@ -120,7 +123,7 @@ def test_a_dislike_is_an_input_without_weight(model):
 def test_the_loss_stays_finite_where_a_batch_has_only_dislikes(tmp_path):
     grumbles = {
         "user": "u0",
-        "item": "flop",
+        "item": FLOP,
         "rating": 1,
         "timestamp": 1_600_000_000 + np.arange(80),
     }

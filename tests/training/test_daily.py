@@ -60,8 +60,9 @@ def test_a_refit_learns_from_every_row_and_keeps_the_fair_scores(days):
     assert metrics["test"] == chosen["test"]
     assert metrics["refit"]["steps"] == pytest.approx(chosen["train"]["best_step"] / 0.8, abs=2)
     assert vectors(days[0], "shop_id") != vectors(days[0] / "selection", "shop_id")
+    assert recpod.evaluate(days[0], DAYS[0])["test"] == chosen["test"]
     with pytest.raises(RecpodError, match="has trained on all 150 cases"):
-        recpod.evaluate(days[0], DAYS[0])
+        recpod.evaluate(days[0] / "bundle", DAYS[0])
 
 
 def test_a_warm_start_grows_keeps_and_retires(days):
@@ -207,7 +208,7 @@ def test_a_running_server_takes_a_delta_and_rolls_back(days, tmp_path):
 
 def test_runs_are_compared_case_by_case_and_only_under_one_protocol(shop_run, days, tmp_path):
     for name, seen in (("counts", None), ("unseen", "exclude")):
-        recpod.train(shop_log(), tmp_path / name, model="popularity", seen=seen)
+        recpod.train(shop_log(), tmp_path / name, model="popularity", split="last", seen=seen)
     counts, hstu, itself = recpod.compare(tmp_path / "counts", shop_run, tmp_path / "counts")[
         "runs"
     ]

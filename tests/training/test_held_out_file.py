@@ -126,10 +126,11 @@ def test_evaluate_leaves_out_the_rows_that_trained(rows_run):
 def test_evaluate_leaves_out_the_events_that_trained(timed, tmp_path):
     log = pd.concat([TRAIN, TEST[TEST["user"].isin(["u1", "u2"])]], ignore_index=True)
     log = log.assign(timestamp=1_700_000_000 + log.index) if timed else log
-    recpod.train(log[: len(TRAIN)], tmp_path, model="popularity", refit=True)
+    recpod.train(log[: len(TRAIN)], tmp_path, model="popularity", split="last", refit=True)
     protocol = recpod.evaluate(tmp_path, log)["protocol"]
     assert (protocol["test_cases"], protocol["left_out_as_trained_on"]) == (2, 78)
-    for old in (log[: len(TRAIN)], log[:95], TRAIN[::-1]):
+    assert recpod.evaluate(tmp_path, log[: len(TRAIN)])["test"] == recpod.evaluate(tmp_path)["test"]
+    for old in (log[: len(TRAIN) - 1], log[:95], TRAIN[::-1]):
         with pytest.raises(RecpodError, match="has trained on all"):
             recpod.evaluate(tmp_path, old)
     with pytest.raises(RecpodError, match="Give newer data"):

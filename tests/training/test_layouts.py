@@ -8,10 +8,8 @@ import pytest
 
 from recpod import RecpodError
 from recpod.config import gather
-from recpod.data.dataset import load_dataset
 from recpod.distributed.hosts import Hosts
 from recpod.hardware.settings import HardwareConfig
-from recpod.io.settings import DataConfig
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.evaluation.evaluator import Cases
 from recpod.tasks.next_item.scoring import sharded
@@ -20,7 +18,7 @@ from recpod.training.checkpoint.restoring import find_checkpoints, restore
 from recpod.training.run_folder import RunFolder
 from recpod.training.runner import run_steps
 from recpod.training.step import Stepper
-from recpod.workflows.job import make_plan
+from recpod.workflows.job import make_job
 from samples import SMALL_HSTU, devices_of, many, shop_log, shop_rows
 
 TASKS = {
@@ -35,8 +33,9 @@ ROWS = {"placement": ("rows",)}
 @functools.cache
 def task_of(name):
     model, settings = TASKS[name]
-    dataset = load_dataset(shop_log() if model == "hstu" else shop_rows(), DataConfig())
-    return make_plan(dataset, model, gather(None, settings))
+    return make_job(
+        shop_log() if model == "hstu" else shop_rows(), model, gather(None, settings)
+    ).plan
 
 
 def stepper_of(name, count=1, **hardware):
