@@ -3,7 +3,7 @@
 import itertools
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,13 +14,33 @@ from recpod.evaluation.metrics.ranks import CUTOFF
 from recpod.models.base import ItemVectors
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.search import Effort, ItemIndex
+from recpod.tasks.next_item.scoring.selection import ItemFilter
 from recpod.tasks.next_item.signals.snapshot import Question
 
 log = logging.getLogger(__name__)
 AIM, LOWEST_RECALL = 0.98, 0.9
 _MOST_CASES, _FEWEST_CASES = 1000, 20
+_DEEP_CASES, _BLOCKED = 100, 300
 _CODES_PER_COMPARISON = 100
 """Comparing one item closely takes about as long as reading so many items' 4-bit codes."""
+
+
+class _Trial(NamedTuple):
+    """Some requests, and the items that exact search gives them."""
+
+    histories: Histories
+    filters: list[ItemFilter] | None
+    best: np.ndarray
+
+    @staticmethod
+    def of(
+        exact: SequenceScorer, histories: Histories, filters: list[ItemFilter] | None = None
+    ) -> "_Trial":
+        return _Trial(histories, filters, exact.top(histories, CUTOFF, filters)[0])
+
+    def recall(self, indexed: SequenceScorer) -> float:
+        listed, _ = indexed.top(self.histories, CUTOFF, self.filters)
+        return float((self.best[:, :, None] == listed[:, None]).any(2)[self.best >= 0].mean())
 
 
 def build_index(exact: SequenceScorer, histories: Histories, file: Path) -> dict[str, Any]:
@@ -44,12 +64,14 @@ def build_index(exact: SequenceScorer, histories: Histories, file: Path) -> dict
         exact.model, exact.vectors, exact.counts, exact.seen, index, exact.blend
     )
     choosing, testing = (histories[half] for half in np.array_split(known, 2))
-    best, _ = exact.top(choosing, CUTOFF)
+    trials = [_Trial.of(exact, choosing)]
+    if exact.blend:
+        trials.append(_past_the_signals(exact, choosing[:_DEEP_CASES]))
     for effort in _efforts(index.lists, count):
         index.effort = effort
-        if _recall(indexed, choosing, best) >= AIM:
+        if all(trial.recall(indexed) >= AIM for trial in trials):
             break
-    recall = _recall(indexed, testing, exact.top(testing, CUTOFF)[0])
+    recall = _Trial.of(exact, testing).recall(indexed)
     if recall < LOWEST_RECALL:
         raise RecpodError(
             f"The index finds only {recall:.1%} of the best items. Export without --index."
@@ -71,6 +93,7 @@ def _efforts(lists: int, count: int) -> list[Effort]:
     )
 
 
-def _recall(scorer: SequenceScorer, histories: Histories, best: np.ndarray) -> float:
-    listed, _ = scorer.top(histories, CUTOFF)
-    return float((best[:, :, None] == listed[:, None]).any(2)[best >= 0].mean())
+def _past_the_signals(exact: SequenceScorer, histories: Histories) -> _Trial:
+    """The signals name most of the best items unaided. The index must do where they are blocked."""
+    best, _ = exact.top(histories, _BLOCKED)
+    return _Trial.of(exact, histories, [ItemFilter(None, row[row >= 0]) for row in best])
