@@ -220,7 +220,7 @@ def test_training_from_the_stream_gives_the_same_run_and_warm_start(kind, tmp_pa
         first, second = tmp_path / f"{name}-old", tmp_path / f"{name}-new"
         recpod.train(old, first, epochs=1, settings=settings)
         metrics = recpod.train(new, second, epochs=1, warm_start=first)
-        return second, {part: scores for part, scores in metrics.items() if part != "train"}
+        return second, {n: scores for n, scores in metrics.items() if n not in ("train", "refit")}
 
     plain, wanted = runs("memory", earlier, table)
     small(piece=4096, head=1 << 24, part=301)

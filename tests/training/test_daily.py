@@ -227,7 +227,7 @@ def test_a_day_of_an_event_log_from_the_command_line(tmp_path):
     log = shop_log().to_pandas()
     cut = log["timestamp"].quantile(0.7)
     late = (log["timestamp"] > cut) & (log.index % 3 == 0)
-    log.assign(item=log["item"].mask(late, "new")).to_csv(tmp_path / "log.csv", index=False)
+    log.assign(item=log["item"].mask(late, "sku-é150")).to_csv(tmp_path / "log.csv", index=False)
     old, new, data = tmp_path / "old", tmp_path / "new", tmp_path / "log.csv"
     recpod.train(data, old, split="time", epochs=4, settings=SMALL_HSTU | {"data.until": int(cut)})
     with data.open("a") as file:
