@@ -15,7 +15,8 @@ from recpod.tasks.next_item.signals.items import USUAL_SHARE
 from recpod.tasks.next_item.signals.network import Examples, Network, fit_network
 from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
 
-_PERIODS_BACK = (1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10)
+_MOMENTS = 14
+"""They lie half a period apart."""
 _FADING = 0.9
 """What a moment counts, as a share of the next one."""
 _CASES_PER_MOMENT = {Question.NEXT_EVENT: 250, Question.NEXT_DAYS: 700}
@@ -48,7 +49,7 @@ def fit_networks(
             choices = sample_choices(
                 events, start, stop, question, _CASES_PER_MOMENT[question], random
             )
-            if len(choices.histories):
+            if len(choices.histories) and snapshot.is_counted.any():
                 part = _examples(choices, snapshot, question, with_own, random)
                 labels = part.labels * np.float32(_FADING**age)
                 parts[question].append(part._replace(labels=labels))
@@ -102,13 +103,17 @@ def _examples(
     count, size, sampled = len(choices.histories), len(snapshot.trend), _SAMPLED_ITEMS
     listed = snapshot.shortlists(choices.histories, question, with_own)
     listed_pairs = listed.owners * size + listed.items
+    is_counted = snapshot.is_counted  # any other item is in the catalogue only by hindsight
     chosen_pairs = choices.owners * size + choices.items
     chances = np.exp(0.75 * snapshot.item_signals[:, USUAL_SHARE].astype(float))
+    chances *= is_counted
     chances /= chances.sum()
     points = (np.arange(sampled) + random.random((count, sampled))) / sampled
     drawn = chances.cumsum().searchsorted(points).clip(max=size - 1)
     drawn_pairs = (np.arange(count)[:, None] * size + drawn).ravel()
-    certain_pairs = np.append(listed_pairs, np.setdiff1d(chosen_pairs, listed_pairs, True))
+    certain_pairs = np.append(
+        listed_pairs, np.setdiff1d(chosen_pairs[is_counted[choices.items]], listed_pairs, True)
+    )
     drawn_pairs = drawn_pairs[~_is_among(drawn_pairs, np.sort(certain_pairs))]
     pairs = np.append(certain_pairs, drawn_pairs)
     owners, items = np.divmod(pairs, size)
@@ -135,7 +140,7 @@ def _periods(events: TrainingEvents, latest: Snapshot) -> Iterator[tuple[int, in
     assert events.seconds is not None
     first = int(np.quantile(events.seconds, 0.02, method="lower"))
     length = max(min(latest.horizon, (latest.now - first) // 3), 1)
-    for back in _PERIODS_BACK:
-        start = latest.now - int(back * length)
+    for moment in range(_MOMENTS):
+        start = latest.now - length - moment * length // 2
         if start - length >= first:
             yield start, start + length

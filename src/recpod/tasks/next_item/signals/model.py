@@ -15,6 +15,8 @@ from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
 from recpod.tasks.next_item.signals.together import Together
 
 _HISTORIES_AT_ONCE, _ITEMS_AT_ONCE = 64, 1 << 16
+_UNCOUNTED_QUANTILE = 0.1
+"""An item that nobody has chosen yet gets the prior of a rare one."""
 
 
 class Lifts(NamedTuple):
@@ -55,7 +57,9 @@ class Signals:
             signals = self.snapshot.signals(np.arange(part.start, part.stop))
             for question, network in self.networks.items():
                 priors[question, part] = network.logits(signals)
-        return priors
+        is_counted = self.snapshot.is_counted
+        rare = np.quantile(priors[:, is_counted], _UNCOUNTED_QUANTILE, axis=1, keepdims=True)
+        return np.where(is_counted, priors, rare.astype(np.float32))
 
     def lifts(self, histories: Histories, questions: np.ndarray) -> Lifts:
         starts, ends = np.zeros((2, len(histories)), np.int64)

@@ -18,13 +18,11 @@ _OWN, _RELATED = 120, 25
 _NEIGHBOUR_SOURCES, _EASE_SOURCES = 150, 500
 """How many of a history's latest distinct items are asked what goes with them."""
 _HALF_LIVES = np.array([0.5, 2.0, 6.0])
-_VISIT_HALF_LIVES = np.array([2.0, 8.0])
-_EVENT_HALF_LIFE = 3.0
+_VISIT_HALF_LIVES = np.array([1.5, 8.0])
 
 # The columns that `_read` adds up for each item of a history, and for each neighbour of those.
-_COUNT, _FADED, _BY_VISIT, _BY_EVENT = 0, 1, 4, 6
-_FIRST_AGE, _LAST_AGE, _LAST_VISIT, _LAST_EVENT = 7, 8, 9, 10
-_TOGETHER, _EASE, _COLUMNS = 11, 14, 16
+_COUNT, _FADED, _BY_VISIT, _FIRST_AGE, _LAST_AGE, _LAST_VISIT = 0, 1, 4, 6, 7, 8
+_TOGETHER, _EASE, _COLUMNS = 9, 12, 14
 _WAYS = _COLUMNS - _TOGETHER
 
 NAMES = (
@@ -33,8 +31,8 @@ NAMES = (
     *("closest", "closest_lately", "closest_last", "best_ease", "best_ease_lately"),
     *("is_own", "count", "count_short", "count_medium", "count_long"),
     *("share_of_last_visits", "share_of_recent_visits", "share_of_visits"),
-    *("last_age", "first_age", "usual_gap", "overdue", "visits_since", "events_since"),
-    *("in_last_events", "share_of_favourite", "in_last_visit"),
+    *("last_age", "first_age", "usual_gap", "overdue", "visits_since"),
+    *("share_of_favourite", "in_last_visit"),
 )
 """The personal signals, most of them on a log scale. The first are of the user, the next ten of
 how the item goes with the history, and the rest of the user's own events with the item."""
@@ -159,10 +157,9 @@ def _read(
         row = sums[slot]
         if slot == count:
             count += 1
-            row[_LAST_AGE], row[_LAST_VISIT], row[_LAST_EVENT] = ages[event], visit, back
+            row[_LAST_AGE], row[_LAST_VISIT] = ages[event], visit
         row[_FIRST_AGE] = ages[event]
         row[_COUNT] += 1
-        row[_BY_EVENT] += 2.0 ** (-back / _EVENT_HALF_LIFE)
         for column, half_life in enumerate(_HALF_LIVES):
             row[_FADED + column] += 2.0 ** (-ages[event] / half_life)
         for column, half_life in enumerate(_VISIT_HALF_LIVES):
@@ -180,10 +177,10 @@ def _add_neighbours(
     met: np.ndarray,
     sums: np.ndarray,
 ) -> int:
-    """Three ways: from all of the history's items, from the recent ones and from the last few."""
+    """Three ways: from all of the history's items, from the recent ones and from the last visits."""
     count = distinct
     for source in range(min(distinct, _NEIGHBOUR_SOURCES)):
-        recent, last = np.log1p(sums[source, _FADED + 1]), sums[source, _BY_EVENT]
+        recent, last = np.log1p(sums[source, _FADED + 1]), sums[source, _BY_VISIT]
         for entry in range(bounds[met[source]], bounds[met[source] + 1]):
             slot = _slot(neighbours[entry], count, slots, met, sums)
             count = max(count, slot + 1)
@@ -284,8 +281,6 @@ def _describe_own(
         np.log1p(10.0 * usual_gap),
         np.log1p(row[_LAST_AGE] / (usual_gap + 0.05)) * (usual_gap > 0),
         np.log(1.0 + row[_LAST_VISIT]),
-        np.log(1.0 + row[_LAST_EVENT]),
-        1.0 * row[_BY_EVENT],
         row[_FADED + 2] / most_had,
         1.0 * (row[_LAST_VISIT] == 0),
     )

@@ -52,6 +52,7 @@ class Snapshot(NamedTuple):
             np.argsort(-signals[:, column], kind="stable") for column in (SHARE_NOW, USUAL_SHARE)
         )
         leaders = np.unique([order[:_LEADERS] for order in orders]).astype(np.int32)
+        leaders = leaders[signals[leaders, USERS] > 0]
         return Snapshot(now, horizon, trend, signals, leaders, Together.of(events, size))
 
     @property

@@ -12,7 +12,7 @@ from recpod.tasks.next_item.batches import TrainingEvents
 
 _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS, _NEIGHBOURS_IN_ALL = 20, 150, 4_000_000
 _EASE = EASEConfig(penalty=500, max_items=2500)
-_MOST_EVENTS_OF_A_USER = 1000
+_MOST_EVENTS_OF_A_USER = 2000
 """The cost grows with the square of this."""
 
 
