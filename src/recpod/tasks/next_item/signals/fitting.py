@@ -49,7 +49,7 @@ def fit_networks(
             choices = sample_choices(
                 events, start, stop, question, _CASES_PER_MOMENT[question], random
             )
-            if len(choices.histories) and snapshot.is_counted.any():
+            if len(choices.histories):
                 part = _examples(choices, snapshot, question, with_own, random)
                 labels = part.labels * np.float32(_FADING**age)
                 parts[question].append(part._replace(labels=labels))
@@ -99,21 +99,20 @@ def _examples(
     with_own: bool,
     random: np.random.Generator,
 ) -> Examples:
-    """Each case's shortlist, its other chosen items, and a sample that stands for all the rest."""
+    """Each case's shortlist, its other chosen items, and a sample that stands for all the rest.
+
+    Items that appear only later are among them, which shows the network what novelty is worth.
+    """
     count, size, sampled = len(choices.histories), len(snapshot.trend), _SAMPLED_ITEMS
     listed = snapshot.shortlists(choices.histories, question, with_own)
     listed_pairs = listed.owners * size + listed.items
-    is_counted = snapshot.is_counted  # any other item is in the catalogue only by hindsight
     chosen_pairs = choices.owners * size + choices.items
     chances = np.exp(0.75 * snapshot.item_signals[:, USUAL_SHARE].astype(float))
-    chances *= is_counted
     chances /= chances.sum()
     points = (np.arange(sampled) + random.random((count, sampled))) / sampled
     drawn = chances.cumsum().searchsorted(points).clip(max=size - 1)
     drawn_pairs = (np.arange(count)[:, None] * size + drawn).ravel()
-    certain_pairs = np.append(
-        listed_pairs, np.setdiff1d(chosen_pairs[is_counted[choices.items]], listed_pairs, True)
-    )
+    certain_pairs = np.append(listed_pairs, np.setdiff1d(chosen_pairs, listed_pairs, True))
     drawn_pairs = drawn_pairs[~_is_among(drawn_pairs, np.sort(certain_pairs))]
     pairs = np.append(certain_pairs, drawn_pairs)
     owners, items = np.divmod(pairs, size)

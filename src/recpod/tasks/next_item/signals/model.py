@@ -16,7 +16,8 @@ from recpod.tasks.next_item.signals.together import Together
 
 _HISTORIES_AT_ONCE, _ITEMS_AT_ONCE = 64, 1 << 16
 _UNCOUNTED_QUANTILE = 0.1
-"""An item that nobody has chosen yet gets the prior of a rare one."""
+"""An item that nobody has chosen yet gets the prior of a rare one. The network would expect too
+much of it, since in a replay every such item is chosen sooner or later."""
 
 
 class Lifts(NamedTuple):

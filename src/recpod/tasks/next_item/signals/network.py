@@ -18,7 +18,7 @@ from recpod.tasks.next_item.signals.shortlists import PERSONAL_SIGNALS
 
 _WIDTH, _SECOND_WIDTH = 48, 24
 _BATCH_ROWS, _BATCH_CASES = 4096, 256
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 6, 100, 2000
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 5, 100, 1800
 _RATE, _DECAY, _ITEM_DECAY = 6e-3, 0.3, 5.0
 _OPTIMIZER = optax.scale_by_adam()
 
