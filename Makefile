@@ -38,9 +38,9 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-next-days: $(VENV)/dev.stamp $(PEERS)-lightgbm/peer.stamp
+bench-next-days: $(VENV)/dev.stamp $(PEERS)-lists/peer.stamp
 	@test -n "$(DATA)" || { echo "Give DATA=folder, with movietweetings/ratings.dat and online_retail.csv: see docs/benchmarks.md."; exit 2; }
-	@$(BIN)/python benchmarks/next_days.py "$(DATA)" --peer-python $(PEERS)-lightgbm/bin/python $(ARGS)
+	@$(BIN)/python benchmarks/next_days.py "$(DATA)" --peer-python $(PEERS)-lists/bin/python $(ARGS)
 
 bench-hstu: install $(PEERS)/peers.stamp
 	@test -n "$(DATA)" || { echo "Give DATA=folder, one that holds ml-1m.txt: see docs/benchmarks.md."; exit 2; }
@@ -132,7 +132,7 @@ PEER_mlserver := mlserver==1.7.1 uvloop==0.21.0 --editable .
 PEER_triton := nvidia-pytriton==0.7.0
 PEER_torch := torch==2.13.0 numpy
 PEER_implicit := implicit==0.7.3
-PEER_lightgbm := lightgbm==4.7.0 pandas pyarrow
+PEER_lists := lightgbm==4.7.0 implicit==0.7.3 pandas pyarrow
 $(PEERS)-%/peer.stamp:
 	$(PYTHON) -m venv $(@D)
 	$(call pip,$(@D)) $(PEER_$*)

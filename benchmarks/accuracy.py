@@ -25,6 +25,7 @@ LOGS = {
     "online-retail": ("online_retail.csv*", ["last", "time"], {"ties": "shuffle"}),
 }
 PEER = {"users": 32, "learning_rate": 3e-3}
+PATIENCE = 5
 TRAINING_PART_ONLY = "--set=train.signals=false", "--set=train.refit=false"
 """The peer is shown no other events."""
 
@@ -41,14 +42,17 @@ def peer_job(data: Path, settings: dict, seen: str, file: Path) -> dict:
     return {**PEER, "loss": loss, "log": str(file), "length": length, "seen": seen, "test": True}
 
 
-def compare(data: Path, settings: dict, peer_python: str) -> dict:
+def compare(data: Path, settings: dict, peer_python: str, converge: bool) -> dict:
     settings = AS_IN_PAPERS | settings
     with tempfile.TemporaryDirectory() as folder:
         flags = (f"--set=data.{name}={value}" for name, value in settings.items())
         ours = train_command(data, *flags, *TRAINING_PART_ONLY)
         job = peer_job(data, settings, ours["protocol"]["seen"], Path(folder, "log.npz"))
-        theirs = run_side(peer_python, "peers/rectools_sasrec.py", job | {"seconds": ours["wall"]})
+        job |= {"seconds": ours["wall"], "patience": PATIENCE if converge else 0}
+        theirs = run_side(peer_python, "peers/rectools_sasrec.py", job)
     scores = {"recpod": ours["test"], **ours["baselines"], "rectools": theirs}
+    if converge:
+        scores["rectools_converged"] = {"ndcg@10": theirs["converged"]}
     return {
         "seconds": ours["wall"],
         "ndcg@10": {name: own["ndcg@10"] for name, own in scores.items()},
@@ -63,13 +67,17 @@ def main() -> None:
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--logs", nargs="+", choices=LOGS, default=LOGS)
     parser.add_argument("--plot", type=Path, help="an SVG file, for the curves of the first log")
+    parser.add_argument("--splits", nargs="+", choices=["last", "time"], default=["last", "time"])
+    parser.add_argument("--converge", action="store_true", help="let RecTools go on while it gains")
     arguments, results = parser.parse_args(), {}
     for name in arguments.logs:
         pattern, splits, settings = LOGS[name]
-        for split in splits:
+        for split in filter(arguments.splits.__contains__, splits):
             data, own = find_data(arguments.data, pattern), settings | {"split": split}
-            results[f"{name}, {split}"] = compare(data, own, arguments.peer_python)
-    names = ["recpod", "rectools", "markov", "popularity", "most_frequent"]
+            results[f"{name}, {split}"] = compare(
+                data, own, arguments.peer_python, arguments.converge
+            )
+    names = ["recpod", "rectools", "rectools_converged", "markov", "popularity", "most_frequent"]
     rows = [["test NDCG@10", "seconds", *names]]
     for case, own in results.items():
         scores = (f"{own['ndcg@10'][n]:.4f}" if n in own["ndcg@10"] else "" for n in names)

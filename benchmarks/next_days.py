@@ -23,12 +23,14 @@ import pandas as pd
 from harness import environment_for, find_data, print_table, run_side
 from next_days_scoring import HORIZON_DAYS, CutOff, Lists, baseline_grids, tuned_lists
 
-SIDES = ("recpod", "baselines", "lightgbm")
+PEERS = ("lightgbm", "implicit")
+SIDES = ("recpod", "baselines", *PEERS)
 LABELS = {
     "recpod": "recpod, with no flags",
     "signals_alone": "  its simple signals alone",
     "sequence_model_alone": "  its sequence model alone",
     "lightgbm": "LightGBM over simple signals",
+    "implicit": "implicit's ALS or BM25",
     "weighted_sum": "a weighted sum of the next three",
     "trending": "trending",
     "again": "again",
@@ -136,11 +138,11 @@ def baselines_side(test: CutOff, validation: CutOff) -> Iterator[Outcome]:
         yield name, lists, {"seconds": seconds} if name == "weighted_sum" else {}
 
 
-def lightgbm_side(python: str, log: Path, days_back: int, folder: Path) -> Iterator[Outcome]:
-    file = folder / "lightgbm.json"
+def peer_side(peer: str, python: str, log: Path, days_back: int, folder: Path) -> Iterator[Outcome]:
+    file = folder / f"{peer}.json"
     job = {"log": str(log), "days_back": days_back, "cache": str(log.parent), "lists": str(file)}
-    seconds = run_side(python, "peers/lightgbm_lists.py", job)["seconds"]
-    yield "lightgbm", json.loads(file.read_text()), {"seconds": seconds}
+    seconds = run_side(python, f"peers/{peer}_lists.py", job)["seconds"]
+    yield peer, json.loads(file.read_text()), {"seconds": seconds}
 
 
 def figures_of_log(name: str, given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
@@ -154,10 +156,11 @@ def figures_of_log(name: str, given: argparse.Namespace, scratch: Path) -> Itera
         sides = {
             "recpod": recpod_side(test, folder),
             "baselines": baselines_side(test, cut_off_at(days_back + HORIZON_DAYS)),
-            "lightgbm": lightgbm_side(
-                given.peer_python, scratch / "log.parquet", days_back, folder
-            ),
         }
+        for peer in PEERS:
+            sides[peer] = peer_side(
+                peer, given.peer_python, scratch / "log.parquet", days_back, folder
+            )
         for side in given.sides:
             for method, lists, timing in sides[side]:
                 case = {"log": name, "days_back": days_back, "users": len(test.users)}
@@ -206,7 +209,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--keep", type=Path, help="a folder for the CSV files, runs and lists")
-    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has LightGBM")
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")
     given = parser.parse_args()
     if given.keep and "recpod" in given.sides:
         for run in (given.keep / f"{n}-{d}" / "run" for n in given.logs for d in given.days_back):

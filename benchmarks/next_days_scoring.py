@@ -46,22 +46,22 @@ class CutOff:
         if not self.chosen:
             raise SystemExit(f"At {days_back} days back, no earlier user comes again. Give fewer.")
         self.users = sorted(self.chosen)
-        self._rows = known_users.get_indexer(self.users)
+        self.rows = known_users.get_indexer(self.users)
         repeat_share = self.past.duplicated(["user", "item"]).mean()
         self.allows_repeats = bool(repeat_share >= LEAST_REPEAT_SHARE)
-        self._faded_counts = functools.cache(self._count)
-        self._has_had = (self._faded_counts(FOREVER) > 0).astype(np.float32)
+        self.faded_counts = functools.cache(self._count)
+        self._has_had = (self.faded_counts(FOREVER) > 0).astype(np.float32)
         self._ease_weights = functools.cache(self._fit_ease)
         self.ease_seconds = 0.0
         """Spent so far on fits of EASE, which are kept."""
 
     def user_counts(self, half_life: float) -> np.ndarray:
         """How often each user chose each item."""
-        return self._faded_counts(half_life)[self._rows].toarray()
+        return self.faded_counts(half_life)[self.rows].toarray()
 
     def trend(self, half_life: float) -> np.ndarray:
         """How often anybody chose each item, as one row for all users."""
-        return np.asarray(self._faded_counts(half_life).sum(axis=0))
+        return np.asarray(self.faded_counts(half_life).sum(axis=0))
 
     def again(self, half_life: float) -> np.ndarray:
         """The user's counts, with ties going to the trend."""
@@ -69,10 +69,10 @@ class CutOff:
 
     def ease(self, penalty: float, half_life: float) -> np.ndarray:
         """EASE (Steck 2019, arXiv:1905.03375) among the items that most users have had."""
-        inputs = self._has_had if half_life == FOREVER else self._faded_counts(half_life).log1p()
+        inputs = self._has_had if half_life == FOREVER else self.faded_counts(half_life).log1p()
         scores = np.zeros((len(self.users), len(self.items)), np.float32)
         common = self._common_items
-        scores[:, common] = inputs[self._rows][:, common] @ self._ease_weights(penalty)
+        scores[:, common] = inputs[self.rows][:, common] @ self._ease_weights(penalty)
         return scores
 
     def weighted_sum(self, again_weight: float, trend_weight: float) -> np.ndarray:
@@ -83,7 +83,7 @@ class CutOff:
         """A row for each user, with -inf for what may not be listed."""
         if self.allows_repeats:
             return np.broadcast_to(scores, (len(self.users), len(self.items)))
-        return np.where(self._has_had[self._rows].toarray() > 0, -np.inf, scores)
+        return np.where(self._has_had[self.rows].toarray() > 0, -np.inf, scores)
 
     def best_lists(self, scores: np.ndarray) -> Lists:
         best = np.argsort(-self.eligible(scores), axis=1)[:, :LIST_LENGTH]

@@ -42,12 +42,15 @@ def ndcg(module, places: np.ndarray, log, cases: np.ndarray, job: dict) -> float
 
 
 class Budget(lightning.Callback):
-    """Stops after so many seconds of steps, and keeps the weights that validated best.
+    """Keeps the weights that validated best: within so many seconds of steps, and overall.
+
+    After those seconds it goes on until `patience` validations in a row bring no gain.
 
     Starting up, validating and testing are free.
     """
 
-    def __init__(self, seconds: float, validate) -> None:
+    def __init__(self, seconds: float, patience: int, validate) -> None:
+        self.patience, self.stale = patience, 0
         self.seconds, self.validate, self.spent, self.curve = seconds, validate, 0.0, []
 
     def __deepcopy__(self, memo):  # as `fit` does to its trainer
@@ -61,11 +64,15 @@ class Budget(lightning.Callback):
         if self.spent >= self.seconds * (len(self.curve) + 1) / VALIDATIONS:
             with torch.no_grad():
                 score = self.validate(module.eval())
+            self.stale += 1
             if score > max((own for _, own in self.curve), default=-1):
+                self.stale = 0
                 self.best = {name: own.clone() for name, own in module.state_dict().items()}
             self.curve.append([self.spent, score])
+            if len(self.curve) <= VALIDATIONS:
+                self.best_in_time = self.best
             module.train()
-        trainer.should_stop = self.spent >= self.seconds
+        trainer.should_stop = len(self.curve) >= VALIDATIONS and self.stale >= self.patience
         self.since = time.perf_counter()
 
 
@@ -86,7 +93,8 @@ def main(job: dict) -> dict:
         return ndcg(module, places, log, log[part], job)
 
     lightning.seed_everything(0, verbose=False)
-    budget = Budget(job["seconds"], lambda module: score(module, "validation"))
+    patience = job.get("patience", 0)
+    budget = Budget(job["seconds"], patience, lambda module: score(module, "validation"))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = lightning.Trainer(
         max_epochs=-1, accelerator="cpu", callbacks=[budget], enable_model_summary=False, **quiet
@@ -105,9 +113,10 @@ def main(job: dict) -> dict:
     model.fit(Dataset.construct(events))
     result = {"curve": budget.curve, "epochs": model.fit_trainer.current_epoch}
     if job["test"]:
-        model.lightning_model.load_state_dict(budget.best)
-        with torch.no_grad():
-            result["ndcg@10"] = score(model.lightning_model.eval(), "test")
+        for name, weights in (("ndcg@10", budget.best_in_time), ("converged", budget.best)):
+            model.lightning_model.load_state_dict(weights)
+            with torch.no_grad():
+                result[name] = score(model.lightning_model.eval(), "test")
     return result | {"version": f"RecTools {rectools.__version__}, torch {torch.__version__}"}
 
 
