@@ -196,6 +196,29 @@ def test_a_warm_start_with_less_than_a_horizon_holds_out_only_new_events(blended
     assert "i72" in scores(recpod.load(next_days).recommend([]))
 
 
+@pytest.mark.slow
+def test_a_warm_start_takes_one_new_date(blended_run, tmp_path):
+    log = days_between(0, 63)
+    is_new = log["timestamp"] >= TREND_START + 60 * DAY
+    log.loc[is_new, "timestamp"] = TREND_START + 63 * DAY
+    metrics = recpod.train(log, tmp_path, warm_start=blended_run, items=item_file())
+    protocol = metrics["protocol"]
+    assert protocol["validation_cases"] + protocol["test_cases"] == is_new.sum()
+    assert metrics["horizon"]["days"] >= 1 and "trained_on" not in protocol
+    assert known_items(tmp_path / "selection") == known_items(blended_run)
+    assert manifest(tmp_path)["trained_until"] >= 10**9 * (TREND_START + 63 * DAY)
+    assert recpod.load(tmp_path).catalogue.counts.sum() == len(log) and manifest(tmp_path)["blend"]
+
+
+@pytest.mark.slow
+def test_a_warm_start_without_the_earlier_events_says_that_it_has_no_signals(
+    blended_run, tmp_path, capsys
+):
+    recpod.train(days_between(60, 62), tmp_path, warm_start=blended_run, items=item_file())
+    assert "too few earlier events to fit the signals" in capsys.readouterr().err
+    assert "blend" not in manifest(tmp_path)
+
+
 def test_a_delta_holds_the_new_signals(blended_run, next_days, tmp_path):
     recpod.export(blended_run, tmp_path, "m")
     version = recpod.export(next_days, tmp_path, "m", delta=True)

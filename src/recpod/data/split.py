@@ -205,8 +205,11 @@ def _split_at_moments(
             lambda events: moments.searchsorted(times[events], "right") == cuts_passed,
         )
 
-    train = log.before(moments[0])
     validation, test = cases_after(1), cases_after(2)
+    if config.horizon and fresh is not None and with_test and not len(validation):
+        moments[0] = moments[1]  # as with one new day of a log of dates, so users take turns
+        validation, test = _by_turns(log, test, 0), _by_turns(log, test, 1)
+    train = log.before(moments[0])
     if not (len(train) and len(validation) and (len(test) or not with_test)):
         return None
     protocol = {"split": "time", "validation_from": isoformat(moments[0])}
@@ -215,6 +218,11 @@ def _split_at_moments(
     test_from = int(moments[1]) if with_test else int(max(map(np.max, spool.parts(times)))) + 1
     periods = Periods(int(moments[0]), test_from, horizon)
     return Split(train, validation, test, protocol, periods=periods)
+
+
+def _by_turns(log: EventLog, events: np.ndarray, turn: int) -> np.ndarray:
+    """The events of every other person."""
+    return spool.among(log.scratch, events, lambda part: log.people[log.users_at(part)] % 2 == turn)
 
 
 def _horizons_back(end: int, horizon: int, count: int) -> np.ndarray:

@@ -61,6 +61,10 @@ class Blender:
         asked = list(Question) if users_return else [Question.NEXT_EVENT]
         networks = fit_networks(events, snapshot, asked, self.seen == "allow", self.seed)
         if Question.NEXT_EVENT not in networks:
+            log.warning(
+                "DATA has too few earlier events to fit the signals, so the sequence model is used "
+                "alone. A warm start too needs the earlier events in DATA."
+            )
             return None
         signals = Signals(snapshot, networks, self.seen == "allow")
         scorer = FetchingScorer(self.served, self.catalogue.counts, self.seen)

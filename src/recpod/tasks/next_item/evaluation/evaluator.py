@@ -258,7 +258,10 @@ def _period(cases: ListCases, split: Split) -> dict[str, Any]:
     start = period_start(cases.log, split)
     assert start is not None
     end = last_time(times, split.periods.horizon)
-    days = max(end - start, 0) / SECOND / DAY
+    length = end - start
+    if length <= 0:  # a single date stands for all the time since the one before it
+        length = start - int(times[cases.history_ends - 1].max())
+    days = length / SECOND / DAY
     return {"days": float(f"{days:.3g}"), "from": isoformat(start)}
 
 
