@@ -177,7 +177,7 @@ def _add_neighbours(
     met: np.ndarray,
     sums: np.ndarray,
 ) -> int:
-    """Three ways: from all of the history's items, from the recent ones and from the last visits."""
+    """Three ways: from all of the history's items, the recent ones and the last visits."""
     count = distinct
     for source in range(min(distinct, _NEIGHBOUR_SOURCES)):
         recent, last = np.log1p(sums[source, _FADED + 1]), sums[source, _BY_VISIT]
