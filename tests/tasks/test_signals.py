@@ -185,8 +185,14 @@ def test_a_late_request_time_does_not_age_the_signals(habits):
     np.testing.assert_array_equal(soon, late)
 
 
-def test_other_weights_need_a_lead_beyond_chance():
-    first = np.random.default_rng(0).random(400)
-    noise = np.tile([0.5, -0.49], 200)
-    assert clearly_best(np.array([first, first + noise, first - 0.01])) == 0
-    assert clearly_best(np.array([first, first + noise, first + 0.002])) == 2
+@pytest.mark.parametrize(
+    ("owners", "items", "best"),
+    [
+        (np.arange(400), np.arange(400), 2),
+        (np.arange(400), np.arange(400) // 200, 0),
+        (np.arange(400) // 200, np.arange(400), 0),
+    ],
+)
+def test_other_weights_need_a_lead_that_rests_on_many_users_and_items(owners, items, best):
+    ranks = np.array([[5] * 400, [4, 0] * 200, [4] * 400])
+    assert clearly_best(ranks, owners, items) == best

@@ -10,13 +10,12 @@ import pyarrow as pa
 from recpod.data.events.histories import Catalogue
 from recpod.data.events.log import EventLog
 from recpod.data.split import Split
-from recpod.evaluation.lists import NDCG
-from recpod.evaluation.metrics.ranks import set_gains
+from recpod.evaluation.metrics.ranks import CUTOFF, MISS
 from recpod.keys.index import KeyIndex
 from recpod.schema import RESERVED_ROWS, SECOND, UNKNOWN, Seen
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.batches import TrainingEvents
-from recpod.tasks.next_item.evaluation.evaluator import RankScorer
+from recpod.tasks.next_item.evaluation.ranking import RankScorer
 from recpod.tasks.next_item.scoring.fetched import FetchingScorer
 from recpod.tasks.next_item.signals.blend import Blend, Weights
 from recpod.tasks.next_item.signals.fitting import (
@@ -39,6 +38,7 @@ _WEIGHTS = {
     Question.NEXT_DAYS: (_SIGNALS_LEAD, Weights(1, 0.1), Weights(0.8, 0.3), Weights(0.4, 0.7)),
 }
 """Those that are tried on validation. The first stays unless another is clearly better."""
+_STANDARD_ERRORS = 1.5
 _LATE_ITEM_BIAS = -20.0
 
 
@@ -86,12 +86,11 @@ class Blender:
             # Without a network for the next days, every history asks about the next event.
             networks = {q: network for q, network in signals.networks.items() if q <= question}
             asked = replace(blend, signals=replace(signals, networks=networks))
-            ranks = (
+            ranks = [
                 scorer.with_blend(asked.weighted(tried)).ranks(histories[owners], items)
                 for tried in _WEIGHTS[question]
-            )
-            gains = np.array([set_gains(column, owners)[NDCG] for column in ranks])
-            weights[question] = _WEIGHTS[question][clearly_best(gains)]
+            ]
+            weights[question] = _WEIGHTS[question][clearly_best(np.array(ranks), owners, items)]
         agreed = self.served.devices.hosts.gather("weighing the signals", weights.tolist())[0]
         return replace(blend, weights=np.array(agreed, np.float32))
 
@@ -134,8 +133,17 @@ def with_late_vectors(trained: TrainedModel, first_late: int) -> TrainedModel:
     return trained._replace(read=read)
 
 
-def clearly_best(gains: np.ndarray) -> int:
-    """The row with the highest mean, of those that beat the first by over a standard error."""
-    leads = gains - gains[0]
-    means, errors = leads.mean(1), leads.std(1) / np.sqrt(gains.shape[1])
-    return int(np.where(means > errors, means, 0).argmax())
+def clearly_best(ranks: np.ndarray, owners: np.ndarray, items: np.ndarray) -> int:
+    """The row of ranks with the best NDCG, of those that beat the first beyond chance.
+
+    A lead that rests on a few users may be chance, and so may one that rests on a few hits.
+    """
+    discounts = 1 / np.log2(np.arange(CUTOFF) + 2)
+    ideal = discounts.cumsum()[np.bincount(owners).clip(max=CUTOFF) - 1]
+    gains = np.append(discounts, 0)[np.minimum(ranks, CUTOFF + 1) - 1] / ideal[owners]
+    gains[ranks == MISS] = 0
+    sure_leads = []
+    for changes in gains - gains[0]:
+        error = max(np.linalg.norm(np.bincount(groups, changes)) for groups in (owners, items))
+        sure_leads.append(changes.sum() if changes.sum() > _STANDARD_ERRORS * error else 0)
+    return int(np.argmax(sure_leads))

@@ -1,9 +1,8 @@
 """Ranking held-out events against the whole catalogue, beside the counting baselines."""
 
 import logging
-import time
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,51 +10,27 @@ import pyarrow as pa
 
 from recpod.data.events.histories import Catalogue, Histories
 from recpod.data.events.log import EventLog
-from recpod.data.horizon import DAY, last_time
 from recpod.data.split import Split, history_ends_of
 from recpod.distributed.devices import Devices
 from recpod.evaluation.evaluate import Evaluator, Scores, SplitResults, sample
-from recpod.evaluation.lists import HORIZON, Targets, lead, list_scores, mean_ndcg
 from recpod.evaluation.metrics.ranks import MISS, SET_SIZE, rank_metrics, set_metrics
-from recpod.io.cells.times import isoformat
 from recpod.io.settings import DataConfig
-from recpod.io.spool import slices
 from recpod.models.base import FittedModel, SequenceModel
 from recpod.models.spec import ModelSpec
-from recpod.schema import SECOND, Layout, Seen
+from recpod.schema import Layout
 from recpod.tasks.histories.probing import Probe, time_protocol
 from recpod.tasks.next_item.evaluation.baselines import (
     baseline_names,
     counting_ranks,
     transitions_of,
 )
-from recpod.tasks.next_item.evaluation.list_cases import (
-    ListCases,
-    period_start,
-    tested_lists,
-    validation_lists,
-)
-from recpod.tasks.next_item.evaluation.simple_methods import simple_methods
-from recpod.tasks.next_item.signals.blend import SIGNALS_ALONE, Blend
+from recpod.tasks.next_item.evaluation.list_scores import ListRanker, score_lists
+from recpod.tasks.next_item.evaluation.ranking import RankScorer, ranks_of
 
 logger = logging.getLogger(__name__)
 
 _MOST_SINGLE_CASES = 4000
 """Where the lists over a horizon lead, no more events are scored one by one."""
-_CASES_AT_ONCE, _LINE_SECONDS = 1 << 13, 15
-
-
-class RankScorer(Protocol):
-    seen: Seen
-    blend: Blend | None
-
-    def with_blend(self, blend: Blend | None) -> "RankScorer": ...
-
-    @property
-    def model(self) -> SequenceModel | FittedModel: ...
-
-    def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
-        """Each target's rank from 1, below all it ties with. `MISS` if it is -1 or excluded."""
 
 
 @dataclass(frozen=True)
@@ -85,22 +60,11 @@ class Cases:
         return Cases(histories, targets, counts, log.people[log.users_at(events)])
 
     def ranks(self, scorer: RankScorer) -> np.ndarray:
-        return _ranks(scorer, self.histories, self.targets)
+        return ranks_of(scorer, self.histories, self.targets)
 
     def counted(self, ranks: np.ndarray) -> np.ndarray:
         """An item that was never a target in training is a miss, even if it has a rank."""
         return np.where(self.counts > 0, ranks, MISS)
-
-
-def _ranks(scorer: RankScorer, histories: Histories, targets: np.ndarray) -> np.ndarray:
-    """It shows its progress, if it takes long."""
-    ranks, shown = np.empty(len(targets), np.int64), time.monotonic()
-    for part in slices(len(targets), _CASES_AT_ONCE):
-        ranks[part] = scorer.ranks(histories[part], targets[part])
-        if time.monotonic() - shown > _LINE_SECONDS:
-            logger.info(f"Scored {part.stop:,} of {len(targets):,} cases.")
-            shown = time.monotonic()
-    return ranks
 
 
 @dataclass(frozen=True)
@@ -125,52 +89,13 @@ class NextItemEvaluator(Evaluator):
     def lists(
         self, split: Split, previous_run: Evaluator | None
     ) -> tuple[dict[str, Any], pa.Table | None]:
-        asked = tested_lists(self.log, split)
-        if not asked:
-            return {}, None
-        logger.info("Scoring whole lists, as a caller would ask for them.")
-        ranks = {question: self.list_ranks(cases) for question, cases in asked.items()}
-        parts = {
-            question: {name: self.list_ranks(cases, part) for name, part in self._parts().items()}
-            for question, cases in asked.items()
-        }
-        if self.devices and self.devices.hosts.rank:
-            return {}, None
-        baselines: dict[str, dict[str, np.ndarray]] = {question: {} for question in asked}
-        _, validation = validation_lists(self.log, split)
-        methods = simple_methods(self.log, split, validation, self.scorer.seen, self.spec.name)
-        for name, scorer, catalogue in methods:
-            for question, cases in asked.items():
-                baselines[question][name] = _ranks(scorer, *cases.asked(catalogue, timed=True))
-        sections: dict[str, Any] = {}
-        for question, cases in asked.items():
-            targets = Targets(cases.lists, cases.people, cases.is_repeat())
-            rivals = baselines[question]
-            if rivals and not sections:
-                best = max(rivals, key=lambda name: mean_ndcg(rivals[name], cases.lists))
-                sections["headline"] = {"question": question, "rival": best}
-                sections["headline"] |= lead(targets, ranks[question], rivals[best])
-            if isinstance(previous_run, NextItemEvaluator):
-                rivals["previous_run"] = previous_run.list_ranks(cases)
-            sections[question] = list_scores(targets, ranks[question], rivals, parts[question])
-        if HORIZON not in asked:
-            return sections, None
-        sections[HORIZON] = _period(asked[HORIZON], split) | sections[HORIZON]
-        return sections, _as_table(asked[HORIZON], ranks[HORIZON])
+        previous = previous_run.ranker if isinstance(previous_run, NextItemEvaluator) else None
+        is_first_host = not (self.devices and self.devices.hosts.rank)
+        return score_lists(self.log, split, self.spec.name, self.ranker, previous, is_first_host)
 
-    def list_ranks(self, cases: ListCases, scorer: RankScorer | None = None) -> np.ndarray:
-        histories, targets = cases.asked(self.catalogue, self.trained_with_times)
-        return _ranks(scorer or self.scorer, histories, targets)
-
-    def _parts(self) -> dict[str, RankScorer]:
-        """Each half of a blend by itself."""
-        blend = self.scorer.blend
-        if blend is None:
-            return {}
-        return {
-            "signals_alone": self.scorer.with_blend(blend.weighted(SIGNALS_ALONE)),
-            "sequence_model_alone": self.scorer.with_blend(None),
-        }
+    @property
+    def ranker(self) -> ListRanker:
+        return ListRanker(self.scorer, self.catalogue, self.trained_with_times)
 
     @property
     def _known(self) -> Catalogue:
@@ -246,35 +171,11 @@ class NextItemEvaluator(Evaluator):
         model = self.scorer.model
         if not self.trained_with_times or self.log.times is None:
             return False
-        if model.reads_time or isinstance(model, FittedModel) or not self.spec.is_plugin:
+        if isinstance(model, FittedModel):  # recpod's own read only the history's times
+            return model.reads_time and self.spec.is_plugin
+        if model.reads_time or not self.spec.is_plugin:
             return model.reads_time
         return probe_of(model, self.table_width).reads_time()
-
-
-def _period(cases: ListCases, split: Split) -> dict[str, Any]:
-    """When the lists were made, and for how many days they were scored."""
-    times = cases.log.times
-    assert split.periods and times is not None
-    start = period_start(cases.log, split)
-    assert start is not None
-    end = last_time(times, split.periods.horizon)
-    length = end - start
-    if length <= 0:  # a single date stands for all the time since the one before it
-        length = start - int(times[cases.history_ends - 1].max())
-    days = length / SECOND / DAY
-    return {"days": float(f"{days:.3g}"), "from": isoformat(start)}
-
-
-def _as_table(cases: ListCases, ranks: np.ndarray) -> pa.Table:
-    log = cases.log
-    return pa.table(
-        {
-            "user": log.user_ids.take(log.users_at(cases.targets)),
-            "item": log.item_ids.take(log.items[cases.targets]),
-            "repeat": cases.is_repeat(),
-            "rank": ranks,
-        }
-    )
 
 
 def probe_of(model: SequenceModel, table_width: int) -> Probe:

@@ -1,0 +1,112 @@
+"""Scoring a model's whole lists, beside those of its parts and of the simple methods."""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from recpod.data.events.histories import Catalogue
+from recpod.data.events.log import EventLog
+from recpod.data.horizon import DAY, last_time
+from recpod.data.split import Split
+from recpod.evaluation.lists import HORIZON, Targets, lead, list_scores, mean_ndcg
+from recpod.io.cells.times import isoformat
+from recpod.schema import SECOND
+from recpod.tasks.next_item.evaluation.list_cases import (
+    ListCases,
+    period_start,
+    tested_lists,
+    validation_lists,
+)
+from recpod.tasks.next_item.evaluation.ranking import RankScorer, ranks_of
+from recpod.tasks.next_item.evaluation.simple_methods import simple_methods
+from recpod.tasks.next_item.signals.blend import SIGNALS_ALONE
+
+logger = logging.getLogger(__name__)
+
+
+class ListRanker(NamedTuple):
+    scorer: RankScorer
+    catalogue: Catalogue
+    reads_times: bool = True
+
+    def ranks(self, cases: ListCases) -> np.ndarray:
+        return ranks_of(self.scorer, *cases.asked(self.catalogue, self.reads_times))
+
+    def parts(self) -> dict[str, "ListRanker"]:
+        """Each half of a blend by itself."""
+        blend = self.scorer.blend
+        if blend is None:
+            return {}
+        halves = {"signals_alone": blend.weighted(SIGNALS_ALONE), "sequence_model_alone": None}
+        return {n: self._replace(scorer=self.scorer.with_blend(b)) for n, b in halves.items()}
+
+
+def score_lists(
+    log: EventLog,
+    split: Split,
+    name: str,
+    model: ListRanker,
+    previous_run: ListRanker | None,
+    is_first_host: bool,
+) -> tuple[dict[str, Any], pa.Table | None]:
+    """As `Evaluator.lists`. Other hosts help to score the model, and have no results."""
+    asked = tested_lists(log, split)
+    if not asked:
+        return {}, None
+    logger.info("Scoring whole lists, as a caller would ask for them.")
+    ranks = {question: model.ranks(cases) for question, cases in asked.items()}
+    parts = {
+        question: {part: ranker.ranks(cases) for part, ranker in model.parts().items()}
+        for question, cases in asked.items()
+    }
+    if not is_first_host:
+        return {}, None
+    baselines: dict[str, dict[str, np.ndarray]] = {question: {} for question in asked}
+    _, validation = validation_lists(log, split)
+    for method, scorer, catalogue in simple_methods(
+        log, split, validation, model.scorer.seen, name
+    ):
+        for question, cases in asked.items():
+            baselines[question][method] = ListRanker(scorer, catalogue).ranks(cases)
+    sections: dict[str, Any] = {}
+    for question, cases in asked.items():
+        targets, rivals = Targets(cases.lists, cases.people, cases.is_repeat()), baselines[question]
+        if rivals and not sections:
+            best = max(rivals, key=lambda method: mean_ndcg(rivals[method], cases.lists))
+            sections["headline"] = {"question": question, "rival": best}
+            sections["headline"] |= lead(targets, ranks[question], rivals[best])
+        if previous_run:
+            rivals["previous_run"] = previous_run.ranks(cases)
+        sections[question] = list_scores(targets, ranks[question], rivals, parts[question])
+    if HORIZON not in asked:
+        return sections, None
+    sections[HORIZON] = _period(asked[HORIZON], split) | sections[HORIZON]
+    return sections, _as_table(asked[HORIZON], ranks[HORIZON])
+
+
+def _period(cases: ListCases, split: Split) -> dict[str, Any]:
+    """When the lists were made, and for how many days they were scored."""
+    times = cases.log.times
+    assert split.periods and times is not None
+    start = period_start(cases.log, split)
+    assert start is not None
+    end = last_time(times, split.periods.horizon)
+    length = end - start
+    if length <= 0:  # a single date stands for all the time since the one before it
+        length = start - int(times[cases.history_ends - 1].max())
+    days = length / SECOND / DAY
+    return {"days": float(f"{days:.3g}"), "from": isoformat(start)}
+
+
+def _as_table(cases: ListCases, ranks: np.ndarray) -> pa.Table:
+    log = cases.log
+    return pa.table(
+        {
+            "user": log.user_ids.take(log.users_at(cases.targets)),
+            "item": log.item_ids.take(log.items[cases.targets]),
+            "repeat": cases.is_repeat(),
+            "rank": ranks,
+        }
+    )

@@ -1,0 +1,41 @@
+"""Where targets stand in the lists that a scorer gives."""
+
+import logging
+import time
+from typing import Protocol
+
+import numpy as np
+
+from recpod.data.events.histories import Histories
+from recpod.io.spool import slices
+from recpod.models.base import FittedModel, SequenceModel
+from recpod.schema import Seen
+from recpod.tasks.next_item.signals.blend import Blend
+
+logger = logging.getLogger(__name__)
+
+_CASES_AT_ONCE, _LINE_SECONDS = 1 << 13, 15
+
+
+class RankScorer(Protocol):
+    seen: Seen
+    blend: Blend | None
+
+    def with_blend(self, blend: Blend | None) -> "RankScorer": ...
+
+    @property
+    def model(self) -> SequenceModel | FittedModel: ...
+
+    def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
+        """Each target's rank from 1, below all it ties with. `MISS` if it is -1 or excluded."""
+
+
+def ranks_of(scorer: RankScorer, histories: Histories, targets: np.ndarray) -> np.ndarray:
+    """It shows its progress, if it takes long."""
+    ranks, shown = np.empty(len(targets), np.int64), time.monotonic()
+    for part in slices(len(targets), _CASES_AT_ONCE):
+        ranks[part] = scorer.ranks(histories[part], targets[part])
+        if time.monotonic() - shown > _LINE_SECONDS:
+            logger.info(f"Scored {part.stop:,} of {len(targets):,} cases.")
+            shown = time.monotonic()
+    return ranks
