@@ -256,7 +256,10 @@ def test_a_simple_model_is_tuned_refitted_and_compared(model, blended_run, tmp_p
     assert None not in manifest(tmp_path)["config"].values()
     assert known_items(tmp_path) - known_items(tmp_path / "selection") == {"i71"}
     assert recpod.train(trend_log(), tmp_path, model=model) == recpod.evaluate(tmp_path)
-    gain = recpod.compare(tmp_path, blended_run)["runs"][1]["difference"][NDCG]
+    compared = recpod.compare(tmp_path, blended_run)["runs"][1]
+    lead = blended["horizon"]["test"][NDCG] - metrics["horizon"]["test"][NDCG]
+    assert compared["horizon"]["difference"] == pytest.approx(lead)
+    gain = compared["difference"][NDCG]
     assert gain == pytest.approx(blended["test"][NDCG] - metrics["test"][NDCG]) and gain > 0
 
 

@@ -93,7 +93,17 @@ def comparison(result: dict[str, Any]) -> list[str]:
             cells = (_difference(run["difference"][m], *run["intervals"][m]) for m in run["test"])
             table.append([f"  less {first['run']}", *cells])
     note = "Differences are paired by case. A * marks a 95% interval without 0, for these seeds."
-    return [*aligned(table), "", note, wording.protocol_lines(result["protocol"])[0]]
+    lines = [*aligned(table), "", note, wording.protocol_lines(result["protocol"])[0]]
+    if not all("horizon" in run for run in result["runs"]):
+        return lines
+    table = [["lists over the horizon", first["horizon"]["metric"]]]
+    for run in result["runs"]:
+        lead = run["horizon"]
+        table.append([run["run"], f"{lead['score']:.4f}"])
+        if run is not first:
+            change = _difference(lead["difference"], *lead["interval"])
+            table.append([f"  less {first['run']}", change])
+    return [*aligned(table), "", *lines]
 
 
 def _difference(value: float, low: float, high: float) -> str:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from recpod.bundle.format import find_bundle, read_manifest
 from recpod.errors import RecpodError
+from recpod.evaluation import lists
 from recpod.evaluation.findings import read_cases
 from recpod.tasks.registry import task_of
 from recpod.workflows.evaluate import stored_scores
@@ -19,11 +20,18 @@ class _Run(NamedTuple):
     name: str
     metrics: dict[str, Any]
     cases: pa.Table
+    horizon_cases: pa.Table | None
+
+    @staticmethod
+    def read(name: str, path: Path) -> "_Run":
+        metrics = stored_scores(path, None)
+        horizon_cases = read_cases(path, lists.FILE) if lists.HORIZON in metrics else None
+        return _Run(name, metrics, read_cases(path), horizon_cases)
 
 
 def compare(folders: Sequence[tuple[str, Path]]) -> dict[str, Any]:
     """Each run is given by its name and its folder."""
-    runs = [_Run(name, stored_scores(path, None), read_cases(path)) for name, path in folders]
+    runs = [_Run.read(name, path) for name, path in folders]
     base, task = runs[0], task_of(read_manifest(find_bundle(folders[0][1])))
     results = []
     for run in runs:
@@ -33,8 +41,17 @@ def compare(folders: Sequence[tuple[str, Path]]) -> dict[str, Any]:
             differences = task.differences(run.cases, base.cases)
             result["difference"] = {metric: e.value for metric, e in differences.items()}
             result["intervals"] = {metric: [e.low, e.high] for metric, e in differences.items()}
+        if run.horizon_cases is not None and base.horizon_cases is not None:
+            result[lists.HORIZON] = _over_horizon(run.horizon_cases, base.horizon_cases)
         results.append(result)
     return {"protocol": base.metrics["protocol"], "runs": results}
+
+
+def _over_horizon(cases: pa.Table, base: pa.Table) -> dict[str, Any]:
+    """Runs that are comparable have the same targets, and one list for each user."""
+    users = cases["user"].combine_chunks().dictionary_encode().indices.to_numpy()
+    targets = lists.Targets(users, users, cases["repeat"].to_numpy())
+    return lists.lead(targets, cases["rank"].to_numpy(), base["rank"].to_numpy())
 
 
 def _check_comparable(base: _Run, run: _Run) -> None:
