@@ -196,3 +196,20 @@ def test_a_late_request_time_does_not_age_the_signals(habits):
 def test_other_weights_need_a_lead_that_rests_on_many_users_and_items(owners, items, best):
     ranks = np.array([[5] * 400, [4, 0] * 200, [4] * 400])
     assert clearly_best(ranks, owners, items) == best
+
+
+def test_a_user_with_hundreds_of_dislikes_first_is_no_case():
+    events = events_of([[(0, 1), *[(DAY, 2)] * 600, (2 * DAY, 3)], [(0, 1), (DAY, 4)]])
+    events = events._replace(is_target=events.items != 2)
+    choices = sample_choices(events, DAY, NOW, Question.NEXT_DAYS, 10, np.random.default_rng(0))
+    assert len(choices.histories) == 1
+    assert (choices.owners.tolist(), choices.items.tolist()) == ([0], [4])
+
+
+def test_the_replay_steps_over_a_long_pause(habits):
+    events, _ = habits
+    snapshot = Snapshot.of(events, ITEMS, NOW + 10 * HORIZON, HORIZON)
+    networks = fit_networks(events, snapshot, [Question.NEXT_EVENT], with_own=True, seed=0)
+    assert list(networks) == [Question.NEXT_EVENT]
+    scores = scores_of(Signals(snapshot, networks, with_own=True), whole_histories(events))
+    assert (scores[:, :30].argmax(1) == np.arange(90) % 30).mean() > 0.9

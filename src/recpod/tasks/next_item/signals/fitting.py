@@ -68,7 +68,7 @@ def sample_choices(
     most: int,
     random: np.random.Generator,
 ) -> Choices:
-    """Cases from the period between two times. All have a history."""
+    """Cases from the period between two times. All have a history and a target."""
     assert events.seconds is not None
     in_period = (events.seconds >= start) & (events.seconds < stop)
     targets = np.flatnonzero(
@@ -79,9 +79,9 @@ def sample_choices(
     if question == Question.NEXT_DAYS:
         earlier = np.append(0, (events.seconds < start).cumsum())
         ends = firsts + earlier[events.starts[users + 1]] - earlier[firsts]
-    cases = np.unique(ends[ends > firsts])
-    cases = np.sort(random.permutation(cases)[:most])
-    is_kept = np.isin(ends, cases) & (ends > firsts) & (targets - ends < _MOST_TARGETS)
+    is_kept = (ends > firsts) & (targets - ends < _MOST_TARGETS)
+    cases = np.sort(random.permutation(np.unique(ends[is_kept]))[:most])
+    is_kept &= np.isin(ends, cases)
     pairs = np.unique(cases.searchsorted(ends[is_kept]) << 32 | events.items[targets[is_kept]])
     owners, items = pairs >> 32, (pairs & 0xFFFFFFFF).astype(np.int32)
     starts = events.starts[events.starts.searchsorted(cases - 1, "right") - 1]
@@ -135,11 +135,15 @@ def _is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 
 
 def _periods(events: TrainingEvents, latest: Snapshot) -> Iterator[tuple[int, int]]:
-    """The latest first. In a short log they are shorter than the horizon."""
-    assert events.seconds is not None
-    first = int(np.quantile(events.seconds, 0.02, method="lower"))
+    """The latest first, and none in a pause. In a short log they are shorter than the horizon."""
+    seconds, paused = events.seconds, 0
+    assert seconds is not None
+    first = int(np.quantile(seconds, 0.02, method="lower"))
     length = max(min(latest.horizon, (latest.now - first) // 3), 1)
     for moment in range(_MOMENTS):
-        start = latest.now - length - moment * length // 2
-        if start - length >= first:
-            yield start, start + length
+        stop = latest.now - paused - moment * length // 2
+        after_last = int(seconds.max(where=seconds < stop, initial=first)) + 1
+        if after_last <= stop - length:
+            paused, stop = paused + stop - after_last, after_last
+        if stop - 2 * length >= first:
+            yield stop - length, stop
