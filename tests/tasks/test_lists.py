@@ -1,6 +1,7 @@
 """Whole lists: the periods that are held out, what a list may know, and what a run reports."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,10 @@ from hypothesis import strategies as st
 
 import recpod
 from recpod.data.dataset import load_dataset
+from recpod.data.events.columns import GUEST
 from recpod.data.horizon import choose_horizon, last_time
-from recpod.data.split import Periods, Split
-from recpod.evaluation.report.list_wording import comparison
+from recpod.data.split import Periods, Split, split_events
+from recpod.evaluation.report.list_wording import comparison, period
 from recpod.io.settings import DataConfig
 from recpod.schema import SECOND
 from recpod.tasks.next_item.evaluation import list_cases
@@ -70,8 +72,8 @@ def test_a_list_sees_nothing_of_its_targets_time(events):
 
     expected = {question: set() for question in asked}
     for target in test:
-        own = np.flatnonzero(log.users == log.users[target])
-        times = log.times[own]
+        positions = np.flatnonzero(log.users == log.users[target])
+        times = log.times[positions]
         visits = times[np.append(True, np.diff(times) > 1800 * SECOND)]
         made_at = {
             "horizon": start,
@@ -79,7 +81,7 @@ def test_a_list_sees_nothing_of_its_targets_time(events):
             "next_step": log.times[target],
         }
         for question, moment in made_at.items():
-            if len(history := own[times < moment]):
+            if len(history := positions[times < moment]):
                 is_repeat = log.items[target] in log.items[history]
                 expected[question].add((history[-1] + 1, log.items[target], is_repeat))
     for question, cases in asked.items():
@@ -180,3 +182,44 @@ def test_a_horizon_that_cannot_be_is_refused(options, message, tmp_path):
 def test_the_first_sentence_says_how_much_better_and_how_sure(difference, interval, words):
     lead = {"rival_score": 0.2, "difference": difference, "interval": interval, "users": 500}
     assert words in comparison("A", "B", lead)
+
+
+@pytest.mark.parametrize(
+    ("days", "words"),
+    [(14, "14 days"), (1, "day"), (0.125, "3 hours"), (0.0417, "hour"), (0.00139, "2 minutes")],
+)
+def test_a_period_is_named_in_a_fitting_unit(days, words):
+    assert period(days) == words
+
+
+def daily_log(users, days):
+    """Each user comes on each date."""
+    users, days = np.indices((users, days)).reshape(2, -1)
+    return log_of(users, (users + days) % 7, days * DAY)
+
+
+def test_guests_who_come_back_get_no_list_for_the_next_days():
+    log = daily_log(20, 8)
+    log = replace(log, user_ids=pa.array([f"{GUEST}{number}" for number in range(20)]))
+    split = split_events(log, DataConfig(split="time", horizon="1d"))
+    assert list(list_cases.tested_lists(log, split)) == ["next_step"]
+
+
+def test_the_lists_of_a_large_period_are_drawn_from_some_users(monkeypatch):
+    monkeypatch.setattr(list_cases, "_MOST_TARGETS", 40)
+    log = daily_log(40, 8)
+    split = split_events(log, DataConfig(split="time", horizon="2d"))
+    cases = list_cases.tested_lists(log, split)["horizon"]
+    assert np.bincount(cases.lists).tolist() == [2] * 20
+
+
+def test_a_test_period_of_one_date_is_as_long_as_the_time_since_the_one_before():
+    split = split_events(daily_log(20, 8), DataConfig(split="time"))
+    assert split.periods.horizon == DAY * SECOND
+
+
+def test_a_stray_date_does_not_fade_what_a_simple_model_serves(tmp_path):
+    stray = {"user": 0, "item": "i5", "timestamp": TREND_START + 300 * DAY}
+    log = pa.Table.from_pylist([*trend_log().to_pylist(), stray])
+    recpod.train(log, tmp_path, model="trending", settings={"model.half_life_days": 5})
+    assert recpod.recommend(tmp_path, history=[])["items"][0]["id"] == "i1"

@@ -23,7 +23,10 @@ def horizon_seconds(horizon: str) -> int:
 def last_time(times: np.ndarray, horizon: int) -> int:
     """The latest of `times`, but for any stray few that lie over a horizon after all others."""
     limit = int(np.quantile(spool.thin(times), 0.999, method="lower")) + horizon
-    limit = min(limit, np.iinfo(np.int64).max)
+    return latest_until(times, min(limit, np.iinfo(np.int64).max))
+
+
+def latest_until(times: np.ndarray, limit: int) -> int:
     lowest = np.iinfo(np.int64).min
     return max(int(part.max(where=part <= limit, initial=lowest)) for part in spool.parts(times))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from recpod.data.events.log import EventLog
-from recpod.data.horizon import choose_horizon, horizon_seconds, last_time
+from recpod.data.horizon import choose_horizon, horizon_seconds, last_time, latest_until
 from recpod.data.rows.labelled import LabelledRows
 from recpod.errors import RecpodError
 from recpod.io import spool
@@ -194,8 +194,10 @@ def _split_at_moments(
             moments = np.maximum(moments, _quantiles(case_times, (shares * len(cases)).astype(int)))
     else:
         moments = _quantiles(case_times, _cuts(len(cases), config, with_test))
-        end = last_time(times, int(moments[-1]) - int(case_times.min())) + 1
-        horizon = max(end - int(moments[-1]), SECOND)
+        start = int(moments[-1])
+        length = last_time(times, start - int(case_times.min())) - start
+        # A single date stands for all the time since the one before it.
+        horizon = max(length + 1 if length else start - latest_until(times, start - 1), SECOND)
     del case_times
 
     def cases_after(cuts_passed: int) -> np.ndarray:

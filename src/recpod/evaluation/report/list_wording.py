@@ -52,7 +52,8 @@ def comparison(subject: str, rival: str, lead: Mapping[str, Any]) -> str:
 
 
 def period(days: float) -> str:
-    count, unit = (days, "day") if days >= 1 else (24 * days, "hour")
+    counts = ((days, "day"), (24 * days, "hour"), (1440 * days, "minute"))
+    count, unit = next((pair for pair in counts if pair[0] >= 1), counts[-1])
     return unit if round(count, 1) == 1 else f"{round(count, 1):g} {unit}s"
 
 

@@ -83,6 +83,14 @@ class TrainingEvents(NamedTuple):
         starts = np.unique(kept.searchsorted(self.starts))
         return TrainingEvents(self.items[kept], self.seconds[kept], starts, None, is_target)
 
+    def no_later_than(self, second: int, scratch: Scratch) -> "TrainingEvents":
+        """With any later events moved to that time."""
+        assert self.seconds is not None
+        if all(part.max() <= second for part in parts(self.seconds)):
+            return self
+        clipped = (part.clip(max=second) for part in parts(self.seconds))
+        return self._replace(seconds=spooled(scratch, np.int64, clipped))
+
     def latest_histories(self, most: int) -> Histories:
         """The whole histories of the users who were active last."""
         assert self.seconds is not None

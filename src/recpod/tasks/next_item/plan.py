@@ -23,7 +23,7 @@ from recpod.keys.index import KeyIndex
 from recpod.models.base import DataStats
 from recpod.models.registry import find_loss
 from recpod.models.sequence.encoder import EncoderConfig
-from recpod.schema import RESERVED_ROWS, Seen
+from recpod.schema import RESERVED_ROWS, SECOND, Seen
 from recpod.tasks.histories.defaults import history_defaults, history_pace
 from recpod.tasks.histories.plan import HistoryPlan
 from recpod.tasks.histories.probing import refuse_leaks
@@ -81,6 +81,8 @@ class NextItemPlan(HistoryPlan):
         self._blend: Blend | None = None
         self._validation: Scores | None = None
         if setup.spec.fit:
+            if self.split.periods:  # such a model fades its counts from the latest time it is given
+                targets = targets.no_later_than(self._now() // SECOND, self._log.scratch)
             self._interactions = targets.interactions(trained.counts)
         else:
             self._plan_steps(events, trained.counts)
@@ -194,10 +196,12 @@ class NextItemPlan(HistoryPlan):
 
     def _counted_until(self) -> int:
         """The signals count the events before this moment."""
+        assert self.split.periods
+        return self._now() + 1 if self.setup.holds_out_nothing else self.split.periods.test_from
+
+    def _now(self) -> int:
         assert self.split.periods and self._log.times is not None
-        if self.setup.holds_out_nothing:
-            return last_time(self._log.times, self.split.periods.horizon) + 1
-        return self.split.periods.test_from
+        return last_time(self._log.times, self.split.periods.horizon)
 
     def _fit_signals(self, trained: TrainedModel) -> None:
         periods, selection = self.split.periods, self.setup.selection

@@ -14,6 +14,7 @@ from recpod.data.horizon import VISIT_GAP, users_return
 from recpod.data.split import Split, history_ends_of
 from recpod.evaluation.evaluate import sample
 from recpod.evaluation.lists import HORIZON, NEXT_STEP, NEXT_VISIT
+from recpod.io import spool
 from recpod.schema import SECOND
 
 
@@ -25,6 +26,8 @@ class Limits(NamedTuple):
 
 
 TEST_LIMITS, VALIDATION_LIMITS = Limits(10_000, 2000), Limits(1000, 0)
+_MOST_TARGETS = 1 << 22
+"""Of a part with more, only a sample of the users is read into memory."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def period_start(tested: EventLog, split: Split) -> int | None:
     """When the test begins. None unless all of it is later than all that trained."""
     if split.periods is None or tested.times is None:
         return None
-    first = int(tested.times[split.test].min())
+    first = min(int(tested.times[part].min()) for part in spool.parts(split.test))
     if first < split.periods.test_from:
         return None
     return first if split.protocol.get("left_out_as_trained_on") else split.periods.test_from
@@ -106,19 +109,18 @@ def _lists(
     limits: Limits,
 ) -> dict[str, ListCases]:
     """`start` is when the period of the targets begins, if they are all of a period."""
-    times = log.times
+    times, targets = log.times, log.of_some_users(targets, _MOST_TARGETS)
     if times is None:
         ends = history_ends_of(log, targets, ends_by_user)
         return {NEXT_STEP: ListCases.of(log, targets, ends, limits.leading)}
     firsts = log.starts[log.users_at(targets)]
     if start is not None:
         ends = _first_from(times, firsts, targets, np.full(len(targets), start))
-        is_known = ends > firsts
+        has_id = ~log.is_guest[log.users_at(targets)]
         pauses = times[ends] - times[np.maximum(ends - 1, firsts)]
-        returning = len(np.unique(firsts[pauses > VISIT_GAP * SECOND]))
-        active = len(np.unique(firsts[~log.is_guest[log.users_at(targets)]]))
-        if users_return(returning, active):
-            is_known &= ~log.is_guest[log.users_at(targets)]
+        returning = len(np.unique(firsts[has_id & (pauses > VISIT_GAP * SECOND)]))
+        if users_return(returning, len(np.unique(firsts[has_id]))):
+            is_known = has_id & (ends > firsts)
             lists = {HORIZON: ListCases.of(log, targets[is_known], ends[is_known], limits.leading)}
             if limits.visits:
                 lists[NEXT_VISIT] = _visits(log, targets, ends, limits.visits)
