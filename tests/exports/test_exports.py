@@ -68,7 +68,7 @@ def test_onnx_runtime_gives_a_sequence_models_scores(request, tmp_path, run, log
         times[0]
     )
     each = [model.dense_inputs(**one) for one in asked]
-    batch = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+    batch = {name: np.concatenate([one[name] for one in each]) for name in each[0]}
     for one, scores in zip(
         asked, session.run(None, batch | {"candidates": each[0]["candidates"]})[0], strict=True
     ):

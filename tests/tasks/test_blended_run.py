@@ -112,10 +112,10 @@ def test_onnx_runtime_scores_each_form_of_request_in_one_batch(blended_run, tmp_
     model, asked = recpod.load(blended_run), requests()[:4]
     version = recpod.export(blended_run, tmp_path, "m", format="onnx")
     each = [model.dense_inputs(**request) for request in asked]
-    batch = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+    batch = {name: np.concatenate([one[name] for one in each]) for name in each[0]}
     session = onnxruntime.InferenceSession(version / "model.onnx")
-    (found,) = session.run(None, batch | {"candidates": each[0]["candidates"]})
-    for request, row in zip(asked, found, strict=True):
+    (rows,) = session.run(None, batch | {"candidates": each[0]["candidates"]})
+    for request, row in zip(asked, rows, strict=True):
         by_id = dict(zip(model.catalogue.ids.to_pylist(), row.tolist(), strict=True))
         assert by_id == pytest.approx(scores(model.recommend(**request, k=999)), abs=1e-4)
 
@@ -136,8 +136,8 @@ def test_the_reported_score_is_that_of_the_lists_for_the_horizon(blended_run):
 def test_the_lists_for_all_users_are_those_for_each(blended_run):
     model = recpod.load(blended_run)
     lists = model.recommend_all().to_pandas().query("user == '3'")
-    found = dict(zip(lists["item"], lists["score"], strict=True))
-    assert found == pytest.approx(scores(model.recommend(**requests()[1])), abs=1e-4)
+    listed = dict(zip(lists["item"], lists["score"], strict=True))
+    assert listed == pytest.approx(scores(model.recommend(**requests()[1])), abs=1e-4)
 
 
 @pytest.mark.slow
