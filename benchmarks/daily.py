@@ -24,7 +24,7 @@ CASES, METRIC = 10_000, "ndcg@10"
 
 def train(data: str, out: Path, until: int, *flags: object) -> float:
     """The seconds of the whole command."""
-    command = [sys.executable, "-m", "recpod", "train", data, "--out", out, *flags]
+    command = [sys.executable, "-m", "recpod", "train", data, "--out", out, "--split=last", *flags]
     command += ["--set=data.ties=shuffle", f"--set=data.until={isoformat(until)}"]
     command += [f"--set=data.{name}={value}" for name, value in AS_IN_PAPERS.items()]
     began = time.perf_counter()

@@ -11,9 +11,10 @@ from recpod.training.settings import TrainConfig
 def history_defaults(config: TrainConfig, stats: DataStats) -> TrainConfig:
     refuse_unused(config, "an event log", "table_penalty")
     if config.signals:
-        # They do much of the work, so the sequence model gets half the passes. Its validation
-        # cases are many, and a few are enough to look at them often.
-        passes = clip(5e6 / max(stats.targets, 1), 3, 20)
+        # They do much of the work, and most of it where items repeat, so the sequence model gets
+        # fewer passes. It is validated on few cases, so that it can be validated often.
+        targets = 1.5e6 if stats.seen == "allow" else 5e6
+        passes = clip(targets / max(stats.targets, 1), 3, 20)
         epochs = WARM_EPOCHS if config.warm_start else passes
         config = with_defaults(config, epochs=epochs, validation_size=1000)
     config = with_defaults(

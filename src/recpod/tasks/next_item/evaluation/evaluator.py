@@ -29,7 +29,7 @@ from recpod.tasks.next_item.evaluation.ranking import RankScorer, ranks_of
 
 logger = logging.getLogger(__name__)
 
-_MOST_SINGLE_CASES = 4000
+_MOST_SINGLE_CASES = 2000
 """Where the lists over a horizon lead, no more events are scored one by one."""
 
 

@@ -5,15 +5,18 @@ what users did in the period after it.
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from recpod.data.events.histories import Histories
+from recpod.io.spool import slices
 from recpod.tasks.next_item.batches import TrainingEvents
 from recpod.tasks.next_item.signals.items import USUAL_SHARE
 from recpod.tasks.next_item.signals.network import Examples, Network, fit_network
 from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
+from recpod.tasks.next_item.signals.together import Together, moments_alike
 
 _MOMENTS = 14
 """They lie half a period apart."""
@@ -43,8 +46,10 @@ def fit_networks(
     """`events` are those that `latest` counted. A question with too few cases gets no network."""
     random, size = np.random.default_rng(seed), len(latest.trend)
     parts: dict[Question, list[Examples]] = {question: [] for question in questions}
-    for age, (start, stop) in enumerate(_periods(events, latest)):
-        snapshot = Snapshot.of(events.before(start), size, start, latest.horizon)
+    periods = list(_periods(events, latest))
+    togethers = _togethers(events, size, [start for start, _ in periods])
+    for age, ((start, stop), together) in enumerate(zip(periods, togethers, strict=True)):
+        snapshot = Snapshot.of(events.before(start), size, start, latest.horizon, together)
         for question in questions:
             choices = sample_choices(
                 events, start, stop, question, _CASES_PER_MOMENT[question], random
@@ -128,6 +133,18 @@ def _examples(
         offsets[order].astype(np.float32),
         labels[order].astype(np.float32),
     )
+
+
+def _togethers(events: TrainingEvents, size: int, moments: list[int]) -> Iterator[Together]:
+    """For moments that go back in time. Another thread counts each while the last is in use."""
+    groups = [moments[part] for part in slices(len(moments), moments_alike(events))]
+    with ThreadPoolExecutor(1, "recpod-signals") as pool:
+        jobs = (pool.submit(Together.of, events.before(group[-1]), size) for group in groups)
+        job = next(jobs, None)
+        for group in groups:
+            assert job
+            together, job = job.result(), next(jobs, None)
+            yield from [together] * len(group)
 
 
 def _is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -150,6 +150,7 @@ def _read(
 ) -> tuple[int, int]:
     """From the latest event back. Returns the numbers of distinct items and of visits."""
     count = visit = 0
+    fading = np.empty(_FIRST_AGE - _FADED)
     for back in range(len(had)):
         event = len(had) - 1 - back
         visit += back > 0 and is_visit[event]
@@ -160,10 +161,14 @@ def _read(
             row[_LAST_AGE], row[_LAST_VISIT] = ages[event], visit
         row[_FIRST_AGE] = ages[event]
         row[_COUNT] += 1
-        for column, half_life in enumerate(_HALF_LIVES):
-            row[_FADED + column] += 2.0 ** (-ages[event] / half_life)
-        for column, half_life in enumerate(_VISIT_HALF_LIVES):
-            row[_BY_VISIT + column] += 2.0 ** (-visit / half_life)
+        if not back or ages[event] != ages[event + 1]:  # a basket's lines fade alike
+            for column, half_life in enumerate(_HALF_LIVES):
+                fading[column] = 2.0 ** (-ages[event] / half_life)
+        if not back or is_visit[event]:
+            for column, half_life in enumerate(_VISIT_HALF_LIVES):
+                fading[_BY_VISIT - _FADED + column] = 2.0 ** (-visit / half_life)
+        for column, weight in enumerate(fading):
+            row[_FADED + column] += weight
     return count, visit + 1
 
 

@@ -38,8 +38,13 @@ class Snapshot(NamedTuple):
     together: Together
 
     @staticmethod
-    def of(events: TrainingEvents, size: int, now: int, horizon: int) -> "Snapshot":
-        """`events` are all from before `now`, and `size` is that of the catalogue."""
+    def of(
+        events: TrainingEvents, size: int, now: int, horizon: int, together: Together | None = None
+    ) -> "Snapshot":
+        """`events` are all from before `now`, and `size` is that of the catalogue.
+
+        `together` may be that of an earlier moment.
+        """
         assert events.seconds is not None
         is_target = (
             np.ones(len(events.items), bool) if events.is_target is None else events.is_target
@@ -53,7 +58,9 @@ class Snapshot(NamedTuple):
         )
         leaders = np.unique([order[:_LEADERS] for order in orders]).astype(np.int32)
         leaders = leaders[signals[leaders, USERS] > 0]
-        return Snapshot(now, horizon, trend, signals, leaders, Together.of(events, size))
+        return Snapshot(
+            now, horizon, trend, signals, leaders, together or Together.of(events, size)
+        )
 
     @property
     def is_counted(self) -> np.ndarray:

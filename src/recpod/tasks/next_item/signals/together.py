@@ -14,6 +14,16 @@ _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS, _NEIGHBOURS_IN_ALL = 20, 150, 4_000_000
 _EASE = EASEConfig(penalty=500, max_items=2500)
 _MOST_EVENTS_OF_A_USER = 2000
 """The cost grows with the square of this."""
+_PAIRS_A_MOMENT, _MOST_MOMENTS_ALIKE = 70_000_000, 4
+
+
+def moments_alike(events: TrainingEvents) -> int:
+    """How many moments of a replay share one `Together`.
+
+    Where histories are long, it is costly to count, and a few more days change it little.
+    """
+    pairs = (np.diff(events.starts).clip(max=_MOST_EVENTS_OF_A_USER) ** 2).sum()
+    return int(np.clip(pairs // _PAIRS_A_MOMENT, 1, _MOST_MOMENTS_ALIKE))
 
 
 class Together(NamedTuple):
