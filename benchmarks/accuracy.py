@@ -1,4 +1,4 @@
-"""The defaults beside counting baselines, and RecTools' SASRec given the same time.
+"""The defaults beside counting baselines, and RecTools' SASRec: in the same time, or converged.
 
 docs/benchmarks.md has the method.
 """
@@ -25,7 +25,6 @@ LOGS = {
     "online-retail": ("online_retail.csv*", ["last", "time"], {"ties": "shuffle"}),
 }
 PEER = {"users": 32, "learning_rate": 3e-3}
-PATIENCE = 5
 TRAINING_PART_ONLY = "--set=train.signals=false", "--set=train.refit=false"
 """The peer is shown no other events."""
 
@@ -48,13 +47,12 @@ def compare(data: Path, settings: dict, peer_python: str, converge: bool) -> dic
         flags = (f"--set=data.{name}={value}" for name, value in settings.items())
         ours = train_command(data, *flags, *TRAINING_PART_ONLY)
         job = peer_job(data, settings, ours["protocol"]["seen"], Path(folder, "log.npz"))
-        job |= {"seconds": ours["wall"], "patience": PATIENCE if converge else 0}
+        job |= {"seconds": None if converge else ours["wall"]}
         theirs = run_side(peer_python, "peers/rectools_sasrec.py", job)
     scores = {"recpod": ours["test"], **ours["baselines"], "rectools": theirs}
-    if converge:
-        scores["rectools_converged"] = {"ndcg@10": theirs["converged"]}
     return {
         "seconds": ours["wall"],
+        "rectools_epochs": theirs["epochs"],
         "ndcg@10": {name: own["ndcg@10"] for name, own in scores.items()},
         "interval": ours["intervals"]["test"]["ndcg@10"],
         "curves": {"recpod, defaults": ours["curve"], "RecTools' SASRec": theirs["curve"]},
@@ -66,9 +64,10 @@ def main() -> None:
     parser.add_argument("data", help="a folder that holds the logs")
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--logs", nargs="+", choices=LOGS, default=LOGS)
-    parser.add_argument("--plot", type=Path, help="an SVG file, for the curves of the first log")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--plot", type=Path, help="an SVG file, for the curves of the first log")
+    mode.add_argument("--converge", action="store_true", help="let RecTools go on while it gains")
     parser.add_argument("--splits", nargs="+", choices=["last", "time"], default=["last", "time"])
-    parser.add_argument("--converge", action="store_true", help="let RecTools go on while it gains")
     arguments, results = parser.parse_args(), {}
     for name in arguments.logs:
         pattern, splits, settings = LOGS[name]
@@ -77,7 +76,7 @@ def main() -> None:
             results[f"{name}, {split}"] = compare(
                 data, own, arguments.peer_python, arguments.converge
             )
-    names = ["recpod", "rectools", "rectools_converged", "markov", "popularity", "most_frequent"]
+    names = ["recpod", "rectools", "markov", "popularity", "most_frequent"]
     rows = [["test NDCG@10", "seconds", *names]]
     for case, own in results.items():
         scores = (f"{own['ndcg@10'][n]:.4f}" if n in own["ndcg@10"] else "" for n in names)

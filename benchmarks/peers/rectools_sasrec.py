@@ -1,5 +1,6 @@
-"""RecTools' SASRec for a given time, on what `accuracy.py` wrote. Prints one line of JSON."""
+"""RecTools' SASRec on what `accuracy.py` wrote. Prints one line of JSON."""
 
+import functools
 import json
 import logging
 import sys
@@ -15,6 +16,7 @@ from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 
 VALIDATIONS = 4
+PATIENCE, FEWEST_STEPS_BETWEEN = 5, 100
 
 
 def ndcg(module, places: np.ndarray, log, cases: np.ndarray, job: dict) -> float:
@@ -41,20 +43,32 @@ def ndcg(module, places: np.ndarray, log, cases: np.ndarray, job: dict) -> float
     return float(np.mean(gains))
 
 
-class Budget(lightning.Callback):
-    """Keeps the weights that validated best: within so many seconds of steps, and overall.
+class KeepBest(lightning.Callback):
+    """Keeps the weights that validated best, and each score with how long it had trained."""
 
-    After those seconds it goes on until `patience` validations in a row bring no gain.
-
-    Starting up, validating and testing are free.
-    """
-
-    def __init__(self, seconds: float, patience: int, validate) -> None:
-        self.patience, self.stale = patience, 0
-        self.seconds, self.validate, self.spent, self.curve = seconds, validate, 0.0, []
+    def __init__(self, validate) -> None:
+        self.validate, self.curve, self.stale = validate, [], 0
 
     def __deepcopy__(self, memo):  # as `fit` does to its trainer
         return self
+
+    def check(self, module, trained_for: float) -> None:
+        with torch.no_grad():
+            score = self.validate(module.eval())
+        self.stale += 1
+        if score > max((earlier for _, earlier in self.curve), default=-1):
+            self.stale = 0
+            self.best = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+        self.curve.append([trained_for, score])
+        module.train()
+
+
+class ForSeconds(KeepBest):
+    """Only the steps count: starting up, validating and testing are free."""
+
+    def __init__(self, validate, seconds: float) -> None:
+        super().__init__(validate)
+        self.seconds, self.spent = seconds, 0.0
 
     def on_train_start(self, trainer, module) -> None:
         self.since = time.perf_counter()
@@ -62,18 +76,21 @@ class Budget(lightning.Callback):
     def on_train_batch_end(self, trainer, module, *_) -> None:
         self.spent += time.perf_counter() - self.since
         if self.spent >= self.seconds * (len(self.curve) + 1) / VALIDATIONS:
-            with torch.no_grad():
-                score = self.validate(module.eval())
-            self.stale += 1
-            if score > max((own for _, own in self.curve), default=-1):
-                self.stale = 0
-                self.best = {name: own.clone() for name, own in module.state_dict().items()}
-            self.curve.append([self.spent, score])
-            if len(self.curve) <= VALIDATIONS:
-                self.best_in_time = self.best
-            module.train()
-        trainer.should_stop = len(self.curve) >= VALIDATIONS and self.stale >= self.patience
+            self.check(module, self.spent)
+        trainer.should_stop = len(self.curve) >= VALIDATIONS
         self.since = time.perf_counter()
+
+
+class ToConvergence(KeepBest):
+    """Validates after whole epochs, until `PATIENCE` in a row bring no gain."""
+
+    checked_step = 0
+
+    def on_train_epoch_end(self, trainer, module) -> None:
+        if trainer.global_step - self.checked_step >= FEWEST_STEPS_BETWEEN:
+            self.checked_step = trainer.global_step
+            self.check(module, trainer.current_epoch + 1)
+            trainer.should_stop = self.stale >= PATIENCE
 
 
 def main(job: dict) -> dict:
@@ -93,11 +110,11 @@ def main(job: dict) -> dict:
         return ndcg(module, places, log, log[part], job)
 
     lightning.seed_everything(0, verbose=False)
-    patience = job.get("patience", 0)
-    budget = Budget(job["seconds"], patience, lambda module: score(module, "validation"))
+    validate = functools.partial(score, part="validation")
+    kept = ForSeconds(validate, job["seconds"]) if job["seconds"] else ToConvergence(validate)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = lightning.Trainer(
-        max_epochs=-1, accelerator="cpu", callbacks=[budget], enable_model_summary=False, **quiet
+        max_epochs=-1, accelerator="cpu", callbacks=[kept], enable_model_summary=False, **quiet
     )
     model = SASRecModel(
         n_blocks=2,
@@ -111,12 +128,11 @@ def main(job: dict) -> dict:
         get_trainer_func=lambda: trainer,
     )
     model.fit(Dataset.construct(events))
-    result = {"curve": budget.curve, "epochs": model.fit_trainer.current_epoch}
+    result = {"curve": kept.curve, "epochs": model.fit_trainer.current_epoch}
     if job["test"]:
-        for name, weights in (("ndcg@10", budget.best_in_time), ("converged", budget.best)):
-            model.lightning_model.load_state_dict(weights)
-            with torch.no_grad():
-                result[name] = score(model.lightning_model.eval(), "test")
+        model.lightning_model.load_state_dict(kept.best)
+        with torch.no_grad():
+            result["ndcg@10"] = score(model.lightning_model.eval(), "test")
     return result | {"version": f"RecTools {rectools.__version__}, torch {torch.__version__}"}
 
 
