@@ -88,6 +88,7 @@ class Repeats(NamedTuple):
 LOG_STEPS, REPEAT_SIGNALS = 8, 5
 SECOND = 10**9
 """Times in data are int64 nanoseconds since 1970."""
+SECONDS_A_DAY = 86_400
 LOW_SECONDS = 1 << 16
 """A time in a `Layout` is `high * LOW_SECONDS + low`."""
 

@@ -9,7 +9,6 @@ from recpod.schema import SECOND
 
 VISIT_GAP = 1800
 """A pause of more seconds than this ends a user's visit."""
-DAY = 86400
 _SHORTER = ("14d", "7d", "3d", "1d", "12h", "6h", "3h", "1h")
 _LONGER = ("28d", "90d", "180d", "365d")
 _MOST_HELD_OUT, _ENOUGH_USERS = 1 / 3, 300

@@ -51,6 +51,8 @@ class ItemFile:
     """The columns of the `id` and the `title`, and those that are `ignored`."""
     preview: list[dict[str, Any]]
     """The first rows as they were understood."""
+    cells: pa.Table
+    """What rules can ask about: the other columns as they were read, a row for each id."""
 
     def titles_of(self, keys: np.ndarray) -> pa.Array | None:
         if self.titles is None:
@@ -114,7 +116,9 @@ def _read(frame: Frame, config: ItemsConfig, id_name: str, spelling: str | None)
     numbers = np.pad(np.hstack(blocks, dtype=np.float16), [(0, 1), (0, 0)]) if kinds else None
     columns = {"id": id_column, "title": title, "ignored": [n for n in others if n not in shown]}
     preview = [dict(zip(shown, row, strict=True)) for row in zip(*shown.values(), strict=True)]
-    return ItemFile(ids, KeyIndex(keys), titles, kinds, numbers, columns, preview)
+    kept = [n for n in others if n != title and flags.get(n) != "ignore"]
+    cells = pa.table({n: frame.column(n).values for n in kept if kinds.get(n) != "vector"})
+    return ItemFile(ids, KeyIndex(keys), titles, kinds, numbers, columns, preview, cells)
 
 
 def _check_one_value_each(frame: Frame, id_column: str, attributes: list[str], role: str) -> None:

@@ -10,8 +10,8 @@ from recpod.config import bounded
 from recpod.errors import RecpodError
 from recpod.models.base import FittedModel, Grid, History, Interactions, ModelConfig, Weights
 from recpod.models.counting.popularity import tie_breaks
+from recpod.schema import SECONDS_A_DAY
 
-DAY = 86_400
 NO_FADING = 0.0
 """As a half-life."""
 _EVENTS_AT_ONCE = 1 << 22
@@ -58,7 +58,7 @@ class FadingModel(FittedModel):
         days, places = self.config.half_life_days, self.config.half_life_events
         halvings = np.zeros(len(history.items))
         if days and history.seconds is not None:
-            halvings += (history.seconds.max() - history.seconds) / (days * DAY)
+            halvings += (history.seconds.max() - history.seconds) / (days * SECONDS_A_DAY)
         if places:
             halvings += np.arange(len(halvings))[::-1] / places
         return np.bincount(history.items, np.exp2(-halvings), len(self.weights["tie_breaks"]))
@@ -77,7 +77,7 @@ def faded_counts(events: Interactions, half_life_days: float | None) -> np.ndarr
     now, counts = events.seconds.max(), np.zeros(len(events.counts))
     for start in range(0, len(events.items), _EVENTS_AT_ONCE):
         part = slice(start, start + _EVENTS_AT_ONCE)
-        halvings = (now - events.seconds[part]) / (half_life_days * DAY)
+        halvings = (now - events.seconds[part]) / (half_life_days * SECONDS_A_DAY)
         counts += np.bincount(events.items[part], np.exp2(-halvings), len(counts))
     return counts + 1e-9 * tie_breaks(events.counts)
 
@@ -93,7 +93,7 @@ def span_in_days(events: Interactions) -> float:
     if events.seconds is None:
         return 0.0
     sample = events.seconds[:: -(-len(events.seconds) // _MOST_SAMPLED_TIMES)]
-    return 2 * float(np.median(events.seconds.max() - sample)) / DAY
+    return 2 * float(np.median(events.seconds.max() - sample)) / SECONDS_A_DAY
 
 
 def half_lives_in_days(

@@ -98,22 +98,26 @@ def _find_nearest(
 ) -> None:
     """Fills each row of `neighbours` and `cosines`, best first."""
     sums = np.zeros(len(cosines), np.float32)
-    reached_from = np.zeros(len(cosines), np.int32) - 1
     reached = np.zeros(len(cosines) + 1, np.int32)
     for item in range(len(cosines)):
-        total, reached_from[item] = 0, item
+        total = 0
         for entry in range(item_bounds[item], item_bounds[item + 1]):
-            user, weight = users[entry], user_weights[entry]
-            for other_entry in range(user_bounds[user], user_bounds[user + 1]):
-                other = items[other_entry]
-                sums[other] += weight * item_weights[other_entry]
-                reached[total] = other
-                total += reached_from[other] != item
-                reached_from[other] = item
+            weight, user = user_weights[entry], users[entry]
+            had = slice(user_bounds[user], user_bounds[user + 1])
+            others, other_weights = items[had], item_weights[had]
+            for index in range(len(others)):
+                other = np.uint32(others[index])  # Numba checks no unsigned index for its sign
+                reached[np.uint32(total)], before = other, sums[other]
+                sums[other] = after = before + weight * other_weights[index]
+                total += (before == 0) & (after > 0)
         sums[item] = 0
         best, best_cosines = neighbours[item], cosines[item]
+        left_out = total - len(best)
+        least = np.partition(sums[reached[:total]], left_out)[left_out] if left_out > 0 else 0
         for other in reached[:total]:
             cosine, sums[other] = sums[other], 0
+            if cosine < least:
+                continue
             place = len(best)
             while place and (cosine, best[place - 1]) > (best_cosines[place - 1], other):
                 place -= 1

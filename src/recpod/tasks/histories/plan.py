@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from recpod.bundle.format import HISTORIES
 from recpod.bundle.heldout import LABEL, TARGET
 from recpod.config import with_defaults
 from recpod.data.events.log import EventLog
@@ -66,7 +67,7 @@ class HistoryPlan(TrainingPlan):
 
     def write_run_files(self, run: Path) -> list[str]:
         users.write_users(run, self._log)
-        return [users.FILE]
+        return [HISTORIES]
 
     def _trained_until(self) -> int | None:
         """Only a cut in time ends all users' training at one moment."""

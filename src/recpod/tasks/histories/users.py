@@ -15,15 +15,13 @@ from recpod.data.events.log import EventLog
 from recpod.errors import RecpodError
 from recpod.fs.atomic import publishing
 
-FILE = HISTORIES
-
 
 def write_users(run: Path, log: EventLog) -> None:
     """`user`, `items` oldest first and any `seconds` and `actions`. Of visits, the latest."""
     tables = (_latest(block) for _, block in log.blocks())
     first = next(tables)
     with (
-        publishing(run / FILE) as draft,
+        publishing(run / HISTORIES) as draft,
         pyarrow.parquet.ParquetWriter(draft, first.schema, write_page_checksum=True) as writer,
     ):
         for table in chain([first], tables):
@@ -53,6 +51,6 @@ def read_users(run: Path | None) -> pa.Table:
 
 def stored_histories(run: Path) -> pa.Table:
     try:
-        return pyarrow.parquet.ParquetFile(run / FILE, page_checksum_verification=True).read()
+        return pyarrow.parquet.ParquetFile(run / HISTORIES, page_checksum_verification=True).read()
     except (OSError, pa.ArrowException) as error:
-        raise RecpodError(f"Cannot read the users in {run / FILE}: {error}") from None
+        raise RecpodError(f"Cannot read the users in {run / HISTORIES}: {error}") from None

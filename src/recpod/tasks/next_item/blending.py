@@ -86,11 +86,9 @@ class Blender:
             # Without a network for the next days, every history asks about the next event.
             networks = {q: network for q, network in signals.networks.items() if q <= question}
             asked = replace(blend, signals=replace(signals, networks=networks))
-            ranks = [
-                scorer.with_blend(asked.weighted(tried)).ranks(histories[owners], items)
-                for tried in _WEIGHTS[question]
-            ]
-            weights[question] = _WEIGHTS[question][clearly_best(np.array(ranks), owners, items)]
+            tried = list(map(asked.weighted, _WEIGHTS[question]))
+            ranks = scorer.ranks_under(tried, histories[owners], items)
+            weights[question] = _WEIGHTS[question][clearly_best(ranks, owners, items)]
         agreed = self.served.devices.hosts.gather("weighing the signals", weights.tolist())[0]
         return replace(blend, weights=np.array(agreed, np.float32))
 

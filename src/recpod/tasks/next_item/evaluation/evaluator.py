@@ -60,7 +60,7 @@ class Cases:
         return Cases(histories, targets, counts, log.people[log.users_at(events)])
 
     def ranks(self, scorer: RankScorer) -> np.ndarray:
-        return ranks_of(scorer, self.histories, self.targets)
+        return ranks_of(scorer, self.histories, self.targets)[0]
 
     def counted(self, ranks: np.ndarray) -> np.ndarray:
         """An item that was never a target in training is a miss, even if it has a rank."""

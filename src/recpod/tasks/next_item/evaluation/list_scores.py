@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from recpod.data.events.histories import Catalogue
 from recpod.data.events.log import EventLog
-from recpod.data.horizon import DAY, last_time
+from recpod.data.horizon import last_time
 from recpod.data.split import Split
 from recpod.evaluation.lists import HORIZON, Targets, lead, list_scores, mean_ndcg
 from recpod.io.cells.times import isoformat
-from recpod.schema import SECOND
+from recpod.schema import SECOND, SECONDS_A_DAY
 from recpod.tasks.next_item.evaluation.list_cases import (
     ListCases,
     period_start,
@@ -32,15 +32,16 @@ class ListRanker(NamedTuple):
     reads_times: bool = True
 
     def ranks(self, cases: ListCases) -> np.ndarray:
-        return ranks_of(self.scorer, *cases.asked(self.catalogue, self.reads_times))
+        return ranks_of(self.scorer, *cases.asked(self.catalogue, self.reads_times))[0]
 
-    def parts(self) -> dict[str, "ListRanker"]:
-        """Each half of a blend by itself."""
-        blend = self.scorer.blend
-        if blend is None:
-            return {}
-        halves = {"signals_alone": blend.weighted(SIGNALS_ALONE), "sequence_model_alone": None}
-        return {n: self._replace(scorer=self.scorer.with_blend(b)) for n, b in halves.items()}
+    def ranks_with_parts(self, cases: ListCases) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Also those under each half of a blend by itself."""
+        blend, halves = self.scorer.blend, {}
+        if blend:
+            halves = {"signals_alone": blend.weighted(SIGNALS_ALONE), "sequence_model_alone": None}
+        asked = cases.asked(self.catalogue, self.reads_times)
+        whole, *parts = ranks_of(self.scorer, *asked, *halves.values())
+        return whole, dict(zip(halves, parts, strict=True))
 
 
 def score_lists(
@@ -56,11 +57,9 @@ def score_lists(
     if not asked:
         return {}, None
     logger.info("Scoring whole lists, as a caller would ask for them.")
-    ranks = {question: model.ranks(cases) for question, cases in asked.items()}
-    parts = {
-        question: {part: ranker.ranks(cases) for part, ranker in model.parts().items()}
-        for question, cases in asked.items()
-    }
+    ranks, parts = {}, {}
+    for question, cases in asked.items():
+        ranks[question], parts[question] = model.ranks_with_parts(cases)
     if not is_first_host:
         return {}, None
     baselines: dict[str, dict[str, np.ndarray]] = {question: {} for question in asked}
@@ -96,7 +95,7 @@ def _period(cases: ListCases, split: Split) -> dict[str, Any]:
     length = end - start
     if length <= 0:  # a single date stands for all the time since the one before it
         length = start - int(times[cases.history_ends - 1].max())
-    days = length / SECOND / DAY
+    days = length / SECOND / SECONDS_A_DAY
     return {"days": float(f"{days:.3g}"), "from": isoformat(start)}
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -21,20 +22,26 @@ class RankScorer(Protocol):
     seen: Seen
     blend: Blend | None
 
-    def with_blend(self, blend: Blend | None) -> "RankScorer": ...
-
     @property
     def model(self) -> SequenceModel | FittedModel: ...
 
-    def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
-        """Each target's rank from 1, below all it ties with. `MISS` if it is -1 or excluded."""
+    def ranks_under(
+        self, blends: Sequence[Blend | None], histories: Histories, targets: np.ndarray
+    ) -> np.ndarray:
+        """Each target's rank from 1, below all it ties with. `MISS` if it is -1 or excluded.
+
+        There is a row for each of `blends`, which differ only in their weights.
+        """
 
 
-def ranks_of(scorer: RankScorer, histories: Histories, targets: np.ndarray) -> np.ndarray:
-    """It shows its progress, if it takes long."""
-    ranks, shown = np.empty(len(targets), np.int64), time.monotonic()
+def ranks_of(
+    scorer: RankScorer, histories: Histories, targets: np.ndarray, *others: Blend | None
+) -> np.ndarray:
+    """A row under the scorer's blend, and one under each other. It shows progress if it is slow."""
+    blends = scorer.blend, *others
+    ranks, shown = np.empty((len(blends), len(targets)), np.int64), time.monotonic()
     for part in slices(len(targets), _CASES_AT_ONCE):
-        ranks[part] = scorer.ranks(histories[part], targets[part])
+        ranks[:, part] = scorer.ranks_under(blends, histories[part], targets[part])
         if time.monotonic() - shown > _LINE_SECONDS:
             logger.info(f"Scored {part.stop:,} of {len(targets):,} cases.")
             shown = time.monotonic()

@@ -48,9 +48,11 @@ class FittedScorer:
         distinct = np.flatnonzero(histories.differs_from_previous()).tolist()
         return target_ranks(histories, targets, (self._scores(histories, row) for row in distinct))
 
-    def with_blend(self, blend: Blend | None) -> "FittedScorer":
-        assert blend is None, "only a sequence model is blended"
-        return self
+    def ranks_under(
+        self, blends: Sequence[Blend | None], histories: Histories, targets: np.ndarray
+    ) -> np.ndarray:
+        assert list(blends) == [None], "only a sequence model is blended"
+        return self.ranks(histories, targets)[None]
 
     def warm(self) -> None:
         self.top(Histories.of(np.zeros(1, np.int32), None, np.array([0]), np.array([1])), 1)

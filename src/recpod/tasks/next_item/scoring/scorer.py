@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,7 @@ class SequenceScorer:
         self.vectors, self.seen, self.index, self.blend = vectors, seen, index, blend
         self.counts = counts.astype(np.float32)
         self.max_length = model.max_length
+        self._catalogue = functools.cache(functools.partial(_catalogue_of, self.model, vectors))
         self._encode = Program(_encode, self.model)
         self._score_all = Program(score_items, self.model, seen, form=len(counts))
         self._score_lists = Program(_score_lists, self.model, seen)
@@ -94,14 +96,21 @@ class SequenceScorer:
 
     def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
         """Each target's rank from 1, below all it ties with. `MISS` if it is -1 or excluded."""
+        return self.ranks_under([self.blend], histories, targets)[0]
+
+    def ranks_under(
+        self, blends: Sequence[Blend | None], histories: Histories, targets: np.ndarray
+    ) -> np.ndarray:
+        """A row for each of `blends`, which differ only in weights and so share most work."""
         distinct = histories[histories.differs_from_previous()]
-        rows = (
-            row
-            for _, part, states in self._parts(distinct)
-            for _, scores in self._scores(part, states)
-            for row in scores
-        )
-        return target_ranks(histories, targets, rows)
+        states, ranks = self.states(distinct), []
+        shared = next((blend.of(distinct) for blend in blends if blend), None)
+        for blend in blends:
+            blended = replace(shared, blend=blend) if shared and blend else None
+            blocks_of_scores = self.with_blend(blend)._scores(distinct, states, blended)
+            rows = (row for _, scores in blocks_of_scores for row in scores)
+            ranks.append(target_ranks(histories, targets, rows))
+        return np.array(ranks)
 
     def states(self, histories: Histories) -> np.ndarray:
         """The state after each history's last event."""
@@ -172,22 +181,15 @@ class SequenceScorer:
         for size in _PIECES:
             self.top(alike(size, 1), 1, [ItemFilter(np.zeros(1, np.int32))] * size)
 
-    @functools.cached_property
-    def _catalogue(self) -> tuple[ItemVectors, np.ndarray]:
-        """A copy for this process, which a model with an index never makes to serve."""
-        items = Program(_encode_catalogue, self.model, form=len(self.counts))(self.vectors[:])
-        return items, np.arange(len(self.counts), dtype=np.int32)
-
     def _parts(self, histories: Histories) -> Iterator[tuple[int, Histories, np.ndarray]]:
         for first in range(0, len(histories), _HISTORIES_AT_ONCE):
             part = histories[first : first + _HISTORIES_AT_ONCE]
             yield first, part, self.states(part)
 
     def _scores(
-        self, histories: Histories, states: np.ndarray
+        self, histories: Histories, states: np.ndarray, blended: Blended | None
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        items, every_item = self._catalogue
-        blended = self.blend.of(histories) if self.blend else None
+        items, every_item = self._catalogue()
         for block, size in blocks(len(histories), self._score_sizes):
             rows = _padded(block, size)
             padded = histories[rows]
@@ -206,8 +208,8 @@ class SequenceScorer:
         filters: list[ItemFilter],
         withdrawn: np.ndarray | None,
     ) -> Top:
-        tops = []
-        for block, scores in self._scores(histories, states):
+        tops, blended = [], self.blend.of(histories) if self.blend else None
+        for block, scores in self._scores(histories, states, blended):
             if any(len(item_filter.blocked) for item_filter in filters[block]):
                 scores = scores.copy()
                 for row, item_filter in zip(scores, filters[block], strict=True):
@@ -289,6 +291,13 @@ def _padded(block: slice, size: int) -> np.ndarray:
 def _unpadded(block: slice, scores: jax.Array, all_finite: jax.Array) -> np.ndarray:
     check_finite(np.asarray(all_finite))
     return np.asarray(scores)[: block.stop - block.start]
+
+
+def _catalogue_of(model: SequenceModel, vectors: ItemTable) -> tuple[ItemVectors, np.ndarray]:
+    """A copy for this process, which a model with an index never makes to serve."""
+    every_vector = vectors[:]
+    items = Program(_encode_catalogue, model, form=len(every_vector))(every_vector)
+    return items, np.arange(len(every_vector), dtype=np.int32)
 
 
 def _encode_catalogue(model: SequenceModel, vectors: jax.Array) -> ItemVectors:

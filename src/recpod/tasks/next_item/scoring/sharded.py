@@ -1,5 +1,7 @@
 """Ranking the catalogue where no device holds all of the items' vectors."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
@@ -32,8 +34,15 @@ class ShardedScorer:
         self._program = Program(_score_block, trained.model, seen)
         self._size = max(min(_ITEMS, len(counts)), _CASES)
 
-    def with_blend(self, blend: Blend | None) -> "ShardedScorer":
-        return ShardedScorer(self._trained, self._scorer.counts, self.seen, blend)
+    def ranks_under(
+        self, blends: Sequence[Blend | None], histories: Histories, targets: np.ndarray
+    ) -> np.ndarray:
+        counts = self._scorer.counts
+        scorers = (
+            self if blend is self.blend else ShardedScorer(self._trained, counts, self.seen, blend)
+            for blend in blends
+        )
+        return np.array([scorer.ranks(histories, targets) for scorer in scorers])
 
     def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
         size = _CASES_PER_HOST * self._trained.devices.hosts.count

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from recpod.kernel_cache import frozen, kernel
+from recpod.kernel_cache import frozen, kernel, uncounted
 from recpod.tasks.next_item.signals.together import Together
 
 MOST_EVENTS = 4096
@@ -24,6 +24,8 @@ _VISIT_HALF_LIVES = np.array([1.5, 8.0])
 _COUNT, _FADED, _BY_VISIT, _FIRST_AGE, _LAST_AGE, _LAST_VISIT = 0, 1, 4, 6, 7, 8
 _TOGETHER, _EASE, _COLUMNS = 9, 12, 14
 _WAYS = _COLUMNS - _TOGETHER
+_PROBE_STEP = 0x9E3779B1
+"""The frequent items fill the start of a hash table, so a search leaps on from there."""
 
 NAMES = (
     *("is_listed", "events", "visits", "events_per_item", "idle", "tenure", "activity"),
@@ -102,13 +104,14 @@ def _shortlists(
         for item in had:
             most += bounds[item + 1] - bounds[item]
         most = min(most, len(bounds) - 1)
-        slots = np.full(1 << int(np.log2(most) + 2), -1, np.int32)
+        slots = np.full(1 << int(np.log2(min(2 * most, len(bounds))) + 1), -1, np.int32)
         met, sums = np.empty(most, np.int32), np.empty((most, _COLUMNS), np.float32)
         ages = (nows[history] - seconds[events]) / horizon
         is_visit = np.diff(seconds[events]) > (visit_gap if horizon < np.inf else -np.inf)
         distinct, visits = _read(had, ages, is_visit, slots, met, sums)
         count = _add_neighbours(distinct, bounds, neighbours, closeness, slots, met, sums)
-        count = _add_ease(distinct, count, common, places, effects, slots, met, sums)
+        totals = _ease_totals(distinct, places, effects, met, sums)
+        count = _add_ease(count, common, totals, slots, met, sums)
         for item in leaders:
             count = max(count, _slot(item, count, slots, met, sums) + 1)
         is_chosen = np.zeros(count, np.bool_)
@@ -131,11 +134,13 @@ def _shortlists(
 @numba.njit(inline="always")
 def _slot(item: int, count: int, slots: np.ndarray, met: np.ndarray, sums: np.ndarray) -> int:
     """The item's row of `sums`, by the hash table `slots`. A new item gets the row `count`."""
-    place = (np.int64(item) * 0x9E3779B1 >> 8) & (len(slots) - 1)
+    place = item & (len(slots) - 1)  # in a small catalogue, no two items have the same
     while slots[place] >= 0 and met[slots[place]] != item:
-        place = (place + 1) & (len(slots) - 1)
+        place = (place + _PROBE_STEP) & (len(slots) - 1)
     if slots[place] < 0:
-        slots[place], met[count], sums[count] = count, item, 0
+        slots[place], met[count] = count, item
+        for column in range(_COLUMNS):
+            sums[count, column] = 0
     return int(slots[place])
 
 
@@ -172,7 +177,7 @@ def _read(
     return count, visit + 1
 
 
-@numba.njit
+@uncounted
 def _add_neighbours(
     distinct: int,
     bounds: np.ndarray,
@@ -196,28 +201,34 @@ def _add_neighbours(
 
 
 @numba.njit
+def _ease_totals(
+    distinct: int, places: np.ndarray, effects: np.ndarray, met: np.ndarray, sums: np.ndarray
+) -> np.ndarray:
+    """Two ways: from all of the history's items, and from the recent ones."""
+    totals = np.zeros((2, len(effects)), np.float32)
+    overall, lately = totals[0], totals[1]
+    for source in range(min(distinct, _EASE_SOURCES)):
+        if places[met[source]] >= 0:
+            row, weight = effects[places[met[source]]], np.log1p(sums[source, _FADED + 1])
+            for place in range(len(row)):
+                overall[place] += row[place]
+                lately[place] += weight * row[place]
+    return totals
+
+
+@uncounted
 def _add_ease(
-    distinct: int,
     count: int,
     common: np.ndarray,
-    places: np.ndarray,
-    effects: np.ndarray,
+    totals: np.ndarray,
     slots: np.ndarray,
     met: np.ndarray,
     sums: np.ndarray,
 ) -> int:
-    """Two ways: from all of the history's items, and from the recent ones."""
-    overall, lately = np.zeros(len(common), np.float32), np.zeros(len(common), np.float32)
-    for source in range(min(distinct, _EASE_SOURCES)):
-        if places[met[source]] >= 0:
-            row, weight = effects[places[met[source]]], np.log1p(sums[source, _FADED + 1])
-            for place in range(len(common)):
-                overall[place] += row[place]
-                lately[place] += weight * row[place]
     for place, item in enumerate(common):
         slot = _slot(item, count, slots, met, sums)
         count = max(count, slot + 1)
-        sums[slot, _EASE], sums[slot, _EASE + 1] = overall[place], lately[place]
+        sums[slot, _EASE], sums[slot, _EASE + 1] = totals[0, place], totals[1, place]
     return count
 
 
