@@ -7,6 +7,8 @@ from pathlib import Path
 # Nothing here may look for a cloud metadata server.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", AWS_EC2_METADATA_DISABLED="true")
+# Only the tests of the sentence model load one.
+os.environ["RECPOD_TEXT_MODEL"] = "words"
 # Many tests compile the same small models, so a run's processes share what they have compiled.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     COMPILED = tempfile.TemporaryDirectory(prefix="recpod-compiled-")
@@ -83,9 +85,10 @@ def pytest_make_collect_report():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory):
-    """For jobs' logs and copies of object storage. uv keeps the downloads that it has."""
+    """For jobs' logs and copies of object storage. uv and the hub keep their downloads."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     os.environ.setdefault("UV_CACHE_DIR", str(cache / "uv"))
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     for name in ("RECPOD_HOME", "XDG_CACHE_HOME"):
         os.environ[name] = str(tmp_path_factory.mktemp("home"))
 

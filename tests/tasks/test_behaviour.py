@@ -19,6 +19,7 @@ from flax import nnx
 
 import recpod
 from clients import connect, history, infer, texts
+from recpod.bundle.format import Bundle
 from recpod.config import gather
 from recpod.distributed.devices import Devices
 from recpod.evaluation.evaluate import evaluate
@@ -26,10 +27,12 @@ from recpod.evaluation.lists import QUESTIONS
 from recpod.hardware.settings import HardwareConfig
 from recpod.inference.exchanges import replay
 from recpod.inference.tensors import Tensors
+from recpod.keys.ids import keys_of
 from recpod.models.registry import MODELS
 from recpod.ops.target import Target, targeting
 from recpod.store import Tiers
 from recpod.tasks.items import ATTRIBUTE_MAP
+from recpod.tasks.new_items import NewItemEncoder
 from recpod.training.runner import run_steps
 from recpod.training.step import Stepper, TrainedModel
 from recpod.training.warm_start.source import WARM_STATE, SourceRun
@@ -222,6 +225,16 @@ def test_a_prepared_folder_trains_and_scores_as_the_files_do(name, run, tmp_path
         learned_from = [plan.contents(None).dense for plan in plans]
     np.testing.assert_equal(*map(jax.tree.leaves, learned_from))
     assert recpod.evaluate(run, tmp_path)["test"] == recpod.evaluate(run)["test"]
+
+
+@each(LEARNING)
+def test_an_item_that_comes_later_gets_the_vector_of_one_in_the_file(name, run):
+    bundle, cells = Bundle(run / "bundle"), pa.table(item_file(PREFIXES[TASKS[name]]))[20:24]
+    table = "device" if TASKS[name] == "rows" else "items"
+    rows = bundle.index(table).find(keys_of(pa.array([item(name, n) for n in range(20, 24)])))
+    vectors, is_described = NewItemEncoder.of_bundle(bundle).vectors(cells)
+    assert is_described.all() and vectors.dtype == np.float32
+    np.testing.assert_allclose(vectors, bundle.vectors(table)[rows], atol=1e-6)
 
 
 @each(LEARNING)

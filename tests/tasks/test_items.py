@@ -40,7 +40,7 @@ def test_an_item_file_reads_alike_in_any_format(tmp_path):
     pd.concat([ITEMS, ITEMS[:3]]).to_csv(tmp_path / "items.csv", index=False)
     first, *others = (read_items(own, ItemsConfig(), "sku") for own in (ITEMS, *tmp_path.iterdir()))
     assert first.kinds == {"category": "categorical", "price": "numeric", "text": "vector"}
-    assert {own.fingerprint() for own in others} == {first.fingerprint()}
+    assert {file.fingerprint for file in others} == {first.fingerprint}
 
 
 @pytest.mark.parametrize(

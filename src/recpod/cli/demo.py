@@ -69,7 +69,7 @@ def run_demo(out: Path, epochs: int | None) -> None:
         out,
         items=titles,
         epochs=EPOCHS if epochs is None else epochs,
-        settings={"data.ties": "shuffle", "model.blocks": 2},
+        settings={"data.ties": "shuffle", "model.blocks": 2, "items.text": "off"},
     )
     print()
     output.show(metrics, _horizon_scores, as_json=False)

@@ -1,9 +1,11 @@
 """What `recpod inspect` says of the files about a data set's items and users."""
 
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
+from recpod.data.attributes.text import NO_TEXT, WORDS
 from recpod.data.dataset import Dataset
 from recpod.data.items import read_items
 from recpod.data.kinds import kind_of
@@ -18,6 +20,8 @@ def inspect_side_file(dataset: Dataset, data: Any, config: ItemsConfig) -> dict[
     """Its `rows`, `columns`, `attributes` and `preview`, and how well it matches the data's ids."""
     role = config.role
     column = _column_of(dataset, role)
+    if config.text != NO_TEXT:  # a look at the columns needs no sentence model
+        config = replace(config, text=WORDS)
     file = read_items(data, config, column, dataset.spellings.get(column))
     keys = kind_of(dataset.roles).keys_of_column(dataset.content, dataset.roles, column)
     matched = int((file.index.find(keys) >= 0).sum())

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recpod.data.attributes.columns import shown_numbers
 from recpod.data.events.log import EventLog
-from recpod.data.items import shown_numbers
 from recpod.data.rows.labelled import LabelledRows, read_ids, without_empty_rows
 from recpod.io.cells.id_normalization import Spellings
 from recpod.io.cells.times import isoformat

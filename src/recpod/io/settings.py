@@ -124,6 +124,8 @@ class ItemsConfig(DataConfig):
     role: ClassVar[str] = "item"
     title_col: str | None = None
     attributes: bool = True
+    text: str | None = None
+    text_cols: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         allowed = (f"{self.role}_col", *_FOR_ITEM_FILES)

@@ -1,6 +1,6 @@
 """An item file in training. An item's vector is its row plus a linear map of its attributes.
 
-The sum is what is exported, so neither a model nor the server knows of attributes. In each step
+The sum is what is exported, so no model knows of attributes. In each step
 some items go without their rows, which teaches the map to stand alone for an item that has none.
 """
 
@@ -16,6 +16,7 @@ from recpod.data.items import ItemFile
 from recpod.errors import RecpodError, quote
 from recpod.keys.ids import mix
 from recpod.schema import RESERVED_ROWS, UNKNOWN, AnyArray, Feature
+from recpod.tasks import new_items
 from recpod.training.feed import Batches
 from recpod.training.step import Objective, TrainedModel
 from recpod.training.warm_start.pretrained import InitialWeights
@@ -50,7 +51,8 @@ class JoinedItems:
                 "--items has none of the log's items. Its ids are like "
                 f"{quote(file.ids[0].as_py())}{theirs}. See items.item_col."
             )
-        is_added = ~np.isin(file.index.keys, trained_keys) & (file.numbers is not None)
+        is_described = file.numbers is not None and file.numbers[:-1].any(1)
+        is_added = ~np.isin(file.index.keys, trained_keys) & is_described
         return JoinedItems(file, table, trained_keys, np.flatnonzero(is_added))
 
     @property
@@ -61,11 +63,21 @@ class JoinedItems:
         file = self.file
         lacking = int((file.index.find(self.trained_keys) < 0).sum())
         kinds = ", ".join(f"{name} ({kind})" for name, kind in list(file.kinds.items())[:20])
-        return (
+        text = file.featurizer.text if file.featurizer else None
+        without_row = int((~np.isin(file.index.keys, self.trained_keys)).sum())
+        unknown = without_row - len(self.added) if file.kinds else 0
+        note = (
             f"Items: {'titles' if file.titles else 'no titles'}; attributes: {kinds or 'none'}. "
             f"The file lacks {lacking:,} of the log's, and adds {len(self.added):,} that are known "
             "only by their attributes."
         )
+        if unknown:
+            note += f" Nothing is known of {unknown:,} more, which count as unknown ids."
+        if text and text.source:
+            note += f" Text is read by the sentence model {text.method}."
+        elif text:
+            note += " Text counts by its words. With recpod[text], a sentence model can read it."
+        return note
 
 
 class AttributeInputs(NamedTuple):
@@ -85,7 +97,8 @@ class WithAttributes:
     """
 
     def __init__(self, plain: Objective, items: JoinedItems, rare_items_train: bool) -> None:
-        assert items.file.numbers is not None
+        assert items.file.featurizer and items.file.numbers is not None
+        self._featurizer = items.file.featurizer
         self._plain, self._attributes = plain, items.file.numbers
         self._file_rows = np.append(np.full(RESERVED_ROWS, -1), items.file.index.find(items.keys))
         self.table, self._rare_items_train = items.table, rare_items_train
@@ -143,6 +156,12 @@ class WithAttributes:
             return vectors | {self.table: learned + self._mapped(rows, weight)}
 
         return trained._replace(read=read)
+
+    def files(self, trained: TrainedModel) -> dict[str, dict[str, np.ndarray]]:
+        """What the bundle needs to give a later item the vector that `summed` would."""
+        weight = np.asarray(getattr(trained.model, ATTRIBUTE_MAP)[...], np.float32)
+        arrays = new_items.to_arrays(self._featurizer, weight, self.table, self._rare_items_train)
+        return {new_items.FILE: arrays}
 
     def continued(self, initial: InitialWeights, weight: np.ndarray) -> InitialWeights:
         """A warm start's first values. The earlier run's vectors are sums, and must be split."""

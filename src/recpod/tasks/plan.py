@@ -128,7 +128,10 @@ class TrainingPlan(abc.ABC):
         assert trained
         weights = named_weights(trained.model)
         weights.pop(ATTRIBUTE_MAP, None)
-        return self._contents(weights, self._as_served(trained).read)
+        contents = self._contents(weights, self._as_served(trained).read)
+        if isinstance(self.objective, WithAttributes):
+            return replace(contents, files=self.objective.files(trained))
+        return contents
 
     def warm_state(self, trained: TrainedModel | None) -> dict[str, np.ndarray]:
         """What a warm start needs besides the bundle and the checkpoint."""
@@ -163,7 +166,7 @@ class TrainingPlan(abc.ABC):
         if file is None:
             return
         if self.setup.spec.fit:
-            file = replace(file, numbers=None, kinds={})
+            file = replace(file, featurizer=None, numbers=None)
         self._items = JoinedItems.of(file, table, self.keys[table], data_keys, example_id)
         self.notes.append(self._items.describe())
 

@@ -4,14 +4,16 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from recpod.config import Sections, build
+from recpod.data.attributes.text import NO_TEXT
 from recpod.data.dataset import Dataset, load_dataset
 from recpod.data.holdout.reading import read_test_file
-from recpod.data.items import read_items
+from recpod.data.items import ItemFile, read_items
 from recpod.errors import RecpodError
 from recpod.io.settings import FIRST_RULES, DataConfig, ItemsConfig
 from recpod.models.registry import find_model
 from recpod.models.spec import ModelSpec
 from recpod.tasks.defaults import WARM_EPOCHS
+from recpod.tasks.new_items import NewItemEncoder
 from recpod.tasks.plan import Selection, Setup, TrainingPlan
 from recpod.tasks.registry import TASKS, task_for_data
 from recpod.training.settings import TrainConfig
@@ -69,6 +71,9 @@ def make_job(
         # A run that release 0.1.0 began goes on reading its data by that release's rules.
         first_rules = FIRST_RULES | {"split": earlier["settings"]["data"]["split"]}
         sections = sections | {"data": first_rules | sections["data"]}
+    if earlier and items is not None:  # and its text as it began to, which 0.1.0 did not read
+        text = earlier["settings"]["items"].get("text", NO_TEXT)
+        sections = sections | {"items": {"text": text} | sections["items"]}
     spec, dataset = _read(data, items, spec, sections, source)
     test_file = None if test is None else read_test_file(test, dataset)
     test_fingerprint = test_file.summary["fingerprint"] if test_file else None
@@ -91,9 +96,9 @@ def make_job(
         "data": asdict(plan.data),
         "model": asdict(plan.model),
         "train": asdict(plan.train),
-        "items": sections["items"],
+        "items": sections["items"] | _text_setting(dataset.items),
         "pretrained": plan.initial.checksums,
-        "item_file": {"fingerprint": dataset.items.fingerprint() if dataset.items else None},
+        "item_file": {"fingerprint": dataset.items.fingerprint if dataset.items else None},
         "test_file": {"fingerprint": test_fingerprint},
     }
     if not plan.train.refit:  # the raw cells are large, and only a second plan would need them
@@ -127,6 +132,11 @@ def make_plan(
     return plan
 
 
+def _text_setting(file: ItemFile | None) -> dict[str, str]:
+    text = file.featurizer.text if file and file.featurizer else None
+    return {"text": text.method} if text else {}
+
+
 def _test_file_note(test_file: Dataset) -> str:
     dropped = test_file.summary["dropped"]
     reasons = "".join(f" Dropped {count:,} more: {why}." for why, count in dropped.items())
@@ -146,6 +156,10 @@ def _read(
         dataset = TASKS[spec.task].read(data, config, spec.name, source.bundle if source else None)
     if items is not None:
         column = TASKS[spec.task].item_column(dataset)
-        file = read_items(items, items_config, column, dataset.spellings.get(column))
+        encoder = NewItemEncoder.of_bundle(source.bundle) if source else None
+        earlier = encoder.featurizer if encoder else None
+        if spec.fit or (source and not items_config.text):  # it has no map for text
+            items_config = replace(items_config, text=NO_TEXT)
+        file = read_items(items, items_config, column, dataset.spellings.get(column), earlier)
         dataset = replace(dataset, items=file)
     return spec, dataset

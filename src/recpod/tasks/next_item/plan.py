@@ -136,7 +136,8 @@ class NextItemPlan(HistoryPlan):
         fit = self.setup.spec.fit
         if fit is None:
             files = {BLEND_FILE: self._blend.to_arrays()} if self._blend else {}
-            return replace(super().contents(trained), files=files)
+            contents = super().contents(trained)
+            return replace(contents, files={**contents.files, **files})
         weights = checked_weights(self.setup.spec.name, fit(self.model, self._interactions))
         counts = np.append(np.zeros(RESERVED_ROWS), self._catalogue.counts).astype(np.float32)
         return self._contents(weights, lambda rows: {ITEMS: counts[rows[ITEMS], None]})
