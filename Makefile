@@ -10,7 +10,7 @@ pip = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m p
 
 .PHONY: demo install test test-slow test-tpu test-gpu lint lock proto
 .PHONY: bench-hstu bench-dlrm bench-store bench-serve bench-scaling bench-prepare bench-daily bench-plan bench-gpu
-.PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth bench-classical bench-next-days
+.PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth bench-classical bench-similar bench-next-days
 
 demo: install
 	$(BIN)/recpod demo
@@ -61,6 +61,10 @@ bench-parts: install
 bench-classical: install $(PEERS)-implicit/peer.stamp
 	@test -n "$(DATA)" || { echo "Give DATA=folder, one that holds gowalla/: see docs/benchmarks.md."; exit 2; }
 	@$(BIN)/python benchmarks/classical.py "$(DATA)" --peer-python $(PEERS)-implicit/bin/python $(ARGS)
+
+bench-similar: $(VENV)/dev.stamp
+	@test -n "$(DATA)" || { echo "Give DATA=folder, one that holds online_retail.csv: see docs/benchmarks.md."; exit 2; }
+	@$(BIN)/python benchmarks/similar.py "$(DATA)" $(ARGS)
 
 bench-rank: install
 	@$(BIN)/python benchmarks/rank.py $(ARGS)

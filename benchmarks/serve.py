@@ -17,15 +17,16 @@ from serve_overload import overload
 from serve_rates import SERVERS, rates
 from serve_servers import LOAD_CORE, SERVER_CORES, pinned
 from serve_swaps import swaps
+from serve_users import by_user, kills
 
-PARTS = ("rates", "swaps", "overload", "limits", "index")
+PARTS = ("rates", "swaps", "overload", "limits", "index", "users", "kills")
 LARGE = "synthetic:events,users=2000,items=1400000,length=3000"
 SMALL_HSTU = "model.blocks=1", "model.max_length=50", "model.repeat_term=false"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="a folder that holds sample.tsv and ml-1m.txt")
+    parser.add_argument("data", help="a folder with sample.tsv, ml-1m.txt and online_retail.csv")
     parser.add_argument("--peers", required=True, help="the peers' environments, less their names")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
@@ -43,12 +44,13 @@ def main() -> None:
             subprocess.run(command, check=True, stdout=sys.stderr)
         return run
 
-    criteo, movies = (find_data(arguments.data, name) for name in ("sample.tsv*", "ml-1m.txt*"))
-    parts, results = arguments.parts, {}
-    runs = {
-        "dlrm": trained("dlrm", criteo),
-        "hstu": trained("hstu", movies, "--epochs=1", "--set=model.tied=true"),
-    }
+    parts, results, runs = arguments.parts, {}, {}
+    if {"rates", "swaps", "overload", "limits"} & set(parts):
+        criteo, movies = (find_data(arguments.data, n) for n in ("sample.tsv*", "ml-1m.txt*"))
+        runs["dlrm"] = trained("dlrm", criteo)
+        runs["hstu"] = trained("hstu", movies, "--epochs=1", "--set=model.tied=true")
+    if {"users", "kills"} & set(parts):
+        shop = trained("shop", find_data(arguments.data, "online_retail.csv*"))
     second = "swaps" in parts and trained("second", criteo, "--epochs=1", "--seed=1")
     with tempfile.TemporaryDirectory() as temporary:
         folder, peers = Path(temporary), str(Path(arguments.peers).absolute())
@@ -67,6 +69,10 @@ def main() -> None:
             os.sched_setaffinity(int(thread.name), {LOAD_CORE})
         if "rates" in parts:
             results["rates"] = uvloop.run(rates(runs, folder, peers, arguments.servers))
+        if "users" in parts:
+            results["users"] = uvloop.run(by_user(shop, shop.with_name("users.sqlite"), folder))
+        if "kills" in parts:
+            results["kills"] = uvloop.run(kills(shop, folder))
         if "swaps" in parts:
             results["swaps"] = uvloop.run(swaps(runs["dlrm"], second, folder))
         if "overload" in parts:

@@ -11,6 +11,8 @@ from recpod.api import (
     doctor,
     evaluate,
     export,
+    export_histories,
+    import_histories,
     inspect,
     join,
     load,
@@ -21,6 +23,7 @@ from recpod.api import (
     rank,
     recommend,
     serve,
+    similar,
     train,
     verify,
 )
@@ -35,6 +38,8 @@ __all__ = [
     "doctor",
     "evaluate",
     "export",
+    "export_histories",
+    "import_histories",
     "inspect",
     "join",
     "load",
@@ -45,6 +50,7 @@ __all__ = [
     "rank",
     "recommend",
     "serve",
+    "similar",
     "train",
     "verify",
 ]

@@ -7,19 +7,20 @@ of these. `settings` maps dotted names to values, as `--set` does. A mistake rai
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
-from recpod.errors import RecpodError, suggest
+from recpod.errors import RecpodError, quote, suggest
 from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
 from recpod.messages import showing_logs
 
 if TYPE_CHECKING:
     import numpy as np
+    import pyarrow as pa
 
-    from recpod.inference.routes import Id
+    from recpod.inference.routes import Id, Rules
     from recpod.serving.server import Server
     from recpod.store import Tiers
     from recpod.tasks.actions.ranker import ActionRanker
@@ -300,29 +301,120 @@ def recommend(
     timestamps: Sequence[Time] | None = None,
     request_time: Time | None = None,
     out: PathLike | None = None,
+    items: Any = None,
+    settings: Settings = None,
+    histories: PathLike | None = None,
+    **rules: Unpack[Rules],
 ) -> Any:
     """Recommend for one `user` or one `history`, as `load(run).recommend` does, or for `all_users`.
 
     All users' rows go to the CSV or Parquet file `out`, or without it come back as an Arrow table.
+    `items` is a file or a table with today's attributes, which `settings` say how to read. A user
+    who was erased in a server's `histories`, by default the run's own, gets no list.
+
+        recpod.recommend("runs/first", all_users=True, where=["stock>0"], out="mail.csv")
     """
     from recpod.tasks.predictor import BatchRequest
-    from recpod.workflows.batch import batch_output
+    from recpod.workflows.histories import erasures
 
     if (user is not None) + (history is not None) + all_users != 1:
         raise RecpodError("Give one of --user, --history and --all.")
-    if not all_users:
-        if out is not None:
-            raise RecpodError("--out goes with --all. For one user or history, use --json.")
-        return _load_for(run, "recommend").recommend(
-            history, user=user, k=k, timestamps=timestamps, request_time=request_time
-        )
-    if timestamps is not None or request_time is not None:
+    if out is not None and not all_users:
+        raise RecpodError("--out goes with --all. For one user or history, use --json.")
+    if all_users and (timestamps is not None or request_time is not None):
         raise RecpodError("Times go with --user or --history, not with --all.")
-    if out is None:
-        return _load_for(run, "recommend").recommend_all(k)
-    target = _path(out)
-    batch_output(_load_for(run, "recommend"), BatchRequest(k=k), target, keep=False)
-    return target
+    with showing_logs():
+        model = _recommender(run, items, settings)
+        if history is not None:
+            times = {"timestamps": timestamps, "request_time": request_time}
+            return model.recommend(history, k=k, **times, **rules)
+        with erasures(Path(run).expanduser(), _place(histories)) as were_erased:
+            if all_users:
+                lists = model.score_batch(BatchRequest(k=k, rules=rules, are_left_out=were_erased))
+                return _all_lists(lists, model.batch_columns, out)
+            result = model.recommend(
+                user=user, k=k, timestamps=timestamps, request_time=request_time, **rules
+            )
+            if were_erased([model.live.user_id(user)])[0]:
+                raise RecpodError(f"The user {quote(user)} was erased.")
+            return result
+
+
+def similar(
+    run: PathLike,
+    item: Id | Sequence[Id] | None = None,
+    *,
+    all_items: bool = False,
+    k: int = 10,
+    out: PathLike | None = None,
+    items: Any = None,
+    settings: Settings = None,
+    **rules: Unpack[Rules],
+) -> Any:
+    """The items that go with one `item` or a list of them, as `load(run).similar` gives them.
+
+    With `all_items`, each item of the catalogue gets a list. The rest is as for `recommend`.
+
+        recpod.similar("runs/first", ["sku-1", "sku-7"], k=5)["items"]
+    """
+    from recpod.io.output import SIMILAR_ITEMS
+    from recpod.tasks.predictor import BatchRequest
+
+    if (item is not None) == all_items:
+        raise RecpodError("Give one of --item and --all.")
+    if out is not None and not all_items:
+        raise RecpodError("--out goes with --all. For one item or basket, use --json.")
+    with showing_logs():
+        model = _recommender(run, items, settings)
+        if not all_items:
+            return model.similar(item, k=k, **rules)
+        return _all_lists(model.similar_batch(BatchRequest(k=k, rules=rules)), SIMILAR_ITEMS, out)
+
+
+def import_histories(
+    data: Any,
+    at: PathLike,
+    *,
+    history_length: int = 10_000,
+    where: Sequence[str] | None = None,
+    skip_bad: bool = False,
+    config: PathLike | None = None,
+    settings: Settings = None,
+    **columns: Unpack[Columns],
+) -> dict[str, int]:
+    """Fill a server's histories from a log, which is read as `train` would read it.
+
+    `at` is a SQLite file or a Redis URL. Events that are there already are not added again, and
+    nor are those of an erased user. The result counts `users`, `added`, `not_added`,
+    `erased_users` and `guest_events`.
+
+        recpod.import_histories("events.csv", "histories.sqlite")["added"]
+    """
+    from recpod.config import build, gather
+    from recpod.io.settings import DataConfig
+    from recpod.serving.users.store import Limits
+    from recpod.workflows.histories import import_log
+
+    if history_length < 1:
+        raise RecpodError(f"--history-length must be at least 1, not {history_length}.")
+    flags = _reading_settings(where, skip_bad)
+    sections = gather(config, settings or {}, flags, _column_settings(columns))
+    with showing_logs():
+        reading = build(DataConfig, sections["data"], "data")
+        return import_log(data, reading, os.fspath(at), Limits(history_length))
+
+
+def export_histories(at: PathLike, out: PathLike, *, since: Time | None = None) -> int:
+    """Write a server's stored events as a CSV or Parquet log to train on. Returns their number.
+
+    With `since`, a time in UTC unless it names a zone, earlier events are left out.
+
+        recpod.export_histories("histories.sqlite", "live.parquet", since="2026-01-31")
+    """
+    from recpod.workflows.histories import export_events
+
+    with showing_logs():
+        return export_events(os.fspath(at), _path(out), since)
 
 
 def rank(
@@ -355,8 +447,9 @@ def predict(
 
     target = None if out is None else _path(out)
     with showing_logs():
-        request = BatchRequest(data, settings)
-        parts = batch_output(_load_for(run, "predict"), request, target, keep=True)
+        model = _load_for(run, "predict")
+        results = model.score_batch(BatchRequest(data, settings))
+        parts = batch_output(results, model.batch_columns, target, keep=True, data=data)
     return np.concatenate([part["probability"] for part in parts])
 
 
@@ -422,17 +515,23 @@ def serve(
     tls_client_ca: PathLike | None = None,
     request_log: PathLike | None = None,
     log_share: float = 1.0,
+    histories: PathLike | None = None,
+    history_length: int = 10_000,
+    history_age: str | None = None,
 ) -> Server:
     """Start serving a run, a bundle, a repository or an HPS config, and return once it is ready.
 
     Port 0 takes a free one. Beside HTTP on 8000, gRPC and metrics have Triton's ports; beside any
     other, gRPC takes a free one. Tokens default to `RECPOD_TOKEN` and `RECPOD_ADMIN_TOKEN`.
-    docs/serving.md describes the rest. The server has `url`, `grpc_url`, `metrics_url`, `wait()`
-    and `stop()`, and stops at the end of a `with` block.
+    `histories` is a SQLite file or a Redis URL for users' events, of which each user keeps
+    `history_length`, and none older than `history_age`, such as "90d". docs/serving.md describes
+    the rest. The server has `url`, `grpc_url`, `metrics_url`, `wait()` and `stop()`, and stops at
+    the end of a `with` block.
 
         with recpod.serve("runs/first", http_port=0) as server:
             print(server.url)
     """
+    from recpod.config import seconds_of
     from recpod.serving import settings
     from recpod.serving.server import Server
     from recpod.store import Tiers
@@ -461,6 +560,9 @@ def serve(
         tls_client_ca=file(tls_client_ca),
         request_log=file(request_log),
         log_share=log_share,
+        histories=_place(histories),
+        history_length=history_length,
+        history_age=None if history_age is None else seconds_of(history_age, "--history-age"),
     )
     with showing_logs():
         return Server(Path(path).expanduser(), name, chosen)
@@ -502,6 +604,31 @@ def _path(path: PathLike) -> Path:
     if url := Url.of(path):
         raise RecpodError(f"{url} is on object storage, and this must be a local path.")
     return Path(path).expanduser()
+
+
+def _place(histories: PathLike | None) -> str | None:
+    """The environment's keeps a password off the command line."""
+    return os.environ.get("RECPOD_HISTORIES") if histories is None else os.fspath(histories)
+
+
+def _recommender(run: PathLike, items: Any, settings: Settings) -> Any:
+    model = _load_for(run, "recommend")
+    if items is not None:
+        model.update_items(items, settings)
+    elif settings:
+        raise RecpodError("Here --set says how to read --items, so it needs that.")
+    return model
+
+
+def _all_lists(lists: Iterator[pa.Table], columns: Sequence[str], out: PathLike | None) -> Any:
+    """The path of the file `out`, or without one a table."""
+    import pyarrow as pa
+
+    from recpod.workflows.batch import batch_output
+
+    target = None if out is None else _path(out)
+    parts = batch_output(lists, columns, target, keep=False)
+    return target or pa.concat_tables(parts)
 
 
 def _readable(path: PathLike) -> Path:

@@ -1,6 +1,5 @@
 """The commands. Each is a few lines over a call in `recpod.api`."""
 
-import csv
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,9 +8,8 @@ from typer import Argument, Option
 
 import recpod
 from recpod import api
-from recpod.cli import accelerators, options, output, pod, serving, store
+from recpod.cli import accelerators, histories, lists, options, output, pod, serving, store
 from recpod.config import parse_assignments
-from recpod.errors import RecpodError
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing Rich would double the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.add_typer(histories.app, name="histories")
 app.add_typer(pod.app, name="pod")
 app.add_typer(store.app, name="store")
 
@@ -39,12 +38,6 @@ def _root(
     """From a log of what users did to a served recommender. Try `recpod demo`."""
 
 
-def _tune_process() -> None:
-    from recpod.hardware.allocator import keep_heap
-
-    keep_heap()
-
-
 @app.command()
 def demo(
     out: Annotated[Path, Option(metavar="RUN", help="The run's folder.")] = Path("runs/demo"),
@@ -53,7 +46,7 @@ def demo(
     """Train on a real grocery log, recommend, and query a server."""
     from recpod.cli.demo import run_demo
 
-    _tune_process()
+    options.tune_process()
     run_demo(out, epochs)
 
 
@@ -203,7 +196,7 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train a model and score it beside baselines. Repeating the command resumes it."""
-    _tune_process()
+    options.tune_process()
     metrics = api.train(
         data or None,
         out,
@@ -244,7 +237,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Show a run's scores, score its model on other data, or compare it with other lists."""
-    _tune_process()
+    options.tune_process()
     metrics = api.evaluate(run, data or None, lists=lists, settings=parse_assignments(settings))
     output.show(metrics, output.scores if lists is None else output.given_lists, as_json)
 
@@ -258,36 +251,8 @@ def compare(
     output.show(api.compare(*runs), output.comparison, as_json)
 
 
-@app.command()
-def recommend(
-    run: options.Run,
-    user: options.UserId = None,
-    history: options.History = None,
-    all_users: Annotated[bool, Option("--all", help="Every user. Needs --out.")] = False,
-    out: Annotated[Path | None, Option(metavar="FILE", help="A .csv or .parquet file.")] = None,
-    k: Annotated[int, Option("-k", metavar="N", help="How many items.")] = 10,
-    timestamps: options.Timestamps = None,
-    request_time: options.RequestTime = None,
-    as_json: options.Json = False,
-) -> None:
-    """Recommend items for a user, a history, or all users."""
-    if all_users and out is None:
-        raise RecpodError("--all needs --out FILE, ending in .csv or .parquet.")
-    _tune_process()
-    result = api.recommend(
-        run,
-        user=user,
-        history=_listed(history),
-        all_users=all_users,
-        k=k,
-        timestamps=_listed(timestamps),
-        request_time=request_time,
-        out=out,
-    )
-    if all_users:
-        output.show({"out": str(out)}, lambda _: [f"Wrote {out}."], as_json)
-    else:
-        output.show(result, output.recommendations, as_json)
+app.command()(lists.recommend)
+app.command()(lists.similar)
 
 
 @app.command()
@@ -305,24 +270,20 @@ def rank(
     as_json: options.Json = False,
 ) -> None:
     """Order candidates for a user, by a model trained with --action. For rows, use predict."""
-    _tune_process()
-    numbers = [int(text) if text.strip().isdecimal() else -1 for text in _listed(actions) or ()]
+    options.tune_process()
+    numbers = [
+        int(text) if text.strip().isdecimal() else -1 for text in options.listed(actions) or ()
+    ]
     result = api.rank(
         run,
-        _listed(candidates) or [],
+        options.listed(candidates) or [],
         user=user,
-        history=_listed(history),
+        history=options.listed(history),
         actions=None if actions is None else numbers,
-        timestamps=_listed(timestamps),
+        timestamps=options.listed(timestamps),
         request_time=request_time,
     )
     output.show(result, output.ranking, as_json)
-
-
-def _listed(text: str | None) -> list[str] | None:
-    if text is None:
-        return None
-    return [field for row in csv.reader(text.splitlines(), skipinitialspace=True) for field in row]
 
 
 @app.command()
@@ -333,7 +294,7 @@ def predict(
     settings: options.Set = None,
 ) -> None:
     """Write each row's probability, in input order."""
-    _tune_process()
+    options.tune_process()
     probabilities = api.predict(run, data, out=out, settings=parse_assignments(settings))
     print(f"Wrote {len(probabilities):,} probabilities to {out}.")
 

@@ -1,5 +1,6 @@
 """Arguments and flags that several commands share."""
 
+import csv
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,10 +58,23 @@ UserId = Annotated[str | None, Option(metavar="ID", help="A user of the training
 History = Annotated[
     str | None, Option(metavar="ID,ID,...", help="Items, oldest first. Quote an id as in CSV.")
 ]
+HistoryLength = Annotated[int, Option(metavar="N", help="The most events to keep of each user.")]
 Timestamps = Annotated[str | None, Option(metavar="T,T,...", help="The history's times.")]
 RequestTime = Annotated[str | None, Option(metavar="T", help="When the items are wanted.")]
 
 
+def listed(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    return [field for row in csv.reader(text.splitlines(), skipinitialspace=True) for field in row]
+
+
+def tune_process() -> None:
+    from recpod.hardware.allocator import keep_heap
+
+    keep_heap()
+
+
 def columns(context: Context) -> dict[str, Any]:
-    flags = {name: context.params[name] for name in api.Columns.__annotations__}
+    flags = {name: context.params.get(name) for name in api.Columns.__annotations__}
     return {name: value for name, value in flags.items() if value}

@@ -111,7 +111,7 @@ def _difference(value: float, low: float, high: float) -> str:
     return f"{value:+.4f} [{low:+.4f}, {high:+.4f}]{mark}"
 
 
-def recommendations(result: dict[str, Any]) -> list[str]:
+def recommendations(result: dict[str, Any], lead: str = "After") -> list[str]:
     history, lines = result["history"], []
     has_titles = "history_titles" in result
     if has_titles:
@@ -119,7 +119,10 @@ def recommendations(result: dict[str, Any]) -> list[str]:
         history = [f"{title} ({id_})" if title else id_ for id_, title in pairs]
     if history:
         earlier = f"({len(history) - 5:,} earlier) " if len(history) > 5 else ""
-        lines.append(f"After {earlier}{', '.join(history[-5:])}")
+        lines.append(f"{lead} {earlier}{', '.join(history[-5:])}")
+    for name in ("allow", "block"):
+        if unknown := result.get(f"unknown_{name}"):
+            lines.append(f"The model does not know {unknown:,} of the ids to {name}.")
     if result["unknown"]:
         lines.append(
             f"{result['unknown']:,} of those items were not in training, and are left out."

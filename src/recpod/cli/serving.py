@@ -111,6 +111,14 @@ def serve(
     log_share: Annotated[
         float, Option(metavar="X", help="The share of the requests to log.")
     ] = 1.0,
+    histories: Annotated[
+        str | None,
+        Option(metavar="FILE|URL", help="Where users' events are kept: SQLite, or redis://..."),
+    ] = None,
+    history_length: options.HistoryLength = 10_000,
+    history_age: Annotated[
+        str | None, Option(metavar="TIME", help="Delete events that are older, such as 90d.")
+    ] = None,
 ) -> None:
     """Serve over HTTP and gRPC with the Open Inference Protocol, which Triton's clients speak."""
     if backend_config is not None and not backend_config.startswith("hps,ps="):
@@ -144,6 +152,9 @@ def serve(
             tls_client_ca=tls_client_ca,
             request_log=request_log,
             log_share=log_share,
+            histories=histories,
+            history_length=history_length,
+            history_age=history_age,
         ) as server,
     ):
         process_setup.settle()

@@ -20,6 +20,7 @@ from recpod.errors import RecpodError
 from recpod.io import column_names as names
 from recpod.io import rejects, sources
 from recpod.io.cells.ids import check_not_rounded, respell, to_ids
+from recpod.io.cells.plain_text import to_plain_text
 from recpod.io.cells.values import matches, to_text
 from recpod.io.evidence.counts import Counts
 from recpod.io.evidence.features import feature_kind
@@ -50,7 +51,7 @@ class ItemFile:
     preview: list[dict[str, Any]]
     """The first rows as they were understood."""
     cells: pa.Table
-    """What rules can ask about: the other columns as they were read, a row for each id."""
+    """What rules can ask about: the other columns as plain text, a row for each id."""
     fingerprint: str
 
     @property
@@ -135,7 +136,7 @@ def _read(
     preview = [dict(zip(shown, row, strict=True)) for row in zip(*shown.values(), strict=True)]
     unkept = [title, *(attribute.name for attribute in fitted if attribute.kind == "vector")]
     kept = [n for n in others if n not in unkept and flags.get(n) != "ignore"]
-    cells = pa.table({name: frame.column(name).values for name in kept})
+    cells = pa.table({name: to_plain_text(frame.column(name), config) for name in kept})
     digest = fingerprint(keys, numbers)
     if text and numbers is not None and vectors is not None:
         # A sentence model's last digits differ between processors, so its input stands for them.

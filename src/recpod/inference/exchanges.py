@@ -114,7 +114,10 @@ def _cut_into_requests(
         fits, widths = np.ones(len(rows), bool), np.zeros(len(rows), np.int64)
         for spec in specs:
             column = rows[spec.name]
-            if spec.optional:
+            if spec.is_shared:
+                lists = column.to_pylist()
+                fits &= [row == lists[0] for row in lists]
+            elif spec.optional:
                 shared = column.is_valid() if spec.default is None else column.fill_null(-1)
                 fits &= shared.to_numpy() == shared[0].as_py()
             if not _is_scalar(spec):

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 import numpy as np
@@ -18,6 +18,16 @@ Timeout = Annotated[float, Meta(gt=0, le=86400, description="Seconds to the dead
 RequestId = Annotated[str, Meta(description="Goes to the reply and the request log.")]
 WITHDRAWN_AT = "withdrawn_at"
 """A reply's parameter: the flat positions of the request's items that are withdrawn."""
+
+
+class Rules(TypedDict, total=False):
+    """What a list may hold, as the Python calls take it. docs/rules.md describes each."""
+
+    allow: Sequence[Id] | None
+    block: Sequence[Id] | None
+    new_only: bool
+    where: Sequence[str] | None
+    cap: Mapping[str, int] | None
 
 
 def id_text(id_: Id) -> str:
@@ -48,6 +58,13 @@ class JsonRoute(abc.ABC):
     @abc.abstractmethod
     def to_tensors(self, body: Any, inputs: Sequence[TensorSpec], most_rows: int) -> Tensors:
         """`body` is a `request`."""
+
+    def user_of(self, body: Any) -> Id | None:
+        """The user whom it names in place of a history. The server then calls `put_history`."""
+        return None
+
+    def put_history(self, body: Any, items: list[str], seconds: list[int]) -> None:
+        raise NotImplementedError
 
     @abc.abstractmethod
     def reply_fields(self, result: Result) -> dict[str, Any]:

@@ -46,6 +46,8 @@ class TensorSpec(NamedTuple):
     """The tensor of ids whose empty entries mark this one's padding."""
     default: int | None = None
     """For an input that has one value for the whole request: its value when it is left out."""
+    is_shared: bool = False
+    """Whether it is a list that must be the same for every row."""
 
 
 class Tensors(NamedTuple):
@@ -229,3 +231,5 @@ class Query(NamedTuple, Generic[Content]):
 class Result(NamedTuple):
     outputs: Mapping[str, np.ndarray]
     parameters: Mapping[str, int | str]
+    titles: np.ndarray | None = None
+    """Those of any items that it lists, for a plain JSON reply."""

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 Dropped = dict[str, int]
 NOT_HAPPENED = "marked as not having happened"
-_ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = re.compile(r"\s*(.+?)\s*(>=|<=|!=|==?|>|<)\s*(.*?)\s*")
 
 
@@ -123,7 +123,7 @@ def ignored_columns(frame: Frame, roles: Roles, config: DataConfig) -> list[str]
     return [name for name in roles.unused(frame.names) if name not in read]
 
 
-def _parse(roles: Roles, condition: str, frame: Frame, flag: str) -> tuple[str, str, str]:
+def split_condition(condition: str, flag: str) -> tuple[str, str, str]:
     """The column that a condition tests, its relation, and the text that it compares with."""
     match = _CONDITION.fullmatch(condition)
     if not match:
@@ -132,6 +132,12 @@ def _parse(roles: Roles, condition: str, frame: Frame, flag: str) -> tuple[str, 
             f"{quote(condition)}. Quote it, or the shell takes > for a file to write."
         )
     name, relation, wanted = match.groups()
+    return name, relation, wanted
+
+
+def _parse(roles: Roles, condition: str, frame: Frame, flag: str) -> tuple[str, str, str]:
+    """As `split_condition`, with the frame's own name for the column."""
+    name, relation, wanted = split_condition(condition, flag)
     spare = roles.unused(frame.names)
     if name == "rating" and not frame.named and len(spare) == 1:
         name = spare[0]
@@ -146,7 +152,7 @@ def _meets(
 ) -> np.ndarray:
     name, relation, wanted = _parse(roles, condition, frame, flag)
     column = frame.column(name)
-    if relation not in _ORDERS:
+    if relation not in ORDERS:
         is_listed = _is_among(column, wanted.split("|"))
         if relation != "!=":
             return is_listed
@@ -166,7 +172,7 @@ def _meets(
             "data.until."
         ) from None
     dtype = "f4" if column.values.type == pa.float32() else "f8"  # or its 0.1 would be above 0.1
-    return _ORDERS[relation](to_numbers(column, config.decimal, dtype), limit)
+    return ORDERS[relation](to_numbers(column, config.decimal, dtype), limit)
 
 
 def _is_among(column: Column, values: list[str], lowered: bool = False) -> np.ndarray:

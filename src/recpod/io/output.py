@@ -1,5 +1,7 @@
 """Writing results as CSV or Parquet."""
 
+import csv
+import io
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,6 +21,11 @@ from recpod.io.frame import Frame
 from recpod.io.readers.files import find_files, is_prepared
 
 RECOMMENDATIONS = ["user", "rank", "item", "score"]
+SIMILAR_ITEMS = ["item", "rank", "similar", "score"]
+TITLE = "title"
+"""The last column of either, where items have titles."""
+EVENTS = ["user", "item", "event_id"]
+"""The first columns of a server's events."""
 _FORMULA = r"'*[-=+@\t\r\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]"
 """Text that a spreadsheet would run as a formula, once any leading apostrophes are taken off."""
 
@@ -28,7 +35,8 @@ def check_target(target: Path, columns: list[str], data: Any = ()) -> Path:
     special = target.exists() and not target.is_file()
     if target.suffix.lower() not in (".csv", ".parquet") or special:
         raise RecpodError(f"--out {target} must be a file that ends in .csv or .parquet.")
-    if target.exists() and target.stat().st_size and _columns_of(target) != columns:
+    is_filled = target.exists() and target.stat().st_size
+    if is_filled and _columns_of(target) not in (columns, [*columns, TITLE]):
         raise RecpodError(f"--out {target} holds other data. Choose another file, or delete it.")
     if target.exists() and any(map(target.samefile, _local_files(data))):
         raise RecpodError(
@@ -67,7 +75,7 @@ def write_rows(target: Path, parts: Iterable[pa.Table]) -> Path:
         if is_parquet:
             writer = pyarrow.parquet.ParquetWriter(file, first.schema)
         else:
-            file.write(",".join(first.column_names).encode() + b"\n")
+            file.write(_header(first.column_names))
             options = pyarrow.csv.WriteOptions(include_header=False)
             writer = pyarrow.csv.CSVWriter(file, first.schema, write_options=options)
         with writer:
@@ -76,9 +84,19 @@ def write_rows(target: Path, parts: Iterable[pa.Table]) -> Path:
     return target
 
 
+def _header(names: list[str]) -> bytes:
+    """Arrow would quote every name."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow(_escaped(pa.table({"": names}))[0].to_pylist())
+    return line.getvalue().encode()
+
+
 def unescaped(frame: Frame) -> Frame:
-    """A CSV of recommendations with its ids as they were. Any other file is taken as it stands."""
-    if frame.names != RECOMMENDATIONS:
+    """A CSV that recpod wrote, with its ids as they were. Any other file is taken as it stands."""
+    if (
+        frame.names not in (RECOMMENDATIONS, [*RECOMMENDATIONS, TITLE])
+        and frame.names[:3] != EVENTS
+    ):
         return frame
     columns = [pc.replace_substring_regex(c, f"^'({_FORMULA})", r"\1") for c in frame.table.columns]
     return replace(frame, table=pa.table(columns, frame.names))

@@ -1,12 +1,15 @@
 """A running server."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
+from recpod.bundle.format import RUN
 from recpod.errors import RecpodError
 from recpod.serving.control.controller import Control
 from recpod.serving.control.deployment import Deployment
@@ -16,6 +19,7 @@ from recpod.serving.protocols.listeners import Listeners, with_free_ports
 from recpod.serving.runtime import process_setup
 from recpod.serving.runtime.worker import Worker
 from recpod.serving.settings import LOAD_SECONDS, Settings
+from recpod.serving.users.store import default_place, open_database
 
 log = logging.getLogger(__name__)
 _STOP_SECONDS = 120
@@ -29,7 +33,7 @@ class Server:
 
     def __init__(self, path: Path, name: str | None, settings: Settings) -> None:
         source = ModelSource(path, name, settings.hps_config)
-        self._settings = settings = with_free_ports(settings)
+        self._settings = settings = with_free_ports(_with_histories(settings, path, source))
         scheme = "https" if settings.tls_cert else "http"
         self.url = f"{scheme}://{settings.address(settings.http_port)}"
         self.grpc_url = settings.address(settings.grpc_port)
@@ -88,7 +92,7 @@ class Server:
         control = Control(deployment)
         listeners = Listeners(worker, control)
         children = [Child(deployment, control) for _ in range(self._settings.workers - 1)]
-        running = asyncio.create_task(self._run(deployment, listeners, children))
+        running = asyncio.create_task(self._run(worker, deployment, listeners, children))
         while not self._stopping.is_set() and not running.done():
             await asyncio.wait([running], timeout=0.05)
         running.cancel()
@@ -97,7 +101,7 @@ class Server:
         deployment.close()
 
     async def _run(
-        self, deployment: Deployment, listeners: Listeners, children: list[Child]
+        self, worker: Worker, deployment: Deployment, listeners: Listeners, children: list[Child]
     ) -> None:
         try:
             await listeners.open(with_metrics=True)
@@ -116,7 +120,10 @@ class Server:
             self._ready.set_exception(error)
             return
         self._ready.set_result(deployment.serving)
-        await asyncio.gather(self._poll(deployment), *(child.supervise() for child in children))
+        tasks = [self._poll(deployment), *(child.supervise() for child in children)]
+        if self._settings.history_age is not None:
+            tasks.append(worker.histories.expire_now_and_then())
+        await asyncio.gather(*tasks)
 
     async def _poll(self, deployment: Deployment) -> None:
         if self._settings.model_control_mode != "poll":
@@ -131,3 +138,12 @@ class Server:
                 if str(error) != last_warning:
                     log.warning(f"The repository was not polled: {error}")
                 last_warning = str(error)
+
+
+def _with_histories(settings: Settings, served: Path, source: ModelSource) -> Settings:
+    """A place that the user named must work from the start. The default one is made on demand."""
+    if settings.histories is not None:
+        with contextlib.closing(open_database(settings.histories)) as database:
+            database.prepare()
+    run = source.path if (source.path / RUN).exists() else None
+    return replace(settings, histories=settings.histories or default_place(served), run=run)

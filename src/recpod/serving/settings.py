@@ -1,5 +1,6 @@
 """What a server was asked to do, and its fixed limits."""
 
+import functools
 import ipaddress
 import math
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from recpod.errors import RecpodError, quote, suggest
+from recpod.inference.limits import MAX_LENGTH
 from recpod.store.settings import Tiers
 
 MAX_HELD = 1 << 30
@@ -29,6 +31,7 @@ _RANGES = {
     "deadline": (0.001, 86400),
     "max_queue": (1, math.inf),
     "log_share": (0, 1),
+    "history_length": (1, MAX_LENGTH),
 }
 
 
@@ -55,6 +58,13 @@ class Settings:
     tls_client_ca: Path | None
     request_log: Path | None
     log_share: float
+    histories: str | None = field(repr=False)
+    """A file or a URL, which may hold a password."""
+    history_length: int
+    history_age: int | None
+    """Seconds."""
+    run: Path | None = None
+    """The run that is served, if it is one. The server fills it in."""
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -76,7 +86,7 @@ class Settings:
         for token in (self.token, self.admin_token):
             if token is not None and not re.fullmatch("[!-~]+", token):
                 raise RecpodError("A token is one or more ASCII characters, and has no spaces.")
-        if self.admin_token is None and not ipaddress.ip_address(self.host).is_loopback:
+        if self.admin_token is None and not self.is_on_loopback:
             raise RecpodError(
                 f"Other machines can reach {self.host}, so the admin routes need a token. Set "
                 "RECPOD_ADMIN_TOKEN, or give --admin-token-file."
@@ -86,6 +96,10 @@ class Settings:
         ):
             raise RecpodError("TLS needs both --tls-cert and --tls-key.")
         self.tls()
+
+    @functools.cached_property
+    def is_on_loopback(self) -> bool:
+        return ipaddress.ip_address(self.host).is_loopback
 
     def tls(self) -> ssl.SSLContext | None:
         if self.tls_cert is None:

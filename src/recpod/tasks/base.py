@@ -30,7 +30,8 @@ class Task(abc.ABC):
     """What its models do, as in "the model recommends items"."""
     call: str
     """The command and the Python call that ask its models."""
-    route: JsonRoute
+    routes: tuple[JsonRoute, ...]
+    """The first is that of its `call`."""
     default_model: str
     fixed_data_settings: tuple[str, ...] = ()
     """The `data.` settings that made the model's inputs, which a warm start cannot change."""

@@ -16,6 +16,7 @@ from recpod.data.rows.labelled import LabelledRows
 from recpod.data.split import Split
 from recpod.errors import RecpodError
 from recpod.evaluation.evaluate import Evaluator
+from recpod.inference.live import LiveModel
 from recpod.inference.tensors import Content, Preview, Query, Result, Tensors, TensorSpec
 from recpod.io.settings import DataConfig
 from recpod.keys.ids import keys_of
@@ -40,6 +41,10 @@ class BatchRequest(NamedTuple):
     data: Any = ()
     settings: Settings = None
     k: int = 10
+    rules: Mapping[str, Any] = {}
+    """As the Python call for one list takes them."""
+    are_left_out: Callable[[list[str]], list[bool]] | None = None
+    """Which of some users get no list."""
 
 
 class Verdict(NamedTuple):
@@ -79,6 +84,8 @@ class Predictor(abc.ABC, Generic[Content]):
     """How those ids are normalized before they become keys."""
     batch_columns: Sequence[str] = ()
     """Those of its batch output."""
+    live: LiveModel | None = None
+    """If a server can send it users' events, and new items."""
 
     def __init__(self, bundle: Bundle, tiers: Tiers) -> None:
         self.bundle, self.tiers = bundle, tiers

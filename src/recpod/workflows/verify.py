@@ -15,6 +15,7 @@ from recpod.bundle.format import is_run_or_bundle
 from recpod.bundle.repository import check_name
 from recpod.errors import RecpodError
 from recpod.inference.exchanges import REPLY, Arrays, replay
+from recpod.inference.live import LIVE
 from recpod.inference.refusal import RefusedError
 from recpod.inference.tensors import DTYPES
 from recpod.io.cells.id_normalization import keys_by_spelling
@@ -58,6 +59,15 @@ def verify(
         cases = heldout.read(source)[: criteria.rows]
     else:
         raise RecpodError("Give --url, or give --cases a model's request log.")
+    live_cases = 0
+    if not client and predictor.live and LIVE in cases.column_names:
+        is_live = cases[LIVE].fill_null(0).to_numpy() == 1
+        cases, live_cases = cases.filter(~is_live), int(is_live.sum())
+        if not len(cases):
+            raise RecpodError(
+                f"Events or items that the server was sent shaped all of the last {live_cases:,} "
+                "replies, and the log does not hold those. Give --url to ask the server again."
+            )
     cases = predictor.requests_of(cases)
     needed = [spec.name for spec in predictor.inputs if not spec.optional]
     needed += [] if client else [REPLY + spec.name for spec in predictor.outputs]
@@ -79,6 +89,8 @@ def verify(
         "version": ", ".join(map(str, sorted(versions))),
         "cases": len(cases),
     }
+    if live_cases:
+        described["live_cases_left_out"] = live_cases
     return _summary(verdicts, criteria, described)
 
 
@@ -127,7 +139,11 @@ def _check_server(
     with contextlib.suppress(RefusedError):  # Triton has no such route
         withdrawn = client.call(f"/v1/models/{name}/withdrawn")["items"]
         predictor.withdraw(keys_by_spelling(withdrawn)[predictor.item_spelling])
-    most_rows = client.call(f"{route}/config").get("max_batch_size") or predictor.max_rows
+    config = client.call(f"{route}/config")
+    most_rows = config.get("max_batch_size") or predictor.max_rows
+    if predictor.live and any(tensor["name"] == LIVE for tensor in config.get("input", ())):
+        others = cases.select([column for column in cases.column_names if column != LIVE])
+        cases = others.append_column(LIVE, pa.array(np.zeros(len(cases), np.int32)))
 
     def answer(arrays: Arrays, rows: int) -> Arrays:
         reply, outputs = client.infer(route, arrays), {}

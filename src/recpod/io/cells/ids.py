@@ -1,5 +1,6 @@
 """Cells as ids. One rule holds for files, frames, flags and requests: see docs/data.md."""
 
+import re
 from collections.abc import Collection
 
 import numpy as np
@@ -62,6 +63,17 @@ def check_not_rounded(column: Column) -> None:
             )
 
 
+def stands_for_none(id_: str, role: str) -> bool:
+    """Whether it is a word that logs have in place of a user, an item or a session."""
+    return id_ in NO_ID or id_.lower() in (_NOTHING if role == "item" else _NOBODY)
+
+
+def respell_one(id_: str, spelling: str | None) -> str:
+    """As `respell` does for a user or an item, without the cost of an array."""
+    whole = ".0" in id_ and spelling == "whole" and re.fullmatch(WHOLE_NUMBER, id_)
+    return whole[1] if whole else id_
+
+
 def to_entities(column: Column, role: str, spelling: str | None, real: Collection[str]) -> pa.Array:
     """The users, items or sessions of a log, with null for a word that stands for none.
 
@@ -74,12 +86,8 @@ def to_entities(column: Column, role: str, spelling: str | None, real: Collectio
     rows = pa.array(np.flatnonzero(is_unusual))
     unusual = ids.take(rows)
     check_not_rounded(column.take(rows))
-    words = _NOTHING if role == "item" else _NOBODY
-    missing = [
-        id_
-        for id_ in unusual.drop_null().unique().to_pylist()
-        if (id_ in NO_ID or id_.lower() in words) and id_ not in real
-    ]
+    written = unusual.drop_null().unique().to_pylist()
+    missing = [id_ for id_ in written if stands_for_none(id_, role) and id_ not in real]
     read = without(respell(unusual, spelling), missing)
     return ids if read is unusual else pc.replace_with_mask(ids, is_unusual, read)
 

@@ -12,6 +12,7 @@ from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec
 from recpod.io.cells.id_normalization import KeysBySpelling
 
 if TYPE_CHECKING:
+    from recpod.inference.live import LiveModel
     from recpod.store.table import Table
     from recpod.tasks.base import Task
 
@@ -32,6 +33,8 @@ class Backend:
     task: Task | None = None
     has_items = False
     """Whether items can be withdrawn from it."""
+    live: LiveModel | None = None
+    """If it takes users' events, and new items."""
 
     def check(self, preview: Preview) -> None:
         """Raise `RecpodError` for a request that is past a limit, as far as the preview shows."""

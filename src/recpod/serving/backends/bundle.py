@@ -31,7 +31,7 @@ class BundleBackend(Backend):
         self.task = task_of(self.manifest)
         self.inputs, self.outputs = predictor.inputs, predictor.outputs
         self.max_rows, self.batch_cost = predictor.max_rows, predictor.batch_cost
-        self.has_items = predictor.item_table is not None
+        self.has_items, self.live = predictor.item_table is not None, predictor.live
         if is_redis(predictor.tiers.ram):
             self.computes = False
         self._totals = dict.fromkeys(predictor.counted, 0)

@@ -5,12 +5,17 @@ import hmac
 from recpod.inference.refusal import RefusedError
 from recpod.serving.settings import Settings
 
-OPEN, INFERENCE, ADMIN = range(3)
+OPEN, INFERENCE, USERS, ADMIN = range(4)
 
 
 def authorize(settings: Settings, level: int, authorization: bytes | None) -> None:
-    """The admin token opens every route. Without one, the admin routes take the other token."""
+    """The admin token opens every route. Without one, the admin routes take the other token.
+
+    Where other machines can reach the server, users' data always needs one of the two.
+    """
     needed = (settings.admin_token or settings.token) if level == ADMIN else settings.token
+    if level == USERS and not settings.is_on_loopback:
+        needed = needed or settings.admin_token
     if level == OPEN or needed is None:
         return
     scheme, _, credential = (authorization or b"").strip().partition(b" ")

@@ -19,8 +19,12 @@ from recpod.serving.runtime.readers import Readers
 from recpod.serving.settings import LARGE_BODY, Settings
 from recpod.serving.telemetry.request_log import RequestLog
 from recpod.serving.telemetry.statistics import Statistics, Sums
+from recpod.serving.users.follower import Follower
+from recpod.serving.users.service import HistoryService
 
 T = TypeVar("T")
+ByUser = Callable[[], Awaitable[InferRequest]]
+"""A request that names a user. Calling it fetches the history."""
 
 
 class Host(Protocol):
@@ -29,6 +33,7 @@ class Host(Protocol):
     settings: Settings
     readers: Readers
     brake: Brake
+    histories: HistoryService
     log: RequestLog | None
 
     def get(self, name: str, version: str) -> "Served | None": ...
@@ -48,6 +53,9 @@ class Served:
         self.statistics = Statistics()
         self.batcher = Batcher(self.backend, loaded.pace, self.statistics, host.settings.max_queue)
         self.intake = Intake(self.batcher, self.statistics, host.brake, host.settings.deadline)
+        self.follower: Follower | None = None
+        if self.backend.live:
+            self.follower = Follower(self.backend.live, host.histories, host.settings.run)
         self._host = host
         self._submit: Callable[[Query, float, float], Awaitable[TimedResult]] = self.batcher.submit
         self._loaded_at = time.time()
@@ -64,7 +72,7 @@ class Served:
 
     async def answer(
         self,
-        decode: Callable[[], InferRequest],
+        decode: Callable[[], InferRequest | ByUser],
         encode: Callable[[InferRequest, Result], T],
         size: int,
         deadline: float | None = None,
@@ -85,6 +93,10 @@ class Served:
                 request = await host.readers.read(deadline or began + timeout, decode)
             else:
                 request = decode()
+            if self.follower:
+                await self.follower.before_request(by_user=callable(request))
+            if not isinstance(request, InferRequest):
+                request = await request()
             timeout = request.timeout or timeout
             if deadline is None or (request.timeout and began + timeout < deadline):
                 deadline = began + timeout
@@ -140,6 +152,8 @@ class Served:
             await asyncio.sleep(0.005)
         await self.batcher.wait_for_running()
         self.batcher.close()
+        if self.follower:
+            self.follower.stop()
         await asyncio.to_thread(self.backend.close, retired)
 
     def _check_request(self, request: InferRequest, query: Query) -> None:

@@ -22,6 +22,8 @@ from recpod.serving.runtime.served import Served
 from recpod.serving.settings import DRAIN_SECONDS, MAX_HELD, Settings
 from recpod.serving.telemetry.request_log import RequestLog
 from recpod.serving.telemetry.statistics import Snapshot
+from recpod.serving.users.service import HistoryService
+from recpod.serving.users.store import HistoryStore, Limits, open_database
 
 log = logging.getLogger(__name__)
 STARTING = "The models are still loading."
@@ -42,6 +44,8 @@ class Worker:
         self.settings = settings
         self.readers = Readers(settings.max_queue)
         self.brake = Brake()
+        limits = Limits(settings.history_length, settings.history_age)
+        self.histories = HistoryService(HistoryStore(open_database(settings.histories), limits))
         self.log: RequestLog | None = None
         if settings.request_log:
             self.log = RequestLog(settings.request_log, settings.log_share)
@@ -100,6 +104,8 @@ class Worker:
                     served_class = ServedEnsemble if version.kind == "ensemble" else Served
                     served = served_class(self, name, key, loaded)
                     maybe_unused.append(served)
+                    if served.follower:
+                        await served.follower.start()
                 served.check_members()
                 completed = model_config.completed(config, name, version.kind, served.backend)
                 prepared[key] = _Prepared(served, completed)
@@ -172,6 +178,7 @@ class Worker:
             async with asyncio.timeout(DRAIN_SECONDS):
                 await asyncio.gather(*(served.close(retired=False) for served in in_use))
         self.readers.close()
+        await asyncio.to_thread(self.histories.close)
         if self.log:
             await asyncio.to_thread(self.log.close, DRAIN_SECONDS)
 

@@ -37,7 +37,7 @@ class ActionRanker(ActionPredictor):
         """
         ids = id_row("candidates", candidates)
         query = self._query(ids, history, actions, user, timestamps, request_time)
-        ((outputs, parameters),) = self.run([query])
+        ((outputs, parameters, _),) = self.run([query])
         pairs = zip(ids[0].tolist(), outputs["probabilities"][0].tolist(), strict=True)
         items = [{"id": id_, "probabilities": probabilities} for id_, probabilities in pairs]
         if self.has_titles:

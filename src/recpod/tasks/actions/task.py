@@ -23,7 +23,7 @@ class ActionTask(HistoryTask):
     name = "actions"
     purpose = "ranks candidates by actions"
     call = "rank"
-    route = CandidatesRoute()
+    routes = (CandidatesRoute(),)
     default_model = "hstu-rank"
     fixed_data_settings = ("actions",)
     reads_actions = True

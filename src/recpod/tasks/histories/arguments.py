@@ -47,7 +47,7 @@ class HistoryArguments:
         if history is None:
             if timestamps is not None:
                 raise RecpodError("timestamps go with a history. A user's are in the run.")
-            arrays = self._history_of(self._user_id(user))
+            arrays = self._history_of(self.user_id(user))
         else:
             arrays = {"history": id_row("history", history)}
             if timestamps is not None:
@@ -69,7 +69,7 @@ class HistoryArguments:
         config = DataConfig(timezone=trained.timezone, date_order=trained.date_order)
         return to_times(_column(name, times), config)[None] // SECOND
 
-    def _user_id(self, user: Id | None) -> str:
+    def user_id(self, user: Id | None) -> str:
         manifest = self._bundle.manifest
         spelling = manifest.get("spellings", {}).get(manifest["columns"]["user"])
         written = user.encode(errors="replace").decode() if isinstance(user, str) else user

@@ -34,8 +34,11 @@ from recpod.tasks.next_item.evaluation.evaluator import Cases, NextItemEvaluator
 from recpod.tasks.next_item.evaluation.list_cases import validation_lists
 from recpod.tasks.next_item.evaluation.report import sample_sections
 from recpod.tasks.next_item.evaluation.simple_methods import FittingData, checked_weights
+from recpod.tasks.next_item.live import attributes
+from recpod.tasks.next_item.live.model import TITLE_COLUMN
 from recpod.tasks.next_item.objective import NextItemObjective
 from recpod.tasks.next_item.predictor import NextItemPredictor
+from recpod.tasks.next_item.scoring import similar
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.sharded import ShardedScorer
 from recpod.tasks.next_item.signals.blend import FILE as BLEND_FILE
@@ -126,6 +129,8 @@ class NextItemPlan(HistoryPlan):
             "spellings": self.setup.dataset.spellings,
             "trained_until": self._trained_until(),
         }
+        if self._items and self._items.file.columns["title"]:
+            description[TITLE_COLUMN] = self._items.file.columns["title"]
         if self._blend:
             description["trained_until"] = self._counted_until() - 1
             description["blend"] = self._blend.weights.tolist()
@@ -137,10 +142,11 @@ class NextItemPlan(HistoryPlan):
         if fit is None:
             files = {BLEND_FILE: self._blend.to_arrays()} if self._blend else {}
             contents = super().contents(trained)
-            return replace(contents, files={**contents.files, **files})
+            return replace(contents, files={**contents.files, **files, **self._neighbours()})
         weights = checked_weights(self.setup.spec.name, fit(self.model, self._interactions))
         counts = np.append(np.zeros(RESERVED_ROWS), self._catalogue.counts).astype(np.float32)
-        return self._contents(weights, lambda rows: {ITEMS: counts[rows[ITEMS], None]})
+        contents = self._contents(weights, lambda rows: {ITEMS: counts[rows[ITEMS], None]})
+        return replace(contents, files=self._neighbours())
 
     def report_sections(
         self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
@@ -297,5 +303,18 @@ class NextItemPlan(HistoryPlan):
     def _item_listing(self) -> pa.Table:
         catalogue = self._catalogue
         listing = pa.table({"id": catalogue.ids, "count": catalogue.counts})
-        titles = self._items.file.titles_of(catalogue.index.keys) if self._items else None
-        return listing if titles is None else listing.append_column("title", titles)
+        if self._items is None:
+            return listing
+        file, keys = self._items.file, catalogue.index.keys
+        columns = {"title": file.titles_of(keys), attributes.LISTED: attributes.listed(file, keys)}
+        for name, column in columns.items():
+            listing = listing if column is None else listing.append_column(name, column)
+        return listing
+
+    def _neighbours(self) -> dict[str, dict[str, np.ndarray]]:
+        """The file for similar items. A run that a refit will replace needs none."""
+        if self.train.refit and not self.setup.holds_out_nothing:
+            return {}
+        positions = self._log.of_some_users(self._events, similar.MOST_EVENTS)
+        events = TrainingEvents.of(self._log, positions, None, self._catalogue).targets(None)
+        return {similar.FILE: similar.Neighbours.of(events, len(self._catalogue.ids))._asdict()}

@@ -1,12 +1,14 @@
 """A loaded model of next items: `history` in; `items` and `scores` out."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recpod.bundle.format import INDEX, Bundle
 from recpod.bundle.heldout import TARGET
@@ -17,53 +19,43 @@ from recpod.data.rows.labelled import LabelledRows
 from recpod.errors import RecpodError, quote
 from recpod.evaluation.metrics.ranks import CUTOFF, MISS, rank_metrics
 from recpod.inference.exchanges import REPLY, to_arrays
+from recpod.inference.live import LIVE
 from recpod.inference.tensors import Preview, Query, Result, Tensors, TensorSpec, to_array
 from recpod.io.cells.ids import respell
 from recpod.io.output import RECOMMENDATIONS
 from recpod.io.settings import DataConfig
 from recpod.keys.ids import keys_of
+from recpod.keys.index import KeyIndex
 from recpod.models.base import FittedModel, SequenceModel
 from recpod.store.settings import Tiers
 from recpod.tasks.histories.predictor import HistoryPredictor
-from recpod.tasks.histories.requests import (
-    HISTORY_INPUTS,
-    check_shapes,
-    for_each_row,
-    read_histories,
-    read_ids,
-)
+from recpod.tasks.histories.requests import check_shapes, for_each_row, read_histories, read_ids
 from recpod.tasks.histories.task import ITEMS
+from recpod.tasks.next_item import requests
 from recpod.tasks.next_item.evaluation.evaluator import NextItemEvaluator
-from recpod.tasks.next_item.route import DEFAULT_K, ID_LISTS, MAX_K
+from recpod.tasks.next_item.live.attributes import Attributes
+from recpod.tasks.next_item.live.model import LiveRecommender
+from recpod.tasks.next_item.live.state import ModelState
+from recpod.tasks.next_item.requests import ListQuery
+from recpod.tasks.next_item.route import ID_LISTS
 from recpod.tasks.next_item.scoring import dense, indexing
+from recpod.tasks.next_item.scoring.caps import capped
 from recpod.tasks.next_item.scoring.fitted import FittedScorer
 from recpod.tasks.next_item.scoring.scorer import SequenceScorer
 from recpod.tasks.next_item.scoring.search import ItemIndex
-from recpod.tasks.next_item.scoring.selection import NO_SCORE, ItemFilter
+from recpod.tasks.next_item.scoring.selection import NO_SCORE, ItemFilter, Top
+from recpod.tasks.next_item.scoring.similar import SimilarItems
 from recpod.tasks.next_item.signals.blend import Blend
-from recpod.tasks.predictor import BatchRequest, DenseGraph, OtherData, Verdict
+from recpod.tasks.predictor import DenseGraph, OtherData, Verdict
 
 _IDS_PER_COST = 2048
-_USERS_AT_ONCE = 1 << 14
-
-
-class ListQuery(NamedTuple):
-    histories: Histories
-    k: int
-    filters: list[ItemFilter]
-    unknown: dict[str, int]
-    """The reply's counts of ids that the model has never seen."""
-    sources: np.ndarray
-    """As in `HistoryRequest`."""
+_MOST_ITEMS_FOR_QUICK_RULES = 20_000
+_COST_OF_CAPS = 2
 
 
 class NextItemPredictor(HistoryPredictor[ListQuery]):
-    inputs = (
-        *HISTORY_INPUTS,
-        TensorSpec("k", "INT32", (-1, 1), optional=True, default=DEFAULT_K),
-        TensorSpec("allow", "BYTES", (-1, -1), optional=True),
-        TensorSpec("block", "BYTES", (-1, -1), optional=True),
-    )
+    inputs = requests.INPUTS
+    live: LiveRecommender
     outputs = (
         TensorSpec("items", "BYTES", (-1, -1)),
         TensorSpec("scores", "FP32", (-1, -1), padded_like="items"),
@@ -76,7 +68,11 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
         super().__init__(bundle, tiers, run)
         counts, seen = self._listing["count"].to_numpy(), bundle.manifest["seen"]
         self.catalogue = Catalogue(self._listing["id"].combine_chunks(), self._index, counts)
-        self._is_withdrawn: np.ndarray | None = None
+        self._attributes = Attributes.of_listing(self._listing)
+        self.live = LiveRecommender(bundle, self._trained_state)
+        has_vectors = self.tables[ITEMS].width > 1
+        self._similar = SimilarItems(bundle, self._vectors if has_vectors else None)
+        self._withdrawn_among: Callable[[KeyIndex], np.ndarray | None] = lambda _: None
         self.scorer: SequenceScorer | FittedScorer
         model = restore(bundle)
         if isinstance(model, FittedModel):
@@ -90,36 +86,47 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
 
     def check(self, preview: Preview) -> None:
         check_shapes(preview.layout, self.inputs, ID_LISTS)
-        _read_k(preview.small("k"))
+        requests.check_rule_shapes(preview.layout)
+        requests.read_k(preview.small("k"))
 
     def parse(self, tensors: Tensors) -> Query[ListQuery]:
         check_shapes(tensors.layout, self.inputs, ID_LISTS)
+        requests.check_rule_shapes(tensors.layout)
         return self._parse(tensors)
 
+    def parse_quickly(self, tensors: Tensors) -> Query[ListQuery] | None:
+        is_large = len(self.catalogue.ids) > _MOST_ITEMS_FOR_QUICK_RULES
+        if is_large and any(name in requests.RULES for name, *_ in tensors.layout):
+            return None
+        return self.parse(tensors)
+
     def run(self, queries: Sequence[Query[ListQuery]]) -> list[Result]:
-        contents = [query.content for query in queries]
-        ks = {content.k for content in contents}
-        if self.scorer.index and len(ks) > 1:  # `k` sets how hard the index searches
-            return [self.run([query])[0] for query in queries]
-        histories = Histories.join([content.histories for content in contents])
-        filters = [item_filter for content in contents for item_filter in content.filters]
-        best, best_scores = self.scorer.top(histories, max(ks), filters, self._is_withdrawn)
-        items = np.full((len(histories), max(ks)), "", object)
-        scores = np.full(items.shape, NO_SCORE)
-        ids = self._ids_at(best.ravel()).fill_null("").to_numpy(zero_copy_only=False)
-        items[:, : best.shape[1]] = ids.reshape(best.shape)
-        scores[:, : best.shape[1]] = np.maximum(best_scores, NO_SCORE)
-        results, first, lengths = [], 0, histories.lengths.tolist()
-        for query, content in zip(queries, contents, strict=True):
-            rows = slice(first, first + query.rows)
-            first = rows.stop
-            popular = [str(row) for row, length in enumerate(lengths[rows]) if not length]
-            parameters: dict[str, int | str] = {**content.unknown, "popular_rows": len(popular)}
-            if popular:
-                parameters["popular_at"] = ",".join(popular)
-            outputs = {"items": items[rows, : content.k], "scores": scores[rows, : content.k]}
-            results.append(Result(outputs, parameters))
-        return results
+        together: dict[object, list[int]] = {}
+        for number, (_, _, query) in enumerate(queries):
+            depth = query.k if self.scorer.index else 0  # `k` sets how hard the index searches
+            kind = number if query.caps else (id(query.state.scorer), query.is_similar, depth)
+            together.setdefault((id(query.state.attributes), kind), []).append(number)
+        results: dict[int, Result] = {}
+        for numbers in together.values():
+            alike = [queries[number].content for number in numbers]
+            results |= dict(zip(numbers, self._run_alike(alike), strict=True))
+        return [results[number] for number in range(len(queries))]
+
+    def inputs_as_read(self, tensors: Tensors, query: Query[ListQuery]) -> dict[str, np.ndarray]:
+        """`live` says whether anything that the server was sent had a say."""
+        state = query.content.state
+        is_live = state.scorer is not self.scorer or (
+            state.attributes is not self._attributes
+            and any(name in requests.RULES for name, *_ in tensors.layout)
+        )
+        return tensors.arrays() | {LIVE: np.array([is_live], np.int32)}
+
+    def requests_of(self, cases: pa.Table) -> pa.Table:
+        """A live reply's rules may name attributes that the bundle lacks, so they are left out."""
+        for name in requests.RULES if LIVE in cases.column_names else ():
+            rules = pc.if_else(pc.equal(cases[LIVE], 1).fill_null(False), None, cases[name])
+            cases = cases.drop_columns(name).append_column(name, rules)
+        return super().requests_of(cases)
 
     def warm(self) -> Query[ListQuery]:
         self.scorer.warm()
@@ -131,10 +138,15 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
         return {"widened_searches": self.scorer.index.widened} if self.scorer.index else {}
 
     def withdraw(self, keys: np.ndarray) -> None:
-        positions = self._index.find(keys)
-        is_withdrawn = np.zeros(len(self._index), bool)
-        is_withdrawn[positions[positions >= 0]] = True
-        self._is_withdrawn = is_withdrawn if is_withdrawn.any() else None
+        def withdrawn_among(index: KeyIndex) -> np.ndarray | None:
+            positions, is_withdrawn = index.find(keys), np.zeros(len(index), bool)
+            is_withdrawn[positions[positions >= 0]] = True
+            return is_withdrawn if is_withdrawn.any() else None
+
+        self._withdrawn_among = functools.lru_cache(4)(withdrawn_among)
+
+    def knows(self, keys: np.ndarray) -> np.ndarray:
+        return self._state().catalogue.index.find(keys) >= 0
 
     def evaluator(self, content: EventLog | LabelledRows, config: DataConfig) -> NextItemEvaluator:
         assert isinstance(content, EventLog)
@@ -165,18 +177,10 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
         for case in range(len(exchanges)):
             exchange = exchanges.slice(case, 1)
             query = self._parse(Tensors.of(to_arrays(self.inputs, exchange))).content
+            query = query._replace(filters=self._without_withdrawn(query.state, query.filters))
             ids = exchange[REPLY + "items"][0].values
             scores = np.array(exchange[REPLY + "scores"][0].as_py(), float)
             yield self._check_list(query, ids, scores, tolerance)
-
-    def score_batch(self, request: BatchRequest) -> Iterator[pa.Table]:
-        check_k(request.k)
-        for users in self._arguments.users.to_batches(_USERS_AT_ONCE):
-            seconds = users["seconds"] if "seconds" in users.schema.names else None
-            best, scores = self.scorer.top(self.histories(users["items"], seconds), request.k)
-            user, rank = np.indices(scores.shape).reshape(2, -1)
-            columns = users["user"].take(user), rank + 1, self._ids_at(best.ravel()), scores.ravel()
-            yield pa.table(list(columns), RECOMMENDATIONS).drop_null()
 
     def dense_graph(self) -> DenseGraph:
         scorer = self._sequence_scorer()
@@ -201,50 +205,106 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
         request_times: np.ndarray | None = None,
     ) -> Histories:
         """From Arrow lists of ids and of their times, which are in order already."""
+        state = self._state()
         bounds = items.offsets.to_numpy()
         bounds = bounds - bounds[0]
         times = seconds.flatten().to_numpy() if seconds is not None and self.has_times else None
-        positions = self._positions_of(items.flatten())
+        positions = state.readable(self._positions_of(items.flatten()))
         return Histories.of(positions, times, bounds[:-1], bounds[1:], request_times)
+
+    def _trained_state(self) -> ModelState:
+        return ModelState(self.catalogue, self._attributes, self.scorer, len(self.catalogue.ids))
+
+    def _state(self) -> ModelState:
+        return self.live.state or self._trained_state()
 
     def _parse(self, tensors: Tensors, k: int | None = None) -> Query[ListQuery]:
         """Without the limits on a server's requests."""
         blobs = tensors.blobs()
-        k = k or _read_k(to_array(*blobs["k"]) if "k" in blobs else None)
-        request = read_histories(blobs, self.item_spelling)
-        rows, bounds = request.rows, request.bounds
-        seconds = request.seconds if self.has_times else None
-        positions = self._index.find(request.keys)
+        k = k or requests.read_k(to_array(*blobs["k"]) if "k" in blobs else None)
+        state = self._state() if requests.read_flag(blobs, LIVE, True) else self._trained_state()
+        request, index = read_histories(blobs, self.item_spelling), state.catalogue.index
+        rows, bounds, given = request.rows, request.bounds, index.find(request.keys)
+        seconds, positions = request.seconds if self.has_times else None, state.readable(given)
         histories = Histories.of(positions, seconds, bounds[:-1], bounds[1:], request.request_times)
         unknown = {"unknown_ids": len(positions) - len(histories.items)}
         lists: dict[str, Any] = dict.fromkeys(ID_LISTS, [None] * rows)
         for name in ID_LISTS:
             if name in blobs:
                 ids = read_ids(*blobs[name], self.item_spelling)
-                lists[name] = for_each_row(ids.spread(self._index.find(ids.keys), -1), rows)
+                lists[name] = for_each_row(ids.spread(index.find(ids.keys), -1), rows)
                 unknown[f"unknown_{name}"] = int((ids.is_present & (lists[name] < 0)).sum())
-        filters = list(map(ItemFilter.of, lists["allow"], lists["block"]))
+        barred, caps = requests.read_barred(blobs, state), requests.read_caps(blobs, state)
+        filters = list(map(ItemFilter.of, lists["allow"], lists["block"], [barred] * rows))
+        is_similar = requests.read_flag(blobs, "similar")
+        if self._blocks_history(state, is_similar or requests.read_flag(blobs, "new_only")):
+            filters = list(map(ItemFilter.blocking, filters, np.split(given, bounds[1:-1])))
         allowed = sum(len(f.allowed) for f in filters if f.allowed is not None)
         cost = rows + (allowed + len(positions) + 8 * rows * k) // _IDS_PER_COST
-        return Query(rows, cost, ListQuery(histories, k, filters, unknown, request.sources))
+        query = ListQuery(state, histories, k, filters, caps, is_similar, unknown, request.sources)
+        return Query(rows, cost * (_COST_OF_CAPS if caps else 1), query)
+
+    def _blocks_history(self, state: ModelState, new_only: bool) -> bool:
+        """A scorer excludes seen items by itself, but it is not shown one without a vector."""
+        return new_only or (state.scorer.seen == "exclude" and not state.scorer.is_described.all())
+
+    def _top(self, query: ListQuery) -> Top:
+        top: Callable[[Histories, int, Sequence[ItemFilter]], Top] = query.state.scorer.top
+        if query.is_similar:
+            top = functools.partial(self._similar.top, query.state.scorer)
+        if query.caps:
+            k = min(query.k, len(query.state.catalogue.ids))
+            return capped(top, query.histories, k, query.filters, query.caps)
+        return top(query.histories, query.k, query.filters)
+
+    def _without_withdrawn(self, state: ModelState, filters: list[ItemFilter]) -> list[ItemFilter]:
+        withdrawn = self._withdrawn_among(state.catalogue.index)
+        if withdrawn is None:
+            return filters
+        masks = {id(item_filter.barred): item_filter.barred for item_filter in filters}
+        joined = {key: withdrawn if m is None else m | withdrawn for key, m in masks.items()}
+        return [f._replace(barred=joined[id(f.barred)]) for f in filters]
+
+    def _run_alike(self, queries: list[ListQuery]) -> list[Result]:
+        """They differ only in their histories, their filters and `k`."""
+        state, k = queries[0].state, max(query.k for query in queries)
+        histories = Histories.join([query.histories for query in queries])
+        filters = self._without_withdrawn(state, [f for query in queries for f in query.filters])
+        best, best_scores = self._top(
+            queries[0]._replace(histories=histories, k=k, filters=filters)
+        )
+        positions, scores = np.full((len(best), k), -1), np.full((len(best), k), NO_SCORE)
+        positions[:, : best.shape[1]] = best
+        scores[:, : best.shape[1]] = np.maximum(best_scores, NO_SCORE)
+        items = state.ids_at(positions.ravel()).fill_null("").to_numpy(False).reshape(-1, k)
+        named = state.titles_at(positions.ravel())
+        titles = None if named is None else named.to_numpy(False).reshape(-1, k)
+        results, first, lengths = [], 0, histories.lengths.tolist()
+        for query in queries:
+            rows = slice(first, first + len(query.filters))
+            first, cells = rows.stop, (rows, slice(query.k))
+            popular = [str(row) for row, length in enumerate(lengths[rows]) if not length]
+            parameters: dict[str, int | str] = {**query.unknown, "popular_rows": len(popular)}
+            if popular:
+                parameters["popular_at"] = ",".join(popular)
+            outputs = {"items": items[cells], "scores": scores[cells]}
+            results.append(Result(outputs, parameters, None if titles is None else titles[cells]))
+        return results
 
     def _check_list(
         self, query: ListQuery, ids: pa.Array, scores: np.ndarray, tolerance: float
     ) -> Verdict:
         if (np.diff(scores) > 0).any():
             return Verdict(math.inf, "the items are not in the order of their scores.")
-        (asked,), served = query.filters, self._positions_of(ids)
+        (asked,), served, k = query.filters, self._positions_of(ids), query.k
         eligible = served if asked.allowed is None else np.intersect1d(served, asked.allowed)
-        # The history twice: for its best items, and for the scores of those that were served.
-        (best, rescored), (best_scores, exact_scores) = self.scorer.top(
-            query.histories[np.zeros(2, int)],
-            max(query.k, len(ids)),
-            [asked, ItemFilter.of(eligible, asked.blocked)],
-            self._is_withdrawn,
-        )
+        query = query._replace(k=max(query.k, len(ids)))
+        (best,), (best_scores,) = self._top(query)
+        as_served = asked._replace(allowed=np.unique(eligible[eligible >= 0]))
+        (rescored,), (exact_scores,) = self._top(query._replace(filters=[as_served]))
         exact = dict(zip(rescored[rescored >= 0].tolist(), exact_scores.tolist(), strict=False))
         offline = np.array([exact.pop(item, -np.inf) for item in served.tolist()])
-        wanted = best_scores[best >= 0][: query.k]
+        wanted = best_scores[best >= 0][:k]
         hits = min(int((offline >= wanted.min(initial=np.inf) - tolerance).sum()), len(wanted))
         gaps = np.abs(offline - scores)
         account = f"{hits} of the best {len(wanted)} items are in the reply."
@@ -272,24 +332,5 @@ class NextItemPredictor(HistoryPredictor[ListQuery]):
     def _positions_of(self, ids: pa.Array) -> np.ndarray:
         """In the catalogue, and -1 for an unknown id."""
         encoded = respell(ids.cast(pa.large_string()), self.item_spelling).dictionary_encode()
-        return self._index.find(keys_of(encoded.dictionary))[encoded.indices.to_numpy()]
-
-    def _ids_at(self, positions: np.ndarray) -> pa.Array:
-        """Null for -1."""
-        return self.catalogue.ids.take(pa.array(positions, mask=positions < 0))
-
-
-def check_k(k: int) -> None:
-    if not isinstance(k, int | np.integer) or k < 1:
-        raise RecpodError(f"k must be a whole number of at least 1, not {quote(k)}.")
-
-
-def _read_k(tensor: np.ndarray | None) -> int:
-    if tensor is None:
-        return DEFAULT_K
-    k = tensor.ravel()
-    if k.dtype.kind not in "iu" or not len(k) or not 1 <= k.min() == k.max() <= MAX_K:
-        raise RecpodError(
-            f"Input 'k' must be one integer from 1 to {MAX_K}, not {quote(k[:5].tolist())}."
-        )
-    return int(k[0])
+        index = self._state().catalogue.index
+        return index.find(keys_of(encoded.dictionary))[encoded.indices.to_numpy()]

@@ -1,23 +1,39 @@
 """The Python calls of a loaded model of next items."""
 
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 import pyarrow as pa
 
-from recpod.errors import RecpodError
-from recpod.inference.routes import Id
-from recpod.inference.tensors import Tensors
+from recpod.data.events.histories import Histories
+from recpod.errors import RecpodError, quote, suggest
+from recpod.inference.live import LIVE
+from recpod.inference.routes import Id, Rules
+from recpod.inference.tensors import Query, Tensors
 from recpod.io.cells.id_normalization import keys_by_spelling
+from recpod.io.output import RECOMMENDATIONS, SIMILAR_ITEMS, TITLE
+from recpod.io.spool import slices
 from recpod.tasks.histories.arguments import Time, id_row
-from recpod.tasks.next_item.predictor import NextItemPredictor, check_k
+from recpod.tasks.next_item.predictor import NextItemPredictor
+from recpod.tasks.next_item.requests import ListQuery, check_k
+from recpod.tasks.next_item.route import ID_LISTS
 from recpod.tasks.next_item.scoring import dense
-from recpod.tasks.predictor import BatchRequest
+from recpod.tasks.predictor import BatchRequest, Settings
+
+log = logging.getLogger(__name__)
+_LISTS_AT_ONCE = 1 << 14
+_SIMILAR = {"similar": np.ones(1, np.int32)}
 
 
 class Recommender(NextItemPredictor):
-    """Recommends the next items after a history. `recpod.load` makes one."""
+    """Recommends the next items after a history. `recpod.load` makes one.
+
+    Each call takes the same rules. Only the items of `allow` can be chosen, and none of `block`.
+    `new_only` leaves out the history's items. `where` has conditions on the items' attributes, such
+    as "stock>0". With `cap={"category": 3}`, a list has at most three items of one category.
+    """
 
     def recommend(
         self,
@@ -27,45 +43,51 @@ class Recommender(NextItemPredictor):
         k: int = 10,
         timestamps: Sequence[Time] | None = None,
         request_time: Time | None = None,
-        allow: Sequence[Id] | None = None,
-        block: Sequence[Id] | None = None,
+        **rules: Unpack[Rules],
     ) -> dict[str, Any]:
         """The best `k` items after a history, oldest first, or after all of a user's events.
 
         Times are epoch seconds, ISO 8601 text or datetimes. Without `request_time` the model makes
         no assumption about when it is asked. The result has `history`, `unknown` (how many of its
         items the model has never seen), `items` (each an `id` and a `score`), and `popular`, which
-        is true when no item was known and the most popular ones are given. Only the items of
-        `allow` can be chosen, and none of `block`. `unknown_allow` and `unknown_block` count the
-        ids in those that the model has never seen. A run with titles adds `history_titles`, and
-        each item's `title`. A history with `timestamps` is put in their order.
+        is true when no item was known and the most popular ones are given. `unknown_allow` and
+        `unknown_block` count the ids in those lists that the model has never seen. A run with
+        titles adds `history_titles`, and each item's `title`. A history with `timestamps` is put
+        in their order.
 
-            recpod.load("run").recommend(["sku-1", "sku-7"], k=5)
+            recpod.load("run").recommend(["sku-1", "sku-7"], k=5, where=["stock>0"])
         """
-        check_k(k)
         arrays = self._arguments.to_arrays(history, user, timestamps, request_time)
-        lists = {name: ids for name, ids in (("allow", allow), ("block", block)) if ids is not None}
-        arrays |= {name: id_row(name, ids) for name, ids in lists.items()}
-        query = self._parse(Tensors.of(arrays), min(int(k), len(self.catalogue.ids)))
-        ((outputs, parameters),) = self.run([query])
-        pairs = zip(outputs["items"][0].tolist(), outputs["scores"][0].tolist(), strict=True)
-        items = [{"id": id_, "score": score} for id_, score in pairs if id_]
-        result: dict[str, Any] = {
-            "history": arrays["history"][0, query.content.sources].tolist(),
-            "unknown": parameters["unknown_ids"],
-            "items": items,
-            "popular": bool(parameters["popular_rows"]),
-            **{f"unknown_{name}": parameters[f"unknown_{name}"] for name in lists},
-        }
-        if self.has_titles:
-            result["history_titles"] = self._titles(result["history"])
-            for item, title in zip(items, self._titles([i["id"] for i in items]), strict=True):
-                item["title"] = title
-        return result
+        return self._one_list(arrays, k, rules)
 
-    def recommend_all(self, k: int = 10) -> pa.Table:
-        """`user`, `rank` (from 1), `item` and `score` for every user of the run."""
-        return pa.concat_tables(self.score_batch(BatchRequest(k=k)))
+    def similar(
+        self, items: Id | Sequence[Id], *, k: int = 10, **rules: Unpack[Rules]
+    ) -> dict[str, Any]:
+        """The `k` items that go best with one item or a basket, and never one of those.
+
+        The result is as for `recommend`, with the given items as its `history`.
+
+            recpod.load("run").similar("sku-1", cap={"category": 2})
+        """
+        basket = [items] if isinstance(items, str | int | float | np.number) else items
+        return self._one_list({"history": id_row("items", basket)} | _SIMILAR, k, rules)
+
+    def recommend_all(self, k: int = 10, **rules: Unpack[Rules]) -> pa.Table:
+        """`user`, `rank` (from 1), `item`, `score` and any `title`, for every user of the run."""
+        return pa.concat_tables(self.score_batch(BatchRequest(k=k, rules=rules)))
+
+    def similar_all(self, k: int = 10, **rules: Unpack[Rules]) -> pa.Table:
+        """`item`, `rank` (from 1), `similar`, `score` and any `title`, for every item."""
+        return pa.concat_tables(self.similar_batch(BatchRequest(k=k, rules=rules)))
+
+    def update_items(self, items: Any, settings: Settings = None) -> None:
+        """Take titles, attributes and new items from a file or a table, as `train` would read it.
+
+        It changes this object and not the run. An item that the file lacks stays as it was.
+
+            model.update_items("stock.csv")
+        """
+        self.live.update_from_file(items, settings)
 
     def dense_inputs(
         self,
@@ -79,11 +101,99 @@ class Recommender(NextItemPredictor):
         Its scores are in the order of the bundle's `items.parquet`.
         """
         arrays = self._arguments.to_arrays(history, None, timestamps, request_time)
-        histories = self._parse(Tensors.of(arrays)).content.histories
+        as_trained = {LIVE: np.zeros(1, np.int32)}
+        histories = self._parse(Tensors.of(arrays | as_trained)).content.histories
         if not histories.lengths[0]:
             raise RecpodError("The history has no item that the model knows.")
         return dense.inputs(self._sequence_scorer(), histories)
 
-    def _titles(self, ids: list[str]) -> list[str | None]:
-        keys = keys_by_spelling(ids)[self.item_spelling]
-        return self.titles_of(keys).to_pylist()
+    def score_batch(self, request: BatchRequest) -> Iterator[pa.Table]:
+        query = self._batch_query(request, {})
+        blocks_history = self._blocks_history(query.state, bool(request.rules.get("new_only")))
+        for users in self._arguments.users.to_batches(_LISTS_AT_ONCE):
+            if request.are_left_out:
+                users = users.filter(~np.array(request.are_left_out(users["user"].to_pylist())))
+            seconds = users["seconds"] if "seconds" in users.schema.names else None
+            filters = query.filters * len(users)
+            if blocks_history and len(users):
+                had = self._positions_of(users["items"].flatten())
+                bounds = users["items"].value_lengths().to_numpy().cumsum()[:-1]
+                filters = [query.filters[0].blocking(part) for part in np.split(had, bounds)]
+            histories = self.histories(users["items"], seconds)
+            lists = query._replace(histories=histories, filters=filters)
+            yield self._as_table(users["user"], lists, RECOMMENDATIONS)
+
+    def similar_batch(self, request: BatchRequest) -> Iterator[pa.Table]:
+        query = self._batch_query(request, _SIMILAR)
+        for part in slices(len(query.state.catalogue.ids), _LISTS_AT_ONCE):
+            items = np.arange(len(query.state.catalogue.ids))[part]
+            bounds = np.arange(len(items) + 1)
+            baskets = Histories.of(query.state.readable(items), None, bounds[:-1], bounds[1:])
+            filters = [query.filters[0].blocking(item) for item in items[:, None]]
+            lists = query._replace(histories=baskets, filters=filters)
+            yield self._as_table(query.state.ids_at(items), lists, SIMILAR_ITEMS)
+
+    def _query(
+        self, arrays: dict[str, np.ndarray], k: int, rules: Mapping[str, Any]
+    ) -> Query[ListQuery]:
+        check_k(k)
+        k = min(int(k), len(self._state().catalogue.ids))
+        return self._parse(Tensors.of(arrays | _rule_arrays(rules)), k)
+
+    def _batch_query(self, request: BatchRequest, arrays: dict[str, np.ndarray]) -> ListQuery:
+        """For one empty history."""
+        arrays = {"history": np.full((1, 0), "", object)} | arrays
+        query = self._query(arrays, request.k, request.rules).content
+        for name in ID_LISTS:
+            if unknown := query.unknown.get(f"unknown_{name}"):
+                log.warning(f"The model does not know {unknown:,} of the ids to {name}.")
+        return query._replace(filters=self._without_withdrawn(query.state, query.filters))
+
+    def _one_list(
+        self, arrays: dict[str, np.ndarray], k: int, rules: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        query = self._query(arrays, k, rules)
+        ((outputs, parameters, titles),) = self.run([query])
+        pairs = zip(outputs["items"][0].tolist(), outputs["scores"][0].tolist(), strict=True)
+        result: dict[str, Any] = {
+            "history": arrays["history"][0, query.content.sources].tolist(),
+            "unknown": parameters["unknown_ids"],
+            "items": [{"id": id_, "score": score} for id_, score in pairs if id_],
+            "popular": bool(parameters["popular_rows"]),
+        }
+        result |= {n: count for n, count in query.content.unknown.items() if n != "unknown_ids"}
+        state, keys = query.content.state, keys_by_spelling(result["history"])[self.item_spelling]
+        history_titles = state.titles_at(state.catalogue.index.find(keys))
+        if titles is not None and history_titles is not None:
+            result["history_titles"] = history_titles.to_pylist()
+            for item, title in zip(result["items"], titles[0], strict=False):
+                item["title"] = title
+        return result
+
+    def _as_table(self, owners: pa.Array, lists: ListQuery, names: list[str]) -> pa.Table:
+        best, scores = self._top(lists)
+        rows, ranks = np.nonzero(best >= 0)
+        items = best[rows, ranks]
+        columns = [owners.take(rows), ranks + 1, lists.state.ids_at(items), scores[rows, ranks]]
+        table, titles = pa.table(columns, names), lists.state.titles_at(items)
+        return table if titles is None else table.append_column(TITLE, titles)
+
+
+def _rule_arrays(rules: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, value in rules.items():
+        if name not in Rules.__annotations__:
+            raise RecpodError(f"Unknown argument {name!r}. {suggest(name, Rules.__annotations__)}")
+        if value is None:
+            continue
+        if name in ID_LISTS:
+            arrays[name] = id_row(name, value)
+        elif name == "new_only":
+            arrays[name] = np.array([bool(value)])
+        elif name == "where":
+            arrays[name] = np.array([value] if isinstance(value, str) else list(value), object)
+        elif isinstance(value, Mapping):
+            arrays[name] = np.array([f"{key}={most}" for key, most in value.items()], object)
+        else:
+            raise RecpodError(f"cap is a dict such as {{'category': 3}}, not {quote(value)}.")
+    return arrays

@@ -1,4 +1,4 @@
-"""The plain JSON route `recommend`."""
+"""The plain JSON routes `recommend` and `similar`."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -6,8 +6,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from recpod.errors import RecpodError
 from recpod.inference.json_outline import Outline
-from recpod.inference.limits import MAX_LISTED
+from recpod.inference.limits import MAX_LENGTH, MAX_LISTED
+from recpod.inference.live import NO_TIME
 from recpod.inference.routes import (
     Id,
     JsonRoute,
@@ -16,69 +18,132 @@ from recpod.inference.routes import (
     about,
     check_lengths,
     encode_values,
+    id_text,
     tensors_of,
 )
-from recpod.inference.tensors import Result, Tensors, TensorSpec
-from recpod.tasks.histories.route import (
-    LONGEST_HISTORY,
-    History,
-    RequestTime,
-    Timestamps,
-    history_values,
-)
+from recpod.inference.tensors import Header, Result, Tensors, TensorSpec
+from recpod.tasks.histories.route import LONGEST_HISTORY, RequestTime, Timestamps, history_values
 
 DEFAULT_K, MAX_K = 10, 1000
+MOST_RULES = 32
+"""Of each of `where` and `cap`."""
 ID_LISTS = ("allow", "block")
+_LONGEST = dict.fromkeys(ID_LISTS, MAX_LISTED) | dict.fromkeys(("where", "cap"), MOST_RULES)
 
 
-class RecommendRequest(msgspec.Struct, forbid_unknown_fields=True):
-    history: History
+class _ListRequest(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     k: Annotated[int, Meta(ge=1, le=MAX_K)] = DEFAULT_K
-    timestamps: Timestamps = None
-    request_time: RequestTime = None
     allow: Annotated[list[Id] | None, about("Only these items can be chosen.")] = None
     block: Annotated[list[Id] | None, about("None of these items is chosen.")] = None
+    new_only: Annotated[bool, about("None of the history's items is chosen.")] = False
+    where: Annotated[list[str] | None, about("Conditions on attributes, as `stock>0`.")] = None
+    cap: Annotated[
+        dict[str, Annotated[int, Meta(ge=1, le=10**6)]] | None,
+        about("For an attribute, the most items with one value of it."),
+    ] = None
     id: RequestId = ""
     timeout: Timeout | None = None
 
 
-class Item(msgspec.Struct):
+class RecommendRequest(_ListRequest):
+    user: Annotated[Id | None, about("Whose stored history to use, in place of `history`.")] = None
+    history: Annotated[list[Id] | None, about("Item ids, oldest first.")] = None
+    timestamps: Timestamps = None
+    request_time: RequestTime = None
+
+
+class SimilarRequest(_ListRequest):
+    items: Annotated[list[Id], about("One item, or a basket.")]
+
+
+class Item(msgspec.Struct, omit_defaults=True):
     id: str
     score: float
+    title: str | None = None
 
 
-class RecommendReply(msgspec.Struct, omit_defaults=True):
+class ListReply(msgspec.Struct, omit_defaults=True):
     model: str
     version: str
     items: Annotated[list[Item], about("Best first. Fewer than k if too few are eligible.")]
     unknown: Annotated[int, about("Items of the history that the model has never seen.")]
-    popular: Annotated[bool, about("No item was known, so the scores are training counts.")]
+    popular: Annotated[bool, about("No item was known, so the list is of popular items.")]
     id: str = ""
     unknown_allow: Annotated[int | None, about("Ids in `allow` that it has never seen.")] = None
     unknown_block: Annotated[int | None, about("Ids in `block` that it has never seen.")] = None
 
 
-class RecommendRoute(JsonRoute):
-    name = "recommend"
-    summary = "The best items after a history."
-    request, reply = RecommendRequest, RecommendReply
-
-    def check(self, members: list[Outline], most_rows: int) -> None:
-        check_lengths(members, LONGEST_HISTORY | dict.fromkeys(ID_LISTS, MAX_LISTED))
-
-    def to_tensors(
-        self, body: RecommendRequest, inputs: Sequence[TensorSpec], most_rows: int
-    ) -> Tensors:
-        values = history_values(body, *ID_LISTS)
-        values["k", "INT32", (1, 1)] = [body.k]
-        return tensors_of(encode_values(values))
+class _ListRoute(JsonRoute):
+    reply = ListReply
 
     def reply_fields(self, result: Result) -> dict[str, Any]:
         ids, scores = result.outputs["items"][0].tolist(), result.outputs["scores"][0].tolist()
+        titles = [None] * len(ids) if result.titles is None else result.titles[0].tolist()
         return {
-            "items": [Item(id_, score) for id_, score in zip(ids, scores, strict=True) if id_],
+            "items": [Item(*item) for item in zip(ids, scores, titles, strict=True) if item[0]],
             "unknown": result.parameters["unknown_ids"],
             "popular": bool(result.parameters["popular_rows"]),
             "unknown_allow": result.parameters.get("unknown_allow"),
             "unknown_block": result.parameters.get("unknown_block"),
         }
+
+
+class RecommendRoute(_ListRoute):
+    name = "recommend"
+    summary = "The best items for a user, or after a history."
+    request = RecommendRequest
+
+    def check(self, members: list[Outline], most_rows: int) -> None:
+        check_lengths(members, LONGEST_HISTORY | _LONGEST)
+
+    def user_of(self, body: RecommendRequest) -> Id | None:
+        if (body.user is None) == (body.history is None):
+            raise RecpodError("Give either `user` or `history`.")
+        if body.user is not None and body.timestamps is not None:
+            raise RecpodError("`timestamps` go with a history. The server has a user's.")
+        return body.user
+
+    def put_history(self, body: RecommendRequest, items: list[str], seconds: list[int]) -> None:
+        body.history, body.timestamps = list[Id](items), seconds
+        if seconds and seconds[0] == NO_TIME:
+            body.timestamps = body.request_time = None
+
+    def to_tensors(
+        self, body: RecommendRequest, inputs: Sequence[TensorSpec], most_rows: int
+    ) -> Tensors:
+        return tensors_of(encode_values(history_values(body) | _rule_values(body)))
+
+
+class SimilarRoute(_ListRoute):
+    name = "similar"
+    summary = "The items that go with one item, or with a basket."
+    request = SimilarRequest
+
+    def check(self, members: list[Outline], most_rows: int) -> None:
+        check_lengths(members, {"items": MAX_LENGTH} | _LONGEST)
+
+    def to_tensors(
+        self, body: SimilarRequest, inputs: Sequence[TensorSpec], most_rows: int
+    ) -> Tensors:
+        values = _rule_values(body)
+        values["history", "BYTES", (1, len(body.items))] = list(map(id_text, body.items))
+        values["similar", "INT32", (1, 1)] = [1]
+        return tensors_of(encode_values(values))
+
+
+def _rule_values(body: _ListRequest) -> dict[Header, list[Any]]:
+    lists = {
+        "allow": None if body.allow is None else list(map(id_text, body.allow)),
+        "block": None if body.block is None else list(map(id_text, body.block)),
+        "where": body.where,
+        "cap": [f"{name}={most}" for name, most in body.cap.items()] if body.cap else None,
+    }
+    values: dict[Header, list[Any]] = {
+        (name, "BYTES", (1, len(texts))): texts
+        for name, texts in lists.items()
+        if texts is not None
+    }
+    values["k", "INT32", (1, 1)] = [body.k]
+    if body.new_only:
+        values["new_only", "INT32", (1, 1)] = [1]
+    return values

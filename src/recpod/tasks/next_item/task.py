@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from recpod.tasks.histories.task import HistoryTask
-from recpod.tasks.next_item.route import RecommendRoute
+from recpod.tasks.next_item.route import RecommendRoute, SimilarRoute
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -23,7 +23,7 @@ class NextItemTask(HistoryTask):
     name = "next_item"
     purpose = "recommends items"
     call = "recommend"
-    route = RecommendRoute()
+    routes = (RecommendRoute(), SimilarRoute())
     default_model = "hstu"
     reads_actions = False
 

@@ -162,7 +162,7 @@ class RowPredictor(Predictor[Packed]):
     def check_replies(self, exchanges: pa.Table, tolerance: float) -> Iterator[Verdict]:
         """Offline, the rows are read as `predict` reads a table."""
         packed = self.read_rows(exchanges.select([spec.name for spec in self.inputs]))
-        ((outputs, _),) = self.run([Query(len(exchanges), 0, packed)])
+        ((outputs, *_),) = self.run([Query(len(exchanges), 0, packed)])
         replies = exchanges[REPLY + "probability"].to_pylist()
         for offline, served in zip(outputs["probability"].ravel().tolist(), replies, strict=True):
             difference = 0 if served is None else abs(offline - served)

@@ -27,7 +27,7 @@ class RowTask(Task):
     name = "rows"
     purpose = "scores labelled rows"
     call = "predict"
-    route = RankRoute()
+    routes = (RankRoute(),)
     default_model = "dlrm"
     fixed_data_settings = (
         *(f"{role}_cols" for role in ("categorical", "numeric", "multi_hot", "ignore", "hashed")),

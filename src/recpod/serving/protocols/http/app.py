@@ -16,8 +16,8 @@ from recpod.inference.tensors import InferRequest, Result
 from recpod.serving import model_config
 from recpod.serving.control.calls import ControlCalls
 from recpod.serving.protocols import metadata
-from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, authorize
-from recpod.serving.protocols.http import bodies, openapi, plain
+from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, USERS, authorize
+from recpod.serving.protocols.http import bodies, live, openapi, plain
 from recpod.serving.protocols.http.asgi import Receive, Scope, Send
 from recpod.serving.protocols.http.infer import (
     LENGTH_HEADER,
@@ -38,10 +38,11 @@ _BINARY = b"content-type", b"application/octet-stream"
 
 
 class Call(NamedTuple):
-    """A request whose body has come. `name` and `version` are from its path, or empty."""
+    """A request whose body has come. `name`, `version` and `user` are from its path, or empty."""
 
     name: str
     version: str
+    user: str
     headers: dict[bytes, bytes]
     body: bytes
     arrived: float | None
@@ -58,6 +59,7 @@ class _Route(NamedTuple):
     level: int
     name: str
     version: str
+    user: str
     is_scoring: bool
 
 
@@ -76,6 +78,10 @@ _ROUTES = [
     for pattern, method, level, handler in (
         (f"/v2{_MODEL}/infer", "POST", INFERENCE, "infer"),
         *((f"/v1{_MODEL}/{route}", "POST", INFERENCE, "plain") for route in plain.ROUTES),
+        (f"/v1/models/{_NAME}/events", "POST", USERS, "events"),
+        (f"/v1/models/{_NAME}/users/(?P<user>.+)", "GET", USERS, "read_user"),
+        (f"/v1/models/{_NAME}/users/(?P<user>.+)", "DELETE", USERS, "erase_user"),
+        (f"/v1/models/{_NAME}/items", "POST", ADMIN, "items"),
         ("/v2/health/live", "GET", OPEN, "live"),
         ("/v2/health/ready", "GET", OPEN, "ready"),
         (f"/v2{_MODEL}/ready", "GET", OPEN, "model_ready"),
@@ -111,7 +117,7 @@ class Application:
     def intake_for(self, scope: Scope) -> Intake | None:
         """The intake of the model, if this is an authorized request for scores from one."""
         try:
-            _, level, name, version, is_scoring = self._route(scope["method"], scope["path"])
+            _, level, name, version, _, is_scoring = self._route(scope["method"], scope["path"])
             if not is_scoring:
                 return None
             if self._worker.settings.token:
@@ -125,7 +131,7 @@ class Application:
         status = 200
         held = 0
         try:
-            handler, level, name, version, _ = self._route(scope["method"], scope["path"])
+            handler, level, name, version, user, _ = self._route(scope["method"], scope["path"])
             headers = dict(scope["headers"])
             self._authorize(level, headers)
             bodies.check_size(int(headers.get(b"content-length", 0)))
@@ -148,7 +154,7 @@ class Application:
                 body = await worker.readers.read(deadline, bodies.decompress, body, encoding)
                 held += len(body)
                 worker.hold(len(body))
-            reply = await handler(Call(name, version, headers, body, scope.get("arrived")))
+            reply = await handler(Call(name, version, user, headers, body, scope.get("arrived")))
             if not isinstance(reply, Reply):
                 reply = Reply(msgspec.json.encode(reply))
         except Exception as error:
@@ -164,18 +170,22 @@ class Application:
         await send({"type": "http.response.body", "body": reply.body})
 
     def _match(self, method: str, path: str) -> _Route:
+        methods = []
         for pattern, wanted, level, handler in _ROUTES:
             match = pattern.fullmatch(path)
             if match and self._only in (None, handler):
                 if method.replace("HEAD", "GET") != wanted:
-                    raise RefusedError(405, f"{quote(path)} takes {wanted}, not {method}.")
+                    methods.append(wanted)
+                    continue
                 groups = match.groupdict("")
-                name, version = groups.get("name", ""), groups.get("version", "")
+                name, version, user = (groups.get(part, "") for part in ("name", "version", "user"))
                 answer = getattr(self, f"_{handler}")
                 if handler == "plain":
                     route = plain.ROUTES[path.rstrip("/").rpartition("/")[2]]
                     answer = functools.partial(answer, route)
-                return _Route(answer, level, name, version, handler in _SCORING)
+                return _Route(answer, level, name, version, user, handler in _SCORING)
+        if methods:
+            raise RefusedError(405, f"{quote(path)} takes {' or '.join(methods)}, not {method}.")
         if _LACKING.fullmatch(path):
             raise RecpodError(f"This is not supported: {metadata.LACKING}")
         raise RefusedError(404, f"There is no route {quote(path)}.")
@@ -183,10 +193,13 @@ class Application:
     def _authorize(self, level: int, headers: dict[bytes, bytes]) -> None:
         settings = self._worker.settings
         authorize(settings, level, headers.get(b"authorization"))
-        if level == ADMIN and b"origin" in headers and not (settings.admin_token or settings.token):
-            raise RefusedError(
-                403, "A web page may use the admin routes only where they have a token."
-            )
+        if level >= USERS and b"origin" in headers:
+            is_guarded = level == ADMIN or not settings.is_on_loopback
+            if not (settings.token or (is_guarded and settings.admin_token)):
+                routes = "the admin routes" if level == ADMIN else "the routes for users"
+                raise RefusedError(
+                    403, f"A web page may use {routes} only where they have a token."
+                )
 
     async def _read(self, decode: Callable[[bytes], T], body: bytes) -> T:
         if len(body) <= LARGE_BODY:
@@ -217,13 +230,31 @@ class Application:
     async def _plain(self, route: JsonRoute, call: Call) -> Reply:
         served = self._worker.find(call.name, call.version)
         plain.check_route(served, route)
-        decode = functools.partial(plain.decode, route, served, call.body)
+        authorize_user = functools.partial(self._authorize, USERS, call.headers)
+        decode = functools.partial(plain.decode, route, served, call.body, authorize_user)
         encode = functools.partial(plain.encode, route, served)
         size = len(call.body)
         if size <= LARGE_BODY:  # padding and a context fill even an empty row
             rows = call.body.count(b"{")
             size += rows * (size if b'"context"' in call.body else 256)
         return Reply(await served.answer(decode, encode, size, arrived=call.arrived))
+
+    async def _events(self, call: Call) -> object:
+        follower = live.follower_of(self._worker.find(call.name))
+        events = await self._read(functools.partial(live.decode_events, follower), call.body)
+        added = await follower.service.add(events)
+        return live.EventsStored(added, len(events) - added)
+
+    async def _read_user(self, call: Call) -> object:
+        return await live.read_user(live.follower_of(self._worker.find(call.name)), call.user)
+
+    async def _erase_user(self, call: Call) -> object:
+        return await live.erase_user(live.follower_of(self._worker.find(call.name)), call.user)
+
+    async def _items(self, call: Call) -> object:
+        follower = live.follower_of(self._worker.find(call.name))
+        items = await follower.service.read_slowly(live.decode_items, follower, call.body)
+        return await live.put_items(follower, items)
 
     async def _live(self, call: Call) -> object:
         return {"live": True}

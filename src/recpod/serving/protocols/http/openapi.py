@@ -1,11 +1,12 @@
 """The OpenAPI document of the plain JSON routes, made from the types that read and write them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from recpod.serving.protocols import metadata
-from recpod.serving.protocols.http import plain
+from recpod.serving.protocols.http import live, plain
+from recpod.serving.protocols.http.plain import Items
 
 
 class Error(msgspec.Struct):
@@ -26,25 +27,43 @@ class RolledBack(msgspec.Struct):
 
 
 _MODEL, _VERSION = "/v1/models/{name}", "/v1/models/{name}/versions/{version}"
-_ROUTES: dict[str, tuple[str, type | None, type]] = {
-    **{
-        f"{prefix}/{route.name}": (route.summary, route.request, route.reply)
+_USER = f"{_MODEL}/users/{{user}}"
+
+
+class _Operation(NamedTuple):
+    path: str
+    summary: str
+    request: type | None
+    reply: type
+    method: str = "post"
+    name: str = ""
+    """If the end of its path will not do."""
+
+
+_OPERATIONS = [
+    *(
+        _Operation(f"{prefix}/{route.name}", route.summary, route.request, route.reply)
         for route in plain.ROUTES.values()
         for prefix in (_MODEL, _VERSION)
-    },
-    f"{_MODEL}/withdrawn": ("The items that no request is given.", None, plain.Items),
-    f"{_MODEL}/withdraw": ("Give no request these items. Admin.", plain.Items, Withdrawn),
-    f"{_MODEL}/restore": ("Undo withdrawing these items. Admin.", plain.Items, Withdrawn),
-    "/v2/repository/models/{name}/rollback": (
+    ),
+    _Operation(f"{_MODEL}/events", "Store what users did.", live.Events, live.EventsStored),
+    _Operation(_USER, "A user's history.", None, live.UserEvents, "get", "read_user"),
+    _Operation(_USER, "Erase a user's history.", None, live.Erased, "delete", "erase_user"),
+    _Operation(f"{_MODEL}/items", "Add or change items. Admin.", live.NewItems, live.ItemsStored),
+    _Operation(f"{_MODEL}/withdrawn", "The items that no request is given.", None, Items, "get"),
+    _Operation(f"{_MODEL}/withdraw", "Give no request these items. Admin.", Items, Withdrawn),
+    _Operation(f"{_MODEL}/restore", "Undo withdrawing these items. Admin.", Items, Withdrawn),
+    _Operation(
+        "/v2/repository/models/{name}/rollback",
         "Serve an earlier version. Admin.",
         plain.Rollback,
         RolledBack,
     ),
-}
+]
 
 
 def document() -> dict[str, Any]:
-    bodies = (body for _, request, reply in _ROUTES.values() for body in (request, reply))
+    bodies = (body for operation in _OPERATIONS for body in (operation.request, operation.reply))
     kinds: list[Any] = [Error, *dict.fromkeys(filter(None, bodies))]
     references, schemas = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
@@ -53,13 +72,14 @@ def document() -> dict[str, Any]:
         kind: {"content": {"application/json": {"schema": reference}}}
         for kind, reference in zip(kinds, references, strict=True)
     }
-    paths = {}
-    for path, (summary, request, reply) in _ROUTES.items():
-        names = [name for name in ("name", "version") if f"{{{name}}}" in path]
+    paths: dict[str, dict[str, Any]] = {}
+    for path, summary, request, reply, method, label in _OPERATIONS:
+        names = [name for name in ("name", "version", "user") if f"{{{name}}}" in path]
+        label = label or path.rpartition("/")[2] + ("_version" if "version" in names else "")
         text = {"in": "path", "required": True, "schema": {"type": "string"}}
         operation = {
             "summary": summary,
-            "operationId": path.rpartition("/")[2] + ("_version" if "version" in names else ""),
+            "operationId": label,
             "parameters": [{"name": name, **text} for name in names],
             "responses": {
                 "200": {"description": "Done.", **content[reply]},
@@ -67,10 +87,12 @@ def document() -> dict[str, Any]:
                 "503": {"description": "Overloaded or starting. Try again.", **content[Error]},
             },
         }
-        body = {"required": request is not plain.Rollback, **content.get(request, {})}
-        paths[path] = (
-            {"post": {**operation, "requestBody": body}} if request else {"get": operation}
-        )
+        if request:
+            operation["requestBody"] = {
+                "required": request is not plain.Rollback,
+                **content[request],
+            }
+        paths.setdefault(path, {})[method] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "recpod", "version": metadata.of_server()["version"]},

@@ -1,5 +1,6 @@
 """The plain JSON routes: one that each task brings, and those of an operator."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -10,10 +11,10 @@ from recpod.inference.routes import Id, JsonRoute, about, check_lengths, id_text
 from recpod.inference.tensors import InferRequest, Result
 from recpod.serving.control.decisions import MOST_WITHDRAWN
 from recpod.serving.protocols.http.infer import decode_json
-from recpod.serving.runtime.served import Served
+from recpod.serving.runtime.served import ByUser, Served
 from recpod.tasks.registry import TASKS
 
-ROUTES = {task.route.name: task.route for task in TASKS.values()}
+ROUTES = {route.name: route for task in TASKS.values() for route in task.routes}
 
 
 class Items(msgspec.Struct, forbid_unknown_fields=True):
@@ -33,9 +34,9 @@ def check_route(served: Served, route: JsonRoute) -> None:
     name, task = served.name, served.backend.task
     if task is None:
         raise RecpodError(f"{name} is another kind of model. Use /v2/models/{name}/infer.")
-    if task.route is not route:
+    if route not in task.routes:
         raise RecpodError(
-            f"{name} is another kind of model. Use /v1/models/{name}/{task.route.name}, which "
+            f"{name} is another kind of model. Use /v1/models/{name}/{task.routes[0].name}, which "
             f"{task.purpose}, as the command `{task.call}` does."
         )
 
@@ -51,11 +52,27 @@ def check_has_items(served: Served) -> None:
     )
 
 
-def decode(route: JsonRoute, served: Served, body: bytes) -> InferRequest:
+def decode(
+    route: JsonRoute, served: Served, body: bytes, authorize_user: Callable[[], None]
+) -> InferRequest | ByUser:
     most_rows = served.most_rows
     request: Any = decode_json(body, route.request, lambda members: route.check(members, most_rows))
-    tensors = route.to_tensors(request, served.backend.inputs, most_rows)
-    return InferRequest(tensors, request.id, timeout=request.timeout)
+
+    def as_tensors() -> InferRequest:
+        tensors = route.to_tensors(request, served.backend.inputs, most_rows)
+        return InferRequest(tensors, request.id, timeout=request.timeout)
+
+    if (user := route.user_of(request)) is None:
+        return as_tensors()
+    authorize_user()
+
+    async def with_history() -> InferRequest:
+        assert served.follower
+        history = await served.follower.history(served.follower.model.user_id(user))
+        route.put_history(request, *history)
+        return as_tensors()
+
+    return with_history
 
 
 def encode(route: JsonRoute, served: Served, request: InferRequest, result: Result) -> bytes:

@@ -1,5 +1,6 @@
 """Scoring the catalogue with a model that was fitted without gradients."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,8 +9,10 @@ from recpod.data.events.histories import Histories
 from recpod.errors import RecpodError
 from recpod.inference.programs import check_finite
 from recpod.models.base import FittedModel, History
+from recpod.models.counting.trending import Trending
 from recpod.schema import Seen
-from recpod.tasks.next_item.scoring.selection import ItemFilter, Top, best_of, target_ranks
+from recpod.tasks.next_item.scoring.growth import Popularity
+from recpod.tasks.next_item.scoring.selection import ItemFilter, Top, target_ranks
 from recpod.tasks.next_item.signals.blend import Blend
 
 
@@ -24,24 +27,38 @@ class FittedScorer:
     def __init__(self, name: str, model: FittedModel, counts: np.ndarray, seen: Seen) -> None:
         self.model, self.seen = model, seen
         self._name, self._counts = name, counts
+        self._live: Popularity | None = None
+        self.is_described = np.zeros(0, bool)
+        """For each added item. Such a model reads no attributes."""
 
-    def top(
-        self,
-        histories: Histories,
-        k: int,
-        filters: Sequence[ItemFilter] | None = None,
-        withdrawn: np.ndarray | None = None,
-    ) -> Top:
-        shape = len(histories), min(k, len(self._counts))
+    @property
+    def popularity(self) -> np.ndarray:
+        """The scores after an empty history."""
+        if self._live:
+            return self._live.counts
+        scores = self.model.score_empty()
+        return self._checked(self._counts if scores is None else scores)
+
+    def with_more_items(self, count: int) -> "FittedScorer":
+        other = copy.copy(self)
+        other._live = (self._live or Popularity.of(self.popularity)).with_more_items(count)
+        other.is_described = np.pad(self.is_described, (0, count))
+        return other
+
+    def after_visits(self, items: np.ndarray) -> "FittedScorer":
+        other = copy.copy(self)
+        other._live = (self._live or Popularity.of(self.popularity)).after_visits(items)
+        return other
+
+    def prepare(self) -> None:
+        """It keeps nothing that a first request would have to work out."""
+
+    def top(self, histories: Histories, k: int, filters: Sequence[ItemFilter] | None = None) -> Top:
+        shape = len(histories), min(k, len(self._counts) + len(self.is_described))
         items, best = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        for row, (allowed, blocked) in enumerate(filters or [ItemFilter()] * len(histories)):
+        for row, item_filter in enumerate(filters or [ItemFilter()] * len(histories)):
             scores = self._scores(histories, row).astype(np.float32)
-            scores[blocked] = -np.inf
-            if allowed is not None:
-                is_allowed = np.zeros(len(scores), bool)
-                is_allowed[allowed] = True
-                scores[~is_allowed] = -np.inf
-            items[row], best[row] = best_of(scores[None], shape[1], withdrawn)
+            items[row], best[row] = item_filter.top_of(scores, shape[1])
         return items, best
 
     def ranks(self, histories: Histories, targets: np.ndarray) -> np.ndarray:
@@ -61,18 +78,26 @@ class FittedScorer:
         """A new array, with -inf for the items that are excluded as seen."""
         events = slice(histories.starts[row], histories.ends[row])
         items = histories.items[events]
-        if not len(items):
-            scores = self.model.score_empty()
-            return self._checked(self._counts if scores is None else scores)
-        seconds = request_time = None
+        if not len(items) or isinstance(self.model, Trending):
+            scores = self.popularity.copy()
+        else:
+            scores = self._personal_scores(histories, row)
+        if self.seen == "exclude":
+            scores[items] = -np.inf
+        return scores
+
+    def _personal_scores(self, histories: Histories, row: int) -> np.ndarray:
+        """Any added items come last."""
+        events = slice(histories.starts[row], histories.ends[row])
+        items, seconds, request_time = histories.items[events], None, None
         if self.model.reads_time and histories.has_times[row]:
             seconds = histories.times[events].copy()
         if self.model.reads_time and histories.has_request_time[row]:
             request_time = int(histories.request_times[row])
         # Copies, since a view's base would hold the user's later events.
         scores = self._checked(self.model.score(History(items.copy(), seconds, request_time)))
-        if self.seen == "exclude":
-            scores[items] = -np.inf
+        if added := len(self.is_described):
+            return np.append(scores, np.full(added, scores.min() - 1))
         return scores
 
     def _checked(self, result: np.ndarray) -> np.ndarray:

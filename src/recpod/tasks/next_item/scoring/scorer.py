@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,14 +18,22 @@ from recpod.models.base import ItemVectors, SequenceModel
 from recpod.ops.scores import logits_of
 from recpod.schema import Layout, Repeats, Seen
 from recpod.tasks.histories.predictor import ItemTable
+from recpod.tasks.next_item.scoring.growth import GrownTable, Popularity, blank_vector
 from recpod.tasks.next_item.scoring.search import ItemIndex
-from recpod.tasks.next_item.scoring.selection import ItemFilter, Top, best_of, target_ranks
-from recpod.tasks.next_item.scoring.shortlisting import eligibility, search
+from recpod.tasks.next_item.scoring.selection import (
+    NO_ITEMS,
+    ItemFilter,
+    Top,
+    best_of,
+    best_of_both,
+    target_ranks,
+)
+from recpod.tasks.next_item.scoring.shortlisting import search
 from recpod.tasks.next_item.signals.blend import Blend, Blended, BlendInputs
 
 _BLOCK_EVENTS = 6400
 _BLOCK_SCORES = 1 << 20
-_HISTORIES_AT_ONCE = 1 << 14
+_HISTORIES_AT_ONCE, _LISTED_AT_ONCE = 1 << 14, 1 << 22
 _PIECE, _PIECES = 256, sizes_up_to(64)
 """A shortlist is scored in pieces of this many items, in blocks of so many pieces."""
 
@@ -35,6 +44,7 @@ class SequenceScorer:
     A history's last `model.max_length` events go through the model. The seen rule and the repeat
     term look at all of it. An empty history gets the items' `popularity` as its scores.
     With an `index`, `top` scores only what that finds. A `blend` adds the simple signals.
+    Items that are added later are scored as a shortlist, so that nothing is compiled again.
     """
 
     def __init__(
@@ -49,6 +59,10 @@ class SequenceScorer:
         self.model: SequenceModel = jax.device_put(model)
         self.vectors, self.seen, self.index, self.blend = vectors, seen, index, blend
         self.counts = counts.astype(np.float32)
+        """Of the items that it was made with."""
+        self.is_described = np.zeros(0, bool)
+        """For each added item, whether it has a vector."""
+        self._popularity, self._offered = Popularity.of(self.counts), NO_ITEMS
         self.max_length = model.max_length
         self._catalogue = functools.cache(functools.partial(_catalogue_of, self.model, vectors))
         self._encode = Program(_encode, self.model)
@@ -61,36 +75,77 @@ class SequenceScorer:
     @property
     def popularity(self) -> np.ndarray:
         """The items' training counts, of which with a blend the recent ones count most."""
-        return self.blend.signals.snapshot.trend if self.blend else self.counts
+        if self.blend:
+            return self.blend.signals.snapshot.trend
+        return self._popularity.counts.astype(np.float32, copy=False)
 
     def with_blend(self, blend: Blend | None) -> "SequenceScorer":
         other = copy.copy(self)
         other.blend = blend
         return other
 
-    def top(
-        self,
-        histories: Histories,
-        k: int,
-        filters: Sequence[ItemFilter] | None = None,
-        withdrawn: np.ndarray | None = None,
-    ) -> Top:
+    def with_more_items(self, count: int) -> "SequenceScorer":
+        """They have no vectors yet."""
+        blend, blank = self.blend, blank_vector(self.vectors[:1].shape[-1])
+        other = self.with_blend(
+            blend and blend.with_snapshot(blend.signals.snapshot.with_more_items(count))
+        )
+        trained, added = self.vectors, np.tile(blank, (count, 1))
+        if isinstance(self.vectors, GrownTable):
+            trained, added = self.vectors.trained, np.vstack([self.vectors.added, added])
+        other.vectors = GrownTable(trained, len(self.counts), added)
+        other.is_described = np.pad(self.is_described, (0, count))
+        other._popularity = self._popularity.with_more_items(count)
+        return other
+
+    def with_vectors(
+        self, items: np.ndarray, vectors: np.ndarray, is_described: np.ndarray
+    ) -> "SequenceScorer":
+        """For some of the added items."""
+        assert isinstance(self.vectors, GrownTable)
+        other, added, rows = copy.copy(self), self.vectors.added.copy(), items - len(self.counts)
+        added[rows] = np.where(is_described[:, None], vectors, blank_vector(added.shape[1]))
+        other.vectors = GrownTable(self.vectors.trained, len(self.counts), added)
+        other.is_described = self.is_described.copy()
+        other.is_described[rows] = is_described
+        return other
+
+    def after_visits(self, items: np.ndarray) -> "SequenceScorer":
+        if blend := self.blend:
+            return self.with_blend(blend.with_snapshot(blend.signals.snapshot.after_visits(items)))
+        other = copy.copy(self)
+        other._popularity = self._popularity.after_visits(items)
+        return other
+
+    def prepare(self) -> None:
+        """After changes, and before it is asked. An added item is offered once anything is known
+        of it. Until then only an allow list brings it up."""
+        is_known = self.is_described | (self.popularity[len(self.counts) :] > 0)
+        self._offered = (len(self.counts) + np.flatnonzero(is_known)).astype(np.int32)
+        if self.blend:
+            _ = self.blend.best_first if self.index else self.blend.signals.priors
+
+    def top(self, histories: Histories, k: int, filters: Sequence[ItemFilter] | None = None) -> Top:
         """The best items and their scores, `[histories, min(k, items)]`, the more popular first
         on a tie. Where too few items are eligible, the rest are -1 with a score of -inf.
 
-        `filters` has one for each history, and `withdrawn` is a mask over the catalogue.
+        `filters` has one for each history.
         """
-        k = min(k, len(self.counts))
+        k = min(k, len(self.counts) + len(self.is_described))
         filters = filters or [ItemFilter()] * len(histories)
         items = np.empty((len(histories), k), np.int32)
         scores = np.empty((len(histories), k), np.float32)
         has_shortlist = np.array([bool(self.index) or f.allowed is not None for f in filters], bool)
-        for first, part, states in self._parts(histories):
+        listed = [len(self._offered if f.allowed is None else f.allowed) for f in filters]
+        at_once = min(_LISTED_AT_ONCE // max([1, *listed]) + 1, _HISTORIES_AT_ONCE)
+        for first in range(0, len(histories), at_once):
+            part = histories[first : first + at_once]
+            states = self.states(part)
             for choose, wanted in ((self._top_of_all, False), (self._top_of_shortlists, True)):
                 rows = np.flatnonzero(has_shortlist[first : first + len(part)] == wanted)
                 if len(rows):
                     row_filters = [filters[first + row] for row in rows.tolist()]
-                    top = choose(part[rows], states[rows], k, row_filters, withdrawn)
+                    top = choose(part[rows], states[rows], k, row_filters)
                     items[first + rows], scores[first + rows] = top
         return items, scores
 
@@ -181,64 +236,71 @@ class SequenceScorer:
         for size in _PIECES:
             self.top(alike(size, 1), 1, [ItemFilter(np.zeros(1, np.int32))] * size)
 
-    def _parts(self, histories: Histories) -> Iterator[tuple[int, Histories, np.ndarray]]:
-        for first in range(0, len(histories), _HISTORIES_AT_ONCE):
-            part = histories[first : first + _HISTORIES_AT_ONCE]
-            yield first, part, self.states(part)
-
     def _scores(
         self, histories: Histories, states: np.ndarray, blended: Blended | None
     ) -> Iterator[tuple[slice, np.ndarray]]:
         items, every_item = self._catalogue()
+        popularity = self.popularity[: len(every_item)]
         for block, size in blocks(len(histories), self._score_sizes):
             rows = _padded(block, size)
             padded = histories[rows]
             repeats, is_empty = self.repeats(padded, every_item[None]), padded.lengths == 0
             blend = blended and blended[rows].inputs(every_item[None])
             scores, all_finite = self._score_all(
-                states[rows], items, repeats, self.popularity, is_empty, blend
+                states[rows], items, repeats, popularity, is_empty, blend
             )
             yield block, _unpadded(block, scores, all_finite)
 
     def _top_of_all(
-        self,
-        histories: Histories,
-        states: np.ndarray,
-        k: int,
-        filters: list[ItemFilter],
-        withdrawn: np.ndarray | None,
+        self, histories: Histories, states: np.ndarray, k: int, filters: list[ItemFilter]
     ) -> Top:
         tops, blended = [], self.blend.of(histories) if self.blend else None
         for block, scores in self._scores(histories, states, blended):
             if any(len(item_filter.blocked) for item_filter in filters[block]):
                 scores = scores.copy()
-                for row, item_filter in zip(scores, filters[block], strict=True):
-                    row[item_filter.blocked] = -np.inf
-            tops.append(best_of(scores, k, withdrawn))
-        items, best = zip(*tops, strict=True)
-        return np.concatenate(items), np.concatenate(best)
+                for row, (_, blocked, _) in zip(scores, filters[block], strict=True):
+                    row[blocked[blocked < len(row)]] = -np.inf
+            first = 0
+            for _, group in itertools.groupby(filters[block], lambda f: id(f.barred)):
+                alike = list(group)
+                tops.append(best_of(scores[first : first + len(alike)], k, alike[0].barred))
+                first += len(alike)
+        items, best = map(np.concatenate, zip(*tops, strict=True))
+        if not len(self._offered):
+            return items, best
+        shortlists = [self._offered[item_filter.keeps(self._offered)] for item_filter in filters]
+        added = self._best_listed(histories.indexed(), states, blended, shortlists, k)
+        return best_of_both((items, best), added, k)
 
     def _top_of_shortlists(
-        self,
-        histories: Histories,
-        states: np.ndarray,
-        k: int,
-        filters: list[ItemFilter],
-        withdrawn: np.ndarray | None,
+        self, histories: Histories, states: np.ndarray, k: int, filters: list[ItemFilter]
     ) -> Top:
         histories = histories.indexed()  # each piece of a list asks about the whole history
         blended = self.blend.of(histories) if self.blend else None
         shortlists = []
-        for row, (allowed, blocked) in enumerate(filters):
+        for row, item_filter in enumerate(filters):
             history = histories.items[histories.starts[row] : histories.ends[row]]
-            unwanted = np.append(blocked, history) if self.seen == "exclude" else blocked
-            eligible = eligibility(unwanted, withdrawn)
-            if allowed is None:
+            eligible = (
+                item_filter.blocking(history) if self.seen == "exclude" else item_filter
+            ).keeps
+            if (allowed := item_filter.allowed) is None:
                 assert self.index
                 share = blended[row : row + 1] if blended else None
-                shortlists.append(search(self.index, history, states[row], share, k, eligible))
+                nearest = search(self.index, history, states[row], share, k, eligible)
+                nearest = nearest[nearest < len(self.counts)]
+                shortlists.append(np.append(nearest, self._offered[eligible(self._offered)]))
             else:
                 shortlists.append(allowed[eligible(allowed)])
+        return self._best_listed(histories, states, blended, shortlists, k)
+
+    def _best_listed(
+        self,
+        histories: Histories,
+        states: np.ndarray,
+        blended: Blended | None,
+        shortlists: list[np.ndarray],
+        k: int,
+    ) -> Top:
         items = np.full((len(shortlists), k), -1)
         best = np.full((len(shortlists), k), -np.inf, np.float32)
         for row, scores in enumerate(

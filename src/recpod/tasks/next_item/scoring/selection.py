@@ -22,13 +22,36 @@ class ItemFilter(NamedTuple):
 
     allowed: np.ndarray | None = None
     blocked: np.ndarray = NO_ITEMS
+    barred: np.ndarray | None = None
+    """A mask over the catalogue, which many histories may share."""
+
+    def keeps(self, items: np.ndarray) -> np.ndarray:
+        """Which of these are neither blocked nor barred."""
+        is_kept = np.isin(items, self.blocked, invert=True)
+        return is_kept if self.barred is None else is_kept & ~self.barred[items]
+
+    def blocking(self, items: np.ndarray) -> "ItemFilter":
+        return self._replace(blocked=np.append(self.blocked, items[items >= 0]))
+
+    def top_of(self, scores: np.ndarray, k: int) -> Top:
+        """From one history's scores of the catalogue, which it changes."""
+        scores[self.blocked] = -np.inf
+        if self.allowed is not None:
+            is_allowed = np.zeros(len(scores), bool)
+            is_allowed[self.allowed] = True
+            scores[~is_allowed] = -np.inf
+        (items,), (best,) = best_of(scores[None], k, self.barred)
+        return items, best
 
     @staticmethod
-    def of(allowed: np.ndarray | None, blocked: np.ndarray | None) -> "ItemFilter":
+    def of(
+        allowed: np.ndarray | None, blocked: np.ndarray | None, barred: np.ndarray | None
+    ) -> "ItemFilter":
         """From lists that may have repeats, and -1 for an unknown item."""
         return ItemFilter(
             None if allowed is None else np.unique(allowed[allowed >= 0]),
             NO_ITEMS if blocked is None else blocked[blocked >= 0],
+            barred,
         )
 
 
@@ -43,6 +66,12 @@ def target_ranks(
         if target >= 0 and scores[target] > -np.inf:
             ranks[case] = np.count_nonzero(scores >= scores[target])
     return ranks
+
+
+def best_of_both(first: Top, second: Top, k: int) -> Top:
+    items, scores = (np.hstack(pair) for pair in zip(first, second, strict=True))
+    columns, best = best_of(scores, k, None)
+    return np.where(columns < 0, -1, np.take_along_axis(items, columns, 1)), best
 
 
 def best_of(scores: np.ndarray, k: int, barred: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

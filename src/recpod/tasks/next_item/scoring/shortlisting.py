@@ -11,16 +11,6 @@ Eligible = Callable[[np.ndarray], np.ndarray]
 """From items to a mask of those that may be recommended."""
 
 
-def eligibility(unwanted: np.ndarray, withdrawn: np.ndarray | None) -> Eligible:
-    ordered = np.append(np.sort(unwanted), np.iinfo(np.int32).max)
-
-    def eligible(items: np.ndarray) -> np.ndarray:
-        is_wanted = ordered[ordered.searchsorted(items)] != items
-        return is_wanted if withdrawn is None else is_wanted & ~withdrawn[items]
-
-    return eligible
-
-
 def search(
     index: ItemIndex,
     history: np.ndarray,

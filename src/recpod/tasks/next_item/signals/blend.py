@@ -18,6 +18,7 @@ from recpod.data.events.histories import Histories
 from recpod.kernel_cache import frozen, kernel
 from recpod.schema import AnyArray
 from recpod.tasks.next_item.signals.model import Lifts, Signals
+from recpod.tasks.next_item.signals.snapshot import Snapshot
 
 FILE = "signals.safetensors"
 LIFT, SEQUENCE = range(2)
@@ -49,6 +50,9 @@ class Blend:
 
     def weighted(self, weights: Weights) -> "Blend":
         return replace(self, weights=np.array([weights] * len(self.weights), np.float32))
+
+    def with_snapshot(self, snapshot: Snapshot) -> "Blend":
+        return replace(self, signals=replace(self.signals, snapshot=snapshot))
 
     def of(self, histories: Histories) -> "Blended":
         questions = self.signals.questions(histories)

@@ -1,12 +1,14 @@
 """What is known of each item at one moment: how much it is wanted, and how often wanted again."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from recpod.kernel_cache import kernel
 
 HALF_LIVES = np.array([1 / 40, 1 / 14, 0.2, 0.5, 1.0, 2.0, 6.0, np.inf])
 """In horizons, as are all the times that the signals hold."""
-_LATELY = 2
+_LATELY, _PACE = 2, 4
 _FIRST_TIMES = np.array([2, 5])
 """The half-lives under which the users who are new to an item are counted too."""
 _STEADYING = 10
@@ -16,18 +18,73 @@ SHARE_NOW, USUAL_SHARE, USERS = range(3)
 """The first signals: the logs of two shares of all visits, and of 1 more than the item's users."""
 
 
-def item_signals(
-    items: np.ndarray,
-    ages: np.ndarray,
-    starts: np.ndarray,
-    is_target: np.ndarray,
-    size: int,
-    visit_gap: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each item's recent visits, and its signals. `ages` are how long ago each event was."""
-    faded, first_times, users, repeaters, gaps, youngest, oldest = _count(
-        items, ages, starts, is_target, size, visit_gap
-    )
+_FEWEST_VISITS = 100
+"""A trend outlasts so many live visits, however quiet the end of the log was."""
+
+
+class ItemCounts(NamedTuple):
+    """Each array has a row for each item. Times are in horizons."""
+
+    faded: np.ndarray
+    """Its visits, under each of `HALF_LIVES`."""
+    first_times: np.ndarray
+    users: np.ndarray
+    repeaters: np.ndarray
+    gaps: np.ndarray
+    """The sum of the times between a user's visits with it."""
+    youngest: np.ndarray
+    oldest: np.ndarray
+
+    @staticmethod
+    def of(
+        items: np.ndarray,
+        ages: np.ndarray,
+        starts: np.ndarray,
+        is_target: np.ndarray,
+        size: int,
+        visit_gap: float,
+    ) -> "ItemCounts":
+        """`ages` are how long ago each event was."""
+        return ItemCounts(*_count(items, ages, starts, is_target, size, visit_gap))
+
+    @property
+    def trend(self) -> np.ndarray:
+        return self.faded[:, _LATELY].astype(np.float32)
+
+    @property
+    def time_a_visit(self) -> float:
+        """How much time passed from one visit to the next, lately."""
+        visits = max(self.faded[:, _PACE].sum(), _FEWEST_VISITS / HALF_LIVES[_LATELY])
+        return float(HALF_LIVES[_PACE] / np.log(2) / visits)
+
+    def with_more_items(self, count: int) -> "ItemCounts":
+        padded = (np.pad(array, [(0, count)] + [(0, 0)] * (array.ndim - 1)) for array in self)
+        never = np.full(count, self.youngest.max())
+        return ItemCounts(*padded)._replace(youngest=np.append(self.youngest, never))
+
+    def after(self, items: np.ndarray, time_a_visit: float) -> "ItemCounts":
+        """With these visits, each of which moves the clock on. Their users are not known, so they
+        are taken to be new to an item as often as its earlier ones were."""
+        size, passed = len(self.users), time_a_visit * len(items)
+        ages = time_a_visit * np.arange(len(items))[::-1]
+        fresh = np.stack([np.bincount(items, 2 ** (-ages / h), size) for h in HALF_LIVES], 1)
+        kept, visits = 2 ** (-passed / HALF_LIVES), self.faded[:, -1]
+        new_share = np.where(visits > 0, self.users / visits.clip(min=1), 1)
+        youngest, oldest = self.youngest + passed, (self.oldest + passed) * (visits > 0)
+        np.minimum.at(youngest, items, ages)
+        np.maximum.at(oldest, items, ages)
+        first_times = self.first_times * kept[_FIRST_TIMES]
+        first_times += fresh[:, _FIRST_TIMES] * new_share[:, None]
+        repeats = fresh[:, -1] * (1 - new_share)
+        growth = 1 + repeats / (visits - self.users).clip(min=1)
+        users = self.users + fresh[:, -1] - repeats
+        faded = self.faded * kept + fresh
+        repeaters, gaps = self.repeaters * growth, self.gaps * growth
+        return ItemCounts(faded, first_times, users, repeaters, gaps, youngest, oldest)
+
+
+def item_signals(counts: ItemCounts) -> np.ndarray:
+    faded, first_times, users, repeaters, gaps, youngest, oldest = counts
     visits, shares = faded[:, -1], _log_shares(faded)
     columns = [
         _share_now(faded),
@@ -42,7 +99,7 @@ def item_signals(
         np.log(youngest + 0.02),
         np.log(oldest + 0.02),
     ]
-    return faded[:, _LATELY].astype(np.float32), np.stack(columns, 1).astype(np.float32)
+    return np.stack(columns, 1).astype(np.float32)
 
 
 def _share_now(faded: np.ndarray) -> np.ndarray:

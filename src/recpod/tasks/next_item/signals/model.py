@@ -10,6 +10,7 @@ import numpy as np
 from recpod.data.events.histories import Histories
 from recpod.data.horizon import VISIT_GAP
 from recpod.io.spool import slices
+from recpod.tasks.next_item.signals.items import ItemCounts
 from recpod.tasks.next_item.signals.network import Network
 from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
 from recpod.tasks.next_item.signals.together import Together
@@ -78,10 +79,10 @@ class Signals:
         return Lifts(starts, ends, np.concatenate(items), np.concatenate(values))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        now, horizon, trend, item_signals, leaders, together = self.snapshot
-        arrays = {"times": np.array([now, horizon]), "trend": trend, "leaders": leaders}
-        arrays |= {"item_signals": item_signals}
-        arrays |= {f"together.{name}": array for name, array in together._asdict().items()}
+        snapshot = self.snapshot
+        arrays = {"times": np.array([snapshot.now, snapshot.horizon])}
+        arrays |= {f"counts.{name}": array for name, array in snapshot.counts._asdict().items()}
+        arrays |= {f"together.{name}": array for name, array in snapshot.together._asdict().items()}
         for question, network in self.networks.items():
             arrays |= {_name(question, part): array for part, array in network._asdict().items()}
         return arrays
@@ -90,13 +91,13 @@ class Signals:
     def from_arrays(arrays: Mapping[str, np.ndarray], with_own: bool) -> "Signals":
         now, horizon = arrays["times"].tolist()
         together = Together(*(arrays[f"together.{name}"] for name in Together._fields))
-        counted = arrays["trend"], arrays["item_signals"], arrays["leaders"], together
+        counts = ItemCounts(*(arrays[f"counts.{name}"] for name in ItemCounts._fields))
         networks = {
             question: Network(*(arrays[_name(question, part)] for part in Network._fields))
             for question in Question
             if _name(question, "linear") in arrays
         }
-        return Signals(Snapshot(now, horizon, *counted), networks, with_own)
+        return Signals(Snapshot.of_counts(counts, now, horizon, together), networks, with_own)
 
 
 def _name(question: Question, part: str) -> str:

@@ -59,8 +59,8 @@ def shortlists(
     seconds: np.ndarray,
     starts: np.ndarray,
     ends: np.ndarray,
-    nows: np.ndarray,
     *,
+    now: int,
     horizon: float,
     visit_gap: int,
     together: Together,
@@ -68,9 +68,9 @@ def shortlists(
     with_own: bool,
 ) -> Shortlists:
     """An infinite `horizon` makes the signals blind to time: each event is then a visit."""
-    events = map(frozen, (items, seconds, starts, ends, nows))
+    events = map(frozen, (items, seconds, starts, ends))
     related = map(frozen, (*together, leaders))
-    return Shortlists(*_shortlists(*events, horizon, visit_gap, *related, with_own))
+    return Shortlists(*_shortlists(*events, now, horizon, visit_gap, *related, with_own))
 
 
 @kernel
@@ -79,7 +79,7 @@ def _shortlists(
     seconds: np.ndarray,
     starts: np.ndarray,
     ends: np.ndarray,
-    nows: np.ndarray,
+    now: int,
     horizon: float,
     visit_gap: int,
     bounds: np.ndarray,
@@ -106,7 +106,7 @@ def _shortlists(
         most = min(most, len(bounds) - 1)
         slots = np.full(1 << int(np.log2(min(2 * most, len(bounds))) + 1), -1, np.int32)
         met, sums = np.empty(most, np.int32), np.empty((most, _COLUMNS), np.float32)
-        ages = (nows[history] - seconds[events]) / horizon
+        ages = _ages(seconds[events], now, horizon)
         is_visit = np.diff(seconds[events]) > (visit_gap if horizon < np.inf else -np.inf)
         distinct, visits = _read(had, ages, is_visit, slots, met, sums)
         count = _add_neighbours(distinct, bounds, neighbours, closeness, slots, met, sums)
@@ -129,6 +129,17 @@ def _shortlists(
         listed[first:stop] = met[chosen]
         _describe(sums[:count], chosen, distinct, visits, ages, signals[first:stop])
     return list_bounds, listed[: list_bounds[-1]], signals[: list_bounds[-1]]
+
+
+@numba.njit
+def _ages(seconds: np.ndarray, now: int, horizon: float) -> np.ndarray:
+    """A history that goes on past `now` is seen from its own last event. At most one horizon
+    passes, or one event today would put all of an old log's out of mind."""
+    ages, passed = np.empty(len(seconds)), max(seconds[-1] - now, 0)
+    for event, second in enumerate(seconds):
+        since_now = min(now + passed - max(second, now), horizon)
+        ages[event] = (since_now + max(now - second, 0)) / horizon
+    return ages
 
 
 @numba.njit(inline="always")

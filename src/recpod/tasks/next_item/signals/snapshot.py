@@ -8,7 +8,13 @@ import numpy as np
 from recpod.data.events.histories import Histories
 from recpod.data.horizon import VISIT_GAP
 from recpod.tasks.next_item.batches import TrainingEvents
-from recpod.tasks.next_item.signals.items import SHARE_NOW, USERS, USUAL_SHARE, item_signals
+from recpod.tasks.next_item.signals.items import (
+    SHARE_NOW,
+    USERS,
+    USUAL_SHARE,
+    ItemCounts,
+    item_signals,
+)
 from recpod.tasks.next_item.signals.shortlists import (
     PERSONAL_SIGNALS,
     Shortlists,
@@ -36,6 +42,9 @@ class Snapshot(NamedTuple):
     item_signals: np.ndarray
     leaders: np.ndarray
     together: Together
+    counts: ItemCounts
+    time_a_visit: float
+    """How far each live visit moves the clock of the trends: as far as one did in the log."""
 
     @staticmethod
     def of(
@@ -50,17 +59,36 @@ class Snapshot(NamedTuple):
             np.ones(len(events.items), bool) if events.is_target is None else events.is_target
         )
         ages = np.maximum(now - events.seconds, 0) / horizon
-        trend, signals = item_signals(
+        counts = ItemCounts.of(
             events.items, ages, events.starts, is_target, size, VISIT_GAP / horizon
         )
+        return Snapshot.of_counts(counts, now, horizon, together or Together.of(events, size))
+
+    @staticmethod
+    def of_counts(counts: ItemCounts, now: int, horizon: int, together: Together) -> "Snapshot":
+        signals = item_signals(counts)
         orders = (
             np.argsort(-signals[:, column], kind="stable") for column in (SHARE_NOW, USUAL_SHARE)
         )
         leaders = np.unique([order[:_LEADERS] for order in orders]).astype(np.int32)
         leaders = leaders[signals[leaders, USERS] > 0]
-        return Snapshot(
-            now, horizon, trend, signals, leaders, together or Together.of(events, size)
+        pace = counts.time_a_visit
+        return Snapshot(now, horizon, counts.trend, signals, leaders, together, counts, pace)
+
+    def with_more_items(self, count: int) -> "Snapshot":
+        """They have no events, and leave the signals of the others as they are."""
+        counts = self.counts.with_more_items(count)
+        return self._replace(
+            trend=counts.trend,
+            item_signals=item_signals(counts),
+            together=self.together.with_more_items(count),
+            counts=counts,
         )
+
+    def after_visits(self, items: np.ndarray) -> "Snapshot":
+        counts = self.counts.after(items, self.time_a_visit)
+        later = Snapshot.of_counts(counts, self.now, self.horizon, self.together)
+        return later._replace(time_a_visit=self.time_a_visit)
 
     @property
     def is_counted(self) -> np.ndarray:
@@ -68,16 +96,12 @@ class Snapshot(NamedTuple):
         return self.item_signals[:, USERS] > 0
 
     def shortlists(self, histories: Histories, question: Question, with_own: bool) -> Shortlists:
-        """A history that goes on past `now` is seen from its own last event."""
-        nows = np.full(len(histories), self.now)
-        has_events = histories.lengths > 0
-        nows[has_events] = histories.times[histories.ends[has_events] - 1].clip(min=self.now)
         return shortlists(
             histories.items,
             histories.times,
             histories.starts,
             histories.ends,
-            nows,
+            now=self.now,
             horizon=float(self.horizon) if question == Question.NEXT_DAYS else np.inf,
             visit_gap=VISIT_GAP,
             together=self.together,

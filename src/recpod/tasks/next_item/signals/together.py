@@ -38,6 +38,10 @@ class Together(NamedTuple):
     effects: np.ndarray
     """What having each of those (the row) adds to the score of each other (the column)."""
 
+    def with_more_items(self, count: int) -> "Together":
+        places = np.pad(self.places, (0, count), constant_values=-1)
+        return self._replace(bounds=np.pad(self.bounds, (0, count), "edge"), places=places)
+
     @staticmethod
     def of(events: TrainingEvents, size: int) -> "Together":
         users = np.repeat(np.arange(len(events.starts) - 1), np.diff(events.starts))

@@ -1,0 +1,1 @@
+"""Users' live histories, and what else a server is told while it runs: visits and items."""

@@ -1,0 +1,1 @@
+"""What changes after training: the items and their attributes, the trends, and users' events."""
