@@ -25,6 +25,7 @@ ATTRIBUTE_MAP = "attributes"
 """The map's name among the dense weights."""
 _WITHOUT_ROW = 10
 """One item in so many."""
+_MOST_COMPILED_NUMBERS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class AttributeInputs(NamedTuple):
     weights: AnyArray
     plain: Any
     """What the objective without attributes takes."""
-    attributes: dict[str, AnyArray]  # by feature, like the next
+    attributes: dict[str, AnyArray]
+    """By feature, like the next: each item's numbers, or its row in a file that is mapped whole."""
     has_row: dict[str, AnyArray]
 
 
@@ -120,6 +122,11 @@ class WithAttributes:
     ) -> tuple[dict[str, np.ndarray], AttributeInputs]:
         plain_rows, plain = self._plain.batches.batch(step, share)
         rows, attributes, has_row = dict(plain_rows), {}, {}
+        lookups = self.rows * sum(rows[n][:, c].shape[1] for n, c in self._columns.items())
+        # Where a batch looks up more items than the file has, it is cheaper to map each item once.
+        maps_whole_file = (
+            len(self._attributes) < lookups and self._attributes.size <= _MOST_COMPILED_NUMBERS
+        )
         for name, columns in self._columns.items():
             items = rows[name][:, columns]
             is_trained = items < self._shape.rows
@@ -130,17 +137,24 @@ class WithAttributes:
             items = np.broadcast_to(items, (len(plain.weights), items.shape[1]))
             draws = mix(items.ravel() + np.int64(step << 32)).reshape(items.shape)
             has_row[name] = ~is_trained | (draws % _WITHOUT_ROW > 0)
-            attributes[name] = self._attributes[self._file_rows[items]]
+            file_rows = self._file_rows[items].astype(np.int32)
+            attributes[name] = file_rows if maps_whole_file else self._attributes[file_rows]
         return rows, AttributeInputs(plain.weights, plain, attributes, has_row)
 
     def loss(self, model: Any, vectors: dict[str, jax.Array], inputs: AttributeInputs) -> jax.Array:
         weight = getattr(model, ATTRIBUTE_MAP)[...]
-        summed = dict(vectors)
+        summed, whole_file = dict(vectors), None
+        if all(attributes.ndim == 2 for attributes in inputs.attributes.values()):
+            whole_file = self._attributes.astype(weight.dtype) @ weight
         for name, columns in sorted(self._columns.items()):
             count = len(vectors[name])
             learned = vectors[name][:, columns] * inputs.has_row[name][:count, :, None]
-            sums = learned + inputs.attributes[name][:count].astype(weight.dtype) @ weight
-            summed[name] = vectors[name].at[:, columns].set(sums)
+            attributes = inputs.attributes[name][:count]
+            if whole_file is None:
+                mapped = attributes.astype(weight.dtype) @ weight
+            else:
+                mapped = whole_file[attributes]
+            summed[name] = vectors[name].at[:, columns].set(learned + mapped)
         return self._plain.loss(model, summed, inputs.plain)
 
     def summed(self, trained: TrainedModel) -> TrainedModel:

@@ -28,7 +28,7 @@ WORDS, NO_TEXT = "words", "off"
 _PROSE_NAMES = "description desc summary overview synopsis plot abstract text subtitle"
 _PROSE_WORDS = 6
 _MOST_CHARACTERS, _TEXTS_AT_ONCE = 2000, 1 << 14
-_SHRINKAGE = 1.0
+_COMPONENTS, _SHRINKAGE = 128, 1.0
 """Whitening adds this share of the mean variance to each, so that it does not magnify noise."""
 
 
@@ -133,9 +133,12 @@ def _distinct(texts: pa.Array) -> tuple[list[str], np.ndarray]:
 
 
 def _whitening(vectors: np.ndarray) -> dict[str, np.ndarray]:
-    """ZCA, which unlike PCA leaves no sign or order for each host's rounding to choose."""
+    """Onto the principal axes, each with a fixed sign, so that every host has the same ones."""
     variances, axes = np.linalg.eigh(np.cov(vectors[:: 1 + len(vectors) // 100_000].T))
-    whitening = axes / np.sqrt(variances + _SHRINKAGE * variances.mean() + 1e-12) @ axes.T
+    variances, axes = variances[-_COMPONENTS:], axes[:, -_COMPONENTS:]
+    # Few texts span few axes. The others are arbitrary, and the map could learn nothing of them.
+    signs = np.sign(axes.sum(0)) * (variances > 1e-6 * variances[-1])
+    whitening = axes * signs / np.sqrt(variances + _SHRINKAGE * variances.mean() + 1e-12)
     return {"mean": vectors.mean(0), "whitening": whitening.astype(np.float32)}
 
 
