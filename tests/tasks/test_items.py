@@ -1,13 +1,21 @@
+from types import SimpleNamespace
+
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from flax import nnx
 
 import recpod
 from recpod import RecpodError
+from recpod.bundle.format import Bundle
 from recpod.config import gather
 from recpod.data.items import read_items
 from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import ItemsConfig
+from recpod.tasks import items as item_training
+from recpod.tasks.new_items import NewItemEncoder
 from recpod.training.step import Stepper
 from recpod.workflows.job import make_job
 from samples import SMALL_HSTU
@@ -59,6 +67,57 @@ def test_an_item_file_reads_alike_in_any_format(tmp_path):
 def test_a_wrong_item_file_is_refused(tmp_path, data, items, message):
     with pytest.raises(RecpodError, match=message):
         recpod.train(data, tmp_path, items=items)
+
+
+def test_a_file_that_is_mapped_whole_gives_the_loss_of_one_that_is_looked_up(monkeypatch):
+    objective = make_job(LOG, None, gather(None, {}), items=ITEMS).plan.objective
+    rows, whole = objective.batch(0)
+    monkeypatch.setattr(item_training, "_MOST_COMPILED_NUMBERS", 0)
+    _, looked_up = objective.batch(0)
+    assert (whole.attributes["events"].ndim, looked_up.attributes["events"].ndim) == (2, 3)
+    weight = nnx.Param(RANDOM.normal(size=objective.map_shape).astype(np.float32))
+    vectors = {name: jnp.ones((*ids.shape, weight.shape[1])) for name, ids in rows.items()}
+    monkeypatch.setattr(objective._plain, "loss", lambda model, summed, inputs: summed)
+    first, second = (
+        objective.loss(SimpleNamespace(attributes=weight), vectors, inputs)
+        for inputs in (whole, looked_up)
+    )
+    for name in vectors:
+        np.testing.assert_allclose(first[name], second[name], atol=1e-4)
+
+
+def test_a_log_gives_its_items_their_commonest_titles_and_never_a_users_name(tmp_path):
+    titles = LOG["sku"].str.replace("s", "Thing ").mask(LOG.index < 5, "damaged")
+    recpod.train(LOG.assign(Description=titles), tmp_path, model="popularity")
+    listed = recpod.load(tmp_path).recommend([], k=ALL)["items"]
+    assert all(item["title"] == item["id"].replace("s", "Thing ") for item in listed)
+    for log, settings in (
+        (LOG.assign(name=[f"Person {user}" for user in LOG["user"]]), {"data.user_col": "user"}),
+        (LOG.assign(Description=titles), {"data.ignore_cols": "Description"}),
+    ):
+        assert make_job(log, "popularity", gather(None, settings)).plan.setup.dataset.items is None
+
+
+@pytest.mark.slow
+def test_a_description_places_a_new_item_and_one_with_nothing_is_unknown(tmp_path):
+    words = ["tea", "boots", "soap", "lamp", "rope", "paint", "seeds", "socks", "glue", "rice"]
+    items = {
+        "sku": [*ITEMS["sku"], "blank", "odd"],
+        "description": [*(f"{words[n % KINDS]} no{n}" for n in range(ALL)), None, "xyzzy"],
+    }
+    recpod.train(LOG, tmp_path / "run", items=items, epochs=30, settings=SMALL_HSTU)
+    model, new = recpod.load(tmp_path / "run"), ITEMS["sku"][KNOWN:].tolist()
+    reply = model.recommend(["s203"], allow=[*new, "blank", "odd"], k=99)
+    assert not reply["popular"] and reply["items"][0]["id"] == "s213"
+    assert {item["id"] for item in reply["items"]} == set(new) - {"s203"}
+    assert model.recommend(["blank", "odd"])["popular"]
+
+    cells = pa.table({"title": items["description"][213:214]})
+    position = model.catalogue.ids.to_pylist().index("s213")
+    for how in ({}, {"delta": True}, {"quantize": "int8"}):
+        bundle = Bundle(recpod.export(tmp_path / "run", tmp_path / "models", "m", **how))
+        (vector,), _ = NewItemEncoder.of_bundle(bundle).vectors(cells)
+        np.testing.assert_allclose(vector, model.bundle.vectors("items")[:][position], atol=1e-6)
 
 
 @pytest.mark.slow

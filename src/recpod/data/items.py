@@ -19,15 +19,16 @@ from recpod.data.fingerprint import fingerprint
 from recpod.errors import RecpodError
 from recpod.io import column_names as names
 from recpod.io import rejects, sources
+from recpod.io.cells.id_normalization import Spellings
 from recpod.io.cells.ids import check_not_rounded, respell, to_ids
 from recpod.io.cells.plain_text import to_plain_text
 from recpod.io.cells.values import matches, to_text
-from recpod.io.evidence.counts import Counts
+from recpod.io.evidence.counts import ENOUGH, Counts
 from recpod.io.evidence.features import feature_kind
 from recpod.io.filters import filtered
 from recpod.io.frame import Frame
 from recpod.io.roles import Roles, check_lacking, find_column, flagged
-from recpod.io.settings import ItemsConfig
+from recpod.io.settings import DataConfig, ItemsConfig
 from recpod.keys.ids import check_no_collision, keys_of
 from recpod.keys.index import KeyIndex
 
@@ -52,7 +53,8 @@ class ItemFile:
     """The first rows as they were understood."""
     cells: pa.Table
     """What rules can ask about: the other columns as plain text, a row for each id."""
-    fingerprint: str
+    fingerprint: str | None
+    """None for the titles of a log, which change nothing that is learned."""
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -144,6 +146,29 @@ def _read(
         digest = fingerprint(keys, numbers[:, : -vectors.shape[1]], texts, method)
     index = KeyIndex(keys)
     return ItemFile(ids, index, titles, featurizer, numbers, columns, preview, cells, digest)
+
+
+def titles_in_log(
+    frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
+) -> ItemFile | None:
+    """Each item's commonest title, if an event log has a column of them. They are no attributes."""
+    free = [name for name in roles.unused(frame.names) if name not in flagged(frame, config)]
+    title = _title_column(frame, free, ItemsConfig()) if frame.named else None
+    if roles.item is None or title is None or not frame.column(title).is_text:
+        return None
+    ids = respell(to_ids(frame.column(roles.item)), spellings.get(roles.item))
+    rows = pa.table({"id": ids, "title": to_text(frame.column(title))}).drop_null()
+    pairs = rows.group_by(["id", "title"]).aggregate([([], "count_all")])
+    pairs = pairs.sort_by([("count_all", "descending"), ("title", "ascending")])
+    ids, titles, counts = (column.combine_chunks() for column in pairs.columns)
+    keys, firsts = np.unique(keys_of(ids), return_index=True)
+    # A customer's name or a review's title differs between the rows of an item.
+    repeats, agreeing = len(rows) - len(keys), counts.to_numpy()[firsts].sum() - len(keys)
+    if repeats < ENOUGH or agreeing < 0.9 * repeats:
+        return None
+    columns = {"id": roles.item, "title": title, "ignored": []}
+    ids, titles = ids.take(firsts), titles.take(firsts)
+    return ItemFile(ids, KeyIndex(keys), titles, None, None, columns, [], pa.table({}), None)
 
 
 def _text_columns(

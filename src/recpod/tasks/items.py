@@ -62,6 +62,8 @@ class JoinedItems:
 
     def describe(self) -> str:
         file = self.file
+        if file.fingerprint is None:
+            return f"Items have their titles from the log's column {file.columns['title']!r}."
         lacking = int((file.index.find(self.trained_keys) < 0).sum())
         kinds = ", ".join(f"{name} ({kind})" for name, kind in list(file.kinds.items())[:20])
         text = file.featurizer.text if file.featurizer else None

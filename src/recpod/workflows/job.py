@@ -7,7 +7,7 @@ from recpod.config import Sections, build
 from recpod.data.attributes.text import NO_TEXT
 from recpod.data.dataset import Dataset, load_dataset
 from recpod.data.holdout.reading import read_test_file
-from recpod.data.items import ItemFile, read_items
+from recpod.data.items import ItemFile, read_items, titles_in_log
 from recpod.errors import RecpodError
 from recpod.io.settings import FIRST_RULES, DataConfig, ItemsConfig
 from recpod.models.registry import find_model
@@ -162,4 +162,7 @@ def _read(
             items_config = replace(items_config, text=NO_TEXT)
         file = read_items(items, items_config, column, dataset.spellings.get(column), earlier)
         dataset = replace(dataset, items=file)
+    elif dataset.frame:
+        titles = titles_in_log(dataset.frame, dataset.roles, dataset.config, dataset.spellings)
+        dataset = replace(dataset, items=titles)
     return spec, dataset
