@@ -470,13 +470,14 @@ def export(
     `quantize` makes the tables' rows int8, and `index` adds an approximate index of the items. What
     either changes is measured on the run's held-out cases, printed, and kept in the manifest.
     `delta` writes only the rows that differ from the model's latest version. A model of another
-    task, or with other inputs or outputs than that version, is refused without `force`.
+    task, or with other inputs or outputs than that version, is refused without `force`. So is one
+    that is clearly worse than it or than a baseline, or that has lost much of its items or data.
     """
     from recpod.exports.version import export_version
 
     with showing_logs():
-        source, target = _readable(run), Path(to).expanduser()
-        return export_version(source, target, name, format, quantize, index, delta, force)
+        local, source, target = _readable(run), Path(run).expanduser(), Path(to).expanduser()
+        return export_version(source, local, target, name, format, quantize, index, delta, force)
 
 
 def prune(repository: PathLike, *, keep: int = 3, name: str | None = None) -> list[Path | str]:

@@ -17,7 +17,7 @@ from recpod.errors import WriteError
 from recpod.fs import drafts, versions
 from recpod.fs.folder import open_folder
 from recpod.fs.objects import Url
-from samples import cycle_log
+from samples import cycle_log, trend_log
 from services import eventually, python
 
 POLLING = {"http_port": 0, "model_control_mode": "poll", "poll_seconds": 0.1}
@@ -295,3 +295,13 @@ def test_another_signature_needs_force(place, model, export, rows_run):
     model.write("serving.json", json.dumps(state).encode())
     assert numbers(export()) == [4] and not model.has("4/forced.txt")
     assert numbers(recpod.prune(place, keep=1)) == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_the_gate_reads_a_delta_and_a_refitted_run_wherever_they_are(blended_run, place):
+    toy, models = f"{place}/toy", f"{place}/models"
+    recpod.train(trend_log(70), toy, model="popularity")
+    for _ in range(2):
+        recpod.export(blended_run, models, "m", delta=True)
+    with pytest.raises(RecpodError, match="worse than version 2, on lists for the next visit"):
+        recpod.export(toy, models, "m")

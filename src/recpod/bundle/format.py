@@ -33,6 +33,8 @@ from recpod.store.table import Table
 FORMAT = 1
 RUN, METRICS, BUNDLE = "run.json", "metrics.json", "bundle"
 """In a run's folder. The metrics are written last, and mark it as finished."""
+SELECTION = "selection"
+"""In a refitted run: the ordinary run that chose its length, and that its scores are of."""
 HISTORIES = "histories.parquet"
 """In the folder of a run on an event log: a row for each `user`."""
 _RESERVED, _ITEMS = "reserved.safetensors", "items.parquet"

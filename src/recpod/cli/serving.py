@@ -43,7 +43,7 @@ def export(
         bool, Option("--delta", help="Write only the rows that differ from the latest version.")
     ] = False,
     force: Annotated[
-        bool, Option("--force", help="Accept another task, or other inputs or outputs.")
+        bool, Option("--force", help="Accept a worse model, or other inputs or outputs.")
     ] = False,
 ) -> None:
     """Write a run's model into a repository as the next numbered version."""

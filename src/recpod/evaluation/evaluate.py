@@ -12,6 +12,7 @@ from recpod.data.shuffling import shuffle
 from recpod.data.split import Split
 from recpod.evaluation.findings import Findings
 from recpod.evaluation.metrics.estimate import Estimate
+from recpod.io import spool
 
 Scores = Mapping[str, Estimate]
 
@@ -24,6 +25,8 @@ class SplitResults(NamedTuple):
     baselines: dict[str, Scores]
     protocol: dict[str, Any]
     cases: pa.Table
+    lead: dict[str, Any] | None = None
+    """Over the best baseline, unless the sections on whole lists have that."""
 
 
 class Evaluator(abc.ABC):
@@ -57,7 +60,7 @@ def evaluate(
 ) -> Findings:
     """`previous_run` has the model that a warm start began from, which is one more baseline."""
     whole_split, split = split, replace(split, test=evaluator.affordable(split.test))
-    parts, baselines, protocol, cases = evaluator.test(split)
+    parts, baselines, protocol, cases, lead = evaluator.test(split)
     protocol = {**split.protocol, "test_cases": len(split.test), **protocol}
     if len(split.test) < len(whole_split.test):
         protocol["sampled_from"] = len(whole_split.test)
@@ -74,7 +77,7 @@ def evaluate(
     intervals = laid_out(lambda estimate: [estimate.low, estimate.high])
     lists, horizon_cases = evaluator.lists(whole_split, previous_run)
     scores = {**lists, "protocol": protocol, **values, "intervals": intervals}
-    return Findings(scores, cases, horizon_cases)
+    return Findings(scores | ({"lead": lead} if lead else {}), cases, horizon_cases)
 
 
 def _shown(groups: Mapping[str, Scores], show: Callable[[Estimate], Any]) -> dict[str, Any]:
@@ -82,6 +85,15 @@ def _shown(groups: Mapping[str, Scores], show: Callable[[Estimate], Any]) -> dic
         group: {metric: show(estimate) for metric, estimate in scores.items()}
         for group, scores in groups.items()
     }
+
+
+def latest(positions: np.ndarray, times: np.ndarray | None, size: int) -> np.ndarray:
+    """About `size` of the positions, in their order. Without times, the last."""
+    if times is None or len(positions) <= size:
+        return np.array(positions[-size:])
+    start = np.quantile(times[spool.thin(positions)], 1 - size / len(positions), method="lower")
+    recent = spool.among(None, positions, lambda part: times[part] >= start)
+    return recent[-2 * size :]  # a whole day may share one time
 
 
 def sample(positions: np.ndarray, size: int | None) -> np.ndarray:

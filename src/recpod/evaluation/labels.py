@@ -1,6 +1,7 @@
 """What the tasks that predict a yes or a no share: checks, metrics and baselines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,9 @@ import scipy.sparse
 import scipy.special
 
 from recpod.errors import RecpodError
+from recpod.evaluation.comparison import AUC, SINGLE_CASES, Comparison
 from recpod.evaluation.evaluate import Scores
-from recpod.evaluation.metrics.clicks import click_metrics
+from recpod.evaluation.metrics.clicks import click_differences, click_metrics
 
 LOGISTIC_ROWS = 500_000
 """The logistic regression is fitted on at most so many rows: the latest, or a sample of events."""
@@ -47,6 +49,33 @@ def reply_metrics(served: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         return {}
     logits = scipy.special.logit(served.astype(np.float64).clip(1e-12, 1 - 1e-12))
     return {name: estimate.value for name, estimate in label_metrics(logits, labels).items()}
+
+
+def label_lead(
+    scores: np.ndarray, rivals: Mapping[str, np.ndarray], labels: np.ndarray
+) -> dict[str, Any]:
+    """By how much the AUC for one label exceeds that of the best of the rivals' scores."""
+    aucs = {name: click_metrics(rival, labels)[AUC].value for name, rival in rivals.items()}
+    best, positives = max(aucs, key=aucs.__getitem__), int(np.count_nonzero(labels))
+    difference = click_differences(scores, rivals[best], labels)[AUC]
+    return {
+        "rival": best,
+        "metric": AUC,
+        "score": aucs[best] + difference.value,
+        "rival_score": aucs[best],
+        "difference": difference.value,
+        "interval": [difference.low, difference.high],
+        "users": min(positives, len(labels) - positives),
+    }
+
+
+def compare_probabilities(
+    served: np.ndarray, rival: np.ndarray, labels: np.ndarray
+) -> dict[str, Comparison]:
+    """Nothing if the label has only one value here."""
+    if labels.min() == labels.max():
+        return {}
+    return {SINGLE_CASES: Comparison.of_lead(label_lead(served, {"": rival}, labels))}
 
 
 def label_cases(positions: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> pa.Table:

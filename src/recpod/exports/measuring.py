@@ -16,7 +16,7 @@ _TIMED_CALLS, _ROWS_AT_ONCE = 200, 512
 def compare(predictors: Sequence[Predictor], cases: pa.Table) -> dict[str, list[float]]:
     """Each metric, and the median `milliseconds` for one case, with a value for each model."""
     requests = predictors[0].requests_of(cases)
-    metrics = [_metrics(predictor, requests) for predictor in predictors]
+    metrics = [predictor.metrics(replies(predictor, cases)) for predictor in predictors]
     seconds: list[list[float]] = [[] for _ in predictors]
     for call in range(_TIMED_CALLS):  # the models take turns, so that a slow spell meets them all
         arrays = to_arrays(predictors[0].inputs, requests.slice(call % len(requests), 1))
@@ -40,12 +40,14 @@ def describe(changes: dict[str, list[float]]) -> list[str]:
     return lines
 
 
-def _metrics(predictor: Predictor, requests: pa.Table) -> dict[str, float]:
+def replies(predictor: Predictor, cases: pa.Table) -> pa.Table:
+    """The cases, each with the reply that a server would give."""
+
     def answer(arrays: Arrays, rows: int) -> Arrays:
         return predictor.run([predictor.parse(Tensors.of(arrays))])[0].outputs
 
-    exchanges = replay(predictor.inputs, predictor.outputs, requests, answer, [_ROWS_AT_ONCE])
-    return predictor.metrics(exchanges)
+    requests = predictor.requests_of(cases)
+    return replay(predictor.inputs, predictor.outputs, requests, answer, [_ROWS_AT_ONCE])
 
 
 def _timed(predictor: Predictor, query: Query) -> float:

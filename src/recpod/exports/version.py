@@ -1,13 +1,13 @@
-"""One export from end to end. A plain one only copies files, so it loads no model and no JAX."""
+"""One export from end to end. It loads JAX only to change a model, or to compare two."""
 
 import logging
 import shutil
 from pathlib import Path
 
 from recpod.bundle import heldout, repository
-from recpod.bundle.format import MANIFEST, Bundle, find_bundle
+from recpod.bundle.format import MANIFEST, Bundle
 from recpod.errors import RecpodError, import_extra, quote, suggest
-from recpod.exports import destination
+from recpod.exports import destination, gate
 from recpod.exports.changes import write_delta
 from recpod.fs.folder import Folder, open_folder
 from recpod.fs.mirror import mirror
@@ -23,6 +23,7 @@ _FEWEST_INDEXED_ITEMS, _MANY_ITEMS = 2000, 200_000
 
 
 def export_version(
+    source: Path,
     run: Path,
     to: Path,
     name: str,
@@ -32,7 +33,7 @@ def export_version(
     delta: bool,
     force: bool,
 ) -> Path | str:
-    """Returns the version's path, or on object storage its URL."""
+    """`run` is `source` on this disk. Returns the version's path, or on object storage its URL."""
     path = to / repository.check_name(name)
     model, url = open_folder(path), Url.of(path)
     if form not in BACKENDS:
@@ -43,7 +44,8 @@ def export_version(
         raise RecpodError("An ONNX export holds no tables, so it takes no --quantize or --index.")
     if delta and (form != "recpod" or quantize or index):
         raise RecpodError("--delta takes no --format, --quantize or --index.")
-    bundle = Bundle(find_bundle(run))
+    candidate = gate.Candidate.of(source, run)
+    bundle = candidate.bundle
     if not url and to.resolve().is_relative_to(bundle.path.resolve()):
         raise RecpodError(f"{to} is inside the bundle, which never changes. Choose another.")
     destination.check_is_model(model)
@@ -54,6 +56,8 @@ def export_version(
     graph = predictor_of(bundle).dense_graph() if form == "onnx" else None
     _check_index(bundle, index)
     cases = heldout.read(run) if quantize or index else None
+    if not force:
+        gate.check(candidate, model)
 
     config = ModelConfig(name=name, backend=BACKENDS[form])
     config.version_policy.latest.num_versions = 1
@@ -63,7 +67,12 @@ def export_version(
             from recpod.exports.dense import write_dense
 
             config.CopyFrom(write_dense(graph, draft, config))
-            return
+        else:
+            write_bundle(draft)
+        if card := candidate.card:
+            card.write(draft)
+
+    def write_bundle(draft: Path) -> None:
         earlier = mirror(url) if url and delta and model.names() else path
         if not (delta and write_delta(bundle, earlier, draft)):
             _copy(bundle, draft)

@@ -47,6 +47,11 @@ def mirror(url: Url) -> Path:
     return home / url.name
 
 
+def local_copy(path: Path) -> Path:
+    """The path itself, unless it is on object storage."""
+    return mirror(url) if (url := Url.of(path)) else path
+
+
 def _wanted_files(url: Url) -> _Files:
     files = {name: stamp for name, stamp in url.files().items() if _is_plain(name)}
     unwanted = _ONLY_FOR_TRAINING if "run.json" in files else ()

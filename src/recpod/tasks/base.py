@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from recpod.bundle.format import Bundle
     from recpod.data.dataset import Dataset
+    from recpod.evaluation.comparison import Comparison
     from recpod.evaluation.metrics.estimate import Estimate
     from recpod.inference.routes import JsonRoute
     from recpod.io.settings import DataConfig
@@ -59,6 +60,18 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def differences(self, cases: pa.Table, base: pa.Table) -> dict[str, Estimate]:
         """Each metric of one run less that of another, from their results on the same cases."""
+
+    @abc.abstractmethod
+    def compare_replies(self, replies: pa.Table, rival: pa.Table) -> dict[str, Comparison]:
+        """Two models' replies to some of a plan's `gate_cases`, by the question that they ask."""
+
+    def catalogue_tables(self, bundle: Bundle) -> list[str]:
+        """The tables whose ids the model's next version should still know."""
+        return [table["name"] for table in bundle.manifest["tables"]]
+
+    def counted_events(self, bundle: Bundle) -> int:
+        """How many events the model learned from, or 0 if its bundle does not show that."""
+        return 0
 
     def indexable_items(self, manifest: dict[str, Any]) -> int:
         """How many items an approximate index of this bundle would hold."""

@@ -111,6 +111,10 @@ class TrainingPlan(abc.ABC):
     ) -> list[Section]:
         """`load` gives the exported model. If it `is_sharded`, one host may not hold it."""
 
+    @abc.abstractmethod
+    def gate_cases(self) -> pa.Table | None:
+        """The latest test cases, if it has any to ask. See `recpod.bundle.heldout`."""
+
     def validate(self, trained: TrainedModel) -> dict[str, float]:
         """The metrics that the loop shows. The first is the one that it watches."""
         scores = self.evaluator(trained).score(self.watched)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recpod.bundle.format import METRICS, Bundle, find_bundle
+from recpod.bundle.format import METRICS, SELECTION, Bundle, find_bundle
 from recpod.data.split import Split
 from recpod.errors import RecpodError
 from recpod.evaluation.evaluate import evaluate
@@ -20,9 +20,6 @@ from recpod.tasks.registry import load
 from recpod.training.run_folder import read_json
 
 log = logging.getLogger(__name__)
-
-SELECTION = "selection"
-"""In a refitted run: the ordinary run that chose its length, and that its scores are of."""
 
 
 def stored_scores(run: Path, settings: Settings) -> dict[str, Any]:

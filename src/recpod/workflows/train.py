@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from recpod.bundle import heldout
-from recpod.bundle.format import BUNDLE, METRICS, write_bundle
+from recpod.bundle.format import BUNDLE, METRICS, SELECTION, write_bundle
 from recpod.config import Sections, build, with_defaults
 from recpod.data.dataset import describe
 from recpod.distributed.devices import Devices
@@ -38,7 +38,6 @@ from recpod.training.run_folder import FORMAT, RunFolder, settings_by_name, writ
 from recpod.training.step import Stepper, TrainedModel
 from recpod.training.stopping import StopRequest
 from recpod.training.warm_start.source import WARM_STATE, SourceRun
-from recpod.workflows.evaluate import SELECTION
 from recpod.workflows.job import TrainingJob, make_job
 
 log = logging.getLogger(__name__)
@@ -300,6 +299,9 @@ def _export(job: TrainingJob, trained: TrainedModel | None, run: RunFolder, refi
     hosts.gather("the export", False)
     run_files = plan.write_run_files(files.local)
     heldout.write(files.local, plan.heldout)
+    if gate_cases := plan.gate_cases():
+        heldout.write(files.local, gate_cases, heldout.GATE_FILE)
+        run_files.append(heldout.GATE_FILE)
     files.write(WARM_STATE, safetensors.numpy.save(plan.warm_state(trained)))
     for name in (BUNDLE, *run_files, heldout.FILE):
         files.publish(name)

@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from recpod.bundle import deltas, repository
+from recpod.bundle import deltas, repository, scorecard
 from recpod.bundle.format import MANIFEST, is_run_or_bundle, read_manifest
 from recpod.errors import RecpodError, WriteError, quote
 from recpod.fs.drafts import sweep_drafts
@@ -150,12 +150,12 @@ class _Model:
 
 def _exported_files(version: Path) -> set[str]:
     if _is_onnx_export(version):
-        return {repository.ONNX}
+        return {repository.ONNX, scorecard.FILE}
     try:
         manifest = read_manifest(version)
     except RecpodError:
         return set()
-    names = {*manifest["files"], MANIFEST, FORCED}
+    names = {*manifest["files"], MANIFEST, FORCED, scorecard.FILE}
     if (version / deltas.FILE).exists():
         tables = [entry["folder"] for entry in manifest["tables"]]
         names |= {deltas.FILE, *(f"{table}/{n}" for table in tables for n in deltas.TABLE_FILES)}

@@ -17,6 +17,7 @@ from recpod.evaluation.labels import (
     LOGISTIC_ROWS,
     check_both_labels,
     label_cases,
+    label_lead,
     label_metrics,
     logistic_regression,
 )
@@ -74,18 +75,21 @@ class ActionEvaluator(Evaluator):
         tested = replace(self, log=log, history_ends=split.history_ends)
         action_rates(log, self.config.actions, split.test, "test")
         logits, labels = tested._logits(split.test), tested._labels(split.test)
-        baselines = {}
+        baselines, lead = {}, None
         if not (self.devices and self.devices.hosts.rank):
             constant = np.broadcast_to(scipy.special.logit(self.rates), labels.shape)
-            baselines["logistic_regression"] = label_metrics(self._logistic(split, tested), labels)
-            baselines["base_rate"] = label_metrics(constant, labels)
+            rivals = {"logistic_regression": self._logistic(split, tested), "base_rate": constant}
+            baselines = {name: label_metrics(rival, labels) for name, rival in rivals.items()}
+            lead = label_lead(logits[:, 0], {n: r[:, 0] for n, r in rivals.items()}, labels[:, 0])
         protocol = {
             "actions": list(self.config.actions),
             "unknown_ids": int((tested._item_rows[log.items[split.test]] == UNKNOWN).sum()),
             **time_protocol(log, split, self.config, self._reads_time()),
         }
         cases = label_cases(split.test, logits, labels.astype(np.uint8))
-        return SplitResults({"test": label_metrics(logits, labels)}, baselines, protocol, cases)
+        return SplitResults(
+            {"test": label_metrics(logits, labels)}, baselines, protocol, cases, lead
+        )
 
     @functools.cached_property
     def _item_rows(self) -> np.ndarray:

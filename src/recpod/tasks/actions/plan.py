@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from flax import nnx
 
 from recpod.config import with_defaults
 from recpod.data.events.histories import Catalogue
 from recpod.data.events.windows import Windows
+from recpod.data.split import history_ends_of
 from recpod.errors import RecpodError
-from recpod.evaluation.evaluate import sample
+from recpod.evaluation.evaluate import latest, sample
 from recpod.evaluation.findings import Findings
 from recpod.evaluation.report import sections
 from recpod.io import spool
@@ -23,7 +25,7 @@ from recpod.tasks.actions.evaluator import ActionEvaluator, action_rates, probe_
 from recpod.tasks.actions.objective import ActionObjective
 from recpod.tasks.defaults import NEXT_ITEM_SETTINGS, WARM_EPOCHS, clip, refuse_unused
 from recpod.tasks.histories.defaults import history_defaults, history_pace
-from recpod.tasks.histories.plan import HistoryPlan
+from recpod.tasks.histories.plan import HistoryPlan, latest_cases
 from recpod.tasks.histories.probing import refuse_leaks
 from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.plan import Setup
@@ -32,6 +34,8 @@ from recpod.tasks.vocabulary import table_rows
 from recpod.training.settings import TrainConfig
 from recpod.training.step import TrainedModel
 from recpod.training.warm_start.retiring import after_old_keys
+
+_MOST_GATE_CASES = 5000
 
 
 class ActionPlan(HistoryPlan):
@@ -81,6 +85,12 @@ class ActionPlan(HistoryPlan):
         self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
     ) -> list[sections.Section]:
         return [sections.calibration(findings.cases)]
+
+    def gate_cases(self) -> pa.Table:
+        log = self.split.tested(self._log)
+        events = latest(self.split.test, log.times, _MOST_GATE_CASES)
+        ends = history_ends_of(log, events, self.split.history_ends)
+        return latest_cases(log, events, ends, _MOST_GATE_CASES)[0]
 
     def _trained_keys(self) -> np.ndarray:
         """The items that had a row in the earlier run, or that have `data.min_count` events."""

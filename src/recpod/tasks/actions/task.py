@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from recpod.bundle.format import Bundle
+    from recpod.evaluation.comparison import Comparison
     from recpod.evaluation.metrics.estimate import Estimate
     from recpod.store.settings import Tiers
     from recpod.tasks.plan import Setup, TrainingPlan
@@ -42,3 +43,15 @@ class ActionTask(HistoryTask):
         from recpod.evaluation import differences
 
         return differences.of_labels(cases, base)
+
+    def compare_replies(self, replies: pa.Table, rival: pa.Table) -> dict[str, Comparison]:
+        """By the first action, which validation watches too."""
+        import numpy as np
+
+        from recpod.bundle.heldout import LABEL
+        from recpod.evaluation.labels import compare_probabilities
+        from recpod.inference.exchanges import REPLY
+
+        served = [np.array(t[REPLY + "probabilities"].to_pylist()) for t in (replies, rival)]
+        labels = replies[LABEL].to_numpy() & 1
+        return compare_probabilities(served[0][:, 0, 0], served[1][:, 0, 0], labels)

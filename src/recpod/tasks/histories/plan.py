@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpod.bundle.format import HISTORIES
-from recpod.bundle.heldout import LABEL, TARGET
+from recpod.bundle.heldout import LABEL, TARGET, TIME
 from recpod.config import with_defaults
 from recpod.data.events.log import EventLog
 from recpod.data.holdout.cases import split_with_test_events
@@ -125,11 +125,30 @@ def _held_out_cases(log: EventLog, targets: np.ndarray) -> pa.Table:
     """A sample of the targets, each with all that its user did before it."""
     count = min(len(targets), _MOST_HELD_OUT_HISTORIES)
     targets = targets[shuffle(len(targets), [0])(np.arange(count))]
-    lengths = targets - log.starts[log.users_at(targets)]
+    return _requests(log, targets, targets)
+
+
+def latest_cases(
+    log: EventLog, targets: np.ndarray, history_ends: np.ndarray, most: int
+) -> tuple[pa.Table, np.ndarray]:
+    """Requests for the latest of the targets, with their times. Also returns which those are."""
+    order = shuffle(len(targets), [0])(np.arange(len(targets)))
+    if log.times is not None:
+        order = order[np.argsort(-log.times[targets[order]], kind="stable")]
+    table = _requests(log, targets[order[:most]], history_ends[order[:most]])
+    kept = order[: len(table)]
+    return table if log.times is None else table.append_column(
+        TIME, [log.times[targets[kept]]]
+    ), kept
+
+
+def _requests(log: EventLog, targets: np.ndarray, history_ends: np.ndarray) -> pa.Table:
+    """For as many of the first targets as there is room for."""
+    lengths = history_ends - log.starts[log.users_at(targets)]
     count = max(int((lengths.cumsum() <= _MOST_HELD_OUT_EVENTS).sum()), 1)
     targets, lengths = targets[:count], lengths[:count]
     bounds = np.append(0, lengths.cumsum())
-    events = np.arange(bounds[-1]) + np.repeat(targets - bounds[1:], lengths)
+    events = np.arange(bounds[-1]) + np.repeat(history_ends[:count] - bounds[1:], lengths)
     columns = {
         "history": pa.LargeListArray.from_arrays(bounds, log.item_ids.take(log.items[events])),
         TARGET: log.item_ids.take(log.items[targets]),

@@ -72,6 +72,11 @@ class Blender:
         weights = np.array([_WEIGHTS[question][0] for question in networks], np.float32)
         return Blend(signals, mean_state, weights)
 
+    def refit(self, until: int, weights: list[list[float]]) -> Blend | None:
+        """As `fit`, for the questions and with the weights that an earlier run chose."""
+        blend = self.fit(until, users_return=len(weights) > 1)
+        return blend and replace(blend, weights=np.array(weights[: len(blend.weights)], np.float32))
+
     def weigh(self, blend: Blend, until: int, scorer: RankScorer) -> Blend:
         """With the weights that give the best lists for the time from its `now` to `until`."""
         events, weights = self._events_before(until), blend.weights.copy()

@@ -31,6 +31,7 @@ from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.batches import Sampling, SequenceBatches, TrainingEvents
 from recpod.tasks.next_item.blending import Blender, with_late_items, with_late_vectors
 from recpod.tasks.next_item.evaluation.evaluator import Cases, NextItemEvaluator, probe_of
+from recpod.tasks.next_item.evaluation.gate_cases import gate_cases
 from recpod.tasks.next_item.evaluation.list_cases import validation_lists
 from recpod.tasks.next_item.evaluation.report import sample_sections
 from recpod.tasks.next_item.evaluation.simple_methods import FittingData, checked_weights
@@ -159,6 +160,9 @@ class NextItemPlan(HistoryPlan):
         assert isinstance(predictor, NextItemPredictor)
         return [by_group, *sample_sections(predictor, self._log, self.split)]
 
+    def gate_cases(self) -> pa.Table | None:
+        return gate_cases(self._log, self.split)
+
     def _trained_catalogue(self) -> Catalogue:
         """The items that get a row, counted over this run and those before it."""
         events = self._events if self._new_events is None else self._new_events
@@ -211,22 +215,26 @@ class NextItemPlan(HistoryPlan):
         return last_time(self._log.times, self.split.periods.horizon)
 
     def _fit_signals(self, trained: TrainedModel) -> None:
-        periods, selection = self.split.periods, self.setup.selection
+        periods, selection, source = self.split.periods, self.setup.selection, self.setup.source
         assert periods
         served, seed = self._as_served(trained), self.train.seed
         blender = Blender(self._log, self._catalogue, self._seen, periods.horizon, seed, served)
         if selection is None:
-            question, _ = validation_lists(self._log, self.split)
-            if blend := blender.fit(periods.validation_from, users_return=question == HORIZON):
-                self._blend = blender.weigh(
-                    blend, periods.test_from, self.evaluator(trained).scorer
+            # The part of a day that a warm start validates on cannot choose the weights anew.
+            if source and "blend" in source.bundle.manifest:
+                self._blend = blender.refit(
+                    periods.validation_from, source.bundle.manifest["blend"]
                 )
+            else:
+                question, _ = validation_lists(self._log, self.split)
+                if blend := blender.fit(periods.validation_from, users_return=question == HORIZON):
+                    scorer = self.evaluator(trained).scorer
+                    self._blend = blender.weigh(blend, periods.test_from, scorer)
+            if blend := self._blend:
                 self._validation = super().validation_scores(self.evaluator(trained))
-                self._blend = blender.recount(self._blend, periods.test_from)
-            return
-        weights = np.array(selection.manifest.get("blend", []), np.float32)
-        if len(weights) and (blend := blender.fit(self._counted_until(), len(weights) > 1)):
-            self._blend = replace(blend, weights=weights[: len(blend.weights)])
+                self._blend = blender.recount(blend, periods.test_from)
+        elif "blend" in selection.manifest:
+            self._blend = blender.refit(self._counted_until(), selection.manifest["blend"])
 
     def _tune(self) -> None:
         """The settings of a model without gradients."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from recpod.bundle.format import Bundle
+    from recpod.evaluation.comparison import Comparison
     from recpod.evaluation.metrics.estimate import Estimate
     from recpod.store.settings import Tiers
     from recpod.tasks.plan import Setup, TrainingPlan
@@ -41,6 +42,14 @@ class NextItemTask(HistoryTask):
         from recpod.evaluation import differences
 
         return differences.of_ranks(cases, base)
+
+    def compare_replies(self, replies: pa.Table, rival: pa.Table) -> dict[str, Comparison]:
+        from recpod.tasks.next_item.evaluation.gate_cases import compare_lists
+
+        return compare_lists(replies, rival)
+
+    def counted_events(self, bundle: Bundle) -> int:
+        return int(bundle.items()["count"].to_numpy().sum())
 
     def indexable_items(self, manifest: dict[str, Any]) -> int:
         (table,) = manifest["tables"]

@@ -12,7 +12,7 @@ from recpod.data.rows.transforms import Transforms
 from recpod.data.split import Split
 from recpod.distributed.devices import Devices
 from recpod.evaluation.evaluate import Evaluator, Scores, SplitResults, sample
-from recpod.evaluation.labels import LOGISTIC_ROWS, label_cases, logistic_regression
+from recpod.evaluation.labels import LOGISTIC_ROWS, label_cases, label_lead, logistic_regression
 from recpod.evaluation.metrics.clicks import click_metrics
 from recpod.io import spool
 from recpod.keys.index import KeyIndex
@@ -43,14 +43,15 @@ class RowEvaluator(Evaluator):
         tested = replace(self, rows=split.tested(self.rows))
         labels = tested.rows.labels[split.test]
         logits, unknown_ids = tested._logits(split.test)
-        baselines: dict[str, Scores] = {}
+        rivals = {}
         if len(split.train) and not (self.devices and self.devices.hosts.rank):
-            baselines["logistic_regression"] = click_metrics(self._logistic(split, tested), labels)
-        constant = np.full(len(labels), np.log(self.base_rate / (1 - self.base_rate)))
-        baselines["base_rate"] = click_metrics(constant, labels)
+            rivals["logistic_regression"] = self._logistic(split, tested)
+        rivals["base_rate"] = np.full(len(labels), np.log(self.base_rate / (1 - self.base_rate)))
+        baselines: dict[str, Scores] = {n: click_metrics(r, labels) for n, r in rivals.items()}
         cases = label_cases(split.test, logits[:, None], labels[:, None])
         parts: dict[str, Scores] = {"test": click_metrics(logits, labels)}
-        return SplitResults(parts, baselines, {"unknown_ids": unknown_ids}, cases)
+        lead = label_lead(logits, rivals, labels)
+        return SplitResults(parts, baselines, {"unknown_ids": unknown_ids}, cases, lead)
 
     def _logits(self, positions: np.ndarray) -> tuple[np.ndarray, int]:
         """With the number of ids that have no vector of their own."""

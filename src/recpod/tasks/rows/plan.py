@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recpod.bundle.heldout import LABEL
+from recpod.bundle.heldout import LABEL, TIME
 from recpod.config import with_defaults
 from recpod.data.holdout.cases import split_with_test_rows
 from recpod.data.rows.labelled import Cells, LabelledRows, read_ids, without_empty_rows
 from recpod.data.rows.transforms import Transforms
 from recpod.data.split import split_rows
 from recpod.errors import RecpodError
-from recpod.evaluation.evaluate import sample
+from recpod.evaluation.evaluate import latest, sample
 from recpod.evaluation.findings import Findings
 from recpod.evaluation.labels import check_both_labels
 from recpod.evaluation.report import sections
 from recpod.io import spool
 from recpod.io.cells.ids import to_ids
+from recpod.io.frame import Frame
 from recpod.keys.index import KeyIndex
 from recpod.models.base import DataStats, RankingConfig
 from recpod.models.registry import find_loss
@@ -63,7 +64,8 @@ class RowPlan(TrainingPlan):
         self.train = _train_defaults(self.train, max(len(train), 1))
         self.watched = sample(self.split.validation, self.train.validation_size)
         self._base_rate = self._checked_base_rate()
-        self.heldout = self._held_out_cases(sample(self.split.validation, _MOST_HELD_OUT_ROWS))
+        held_out = sample(self.split.validation, _MOST_HELD_OUT_ROWS)
+        self.heldout = self._requests(rows, held_out, setup.dataset.frame)
         if source:
             self._transforms = Transforms.from_json(source.bundle.manifest["transforms"])
         else:
@@ -112,6 +114,12 @@ class RowPlan(TrainingPlan):
         self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
     ) -> list[sections.Section]:
         return [sections.calibration(findings.cases)]
+
+    def gate_cases(self) -> pa.Table:
+        rows = self.split.tested(self._rows)
+        positions = latest(self.split.test, rows.times, _MOST_HELD_OUT_ROWS)
+        cases = self._requests(rows, positions, None)
+        return cases if rows.times is None else cases.append_column(TIME, [rows.times[positions]])
 
     def _split_rows(self) -> None:
         rows, source = self._rows, self.setup.source
@@ -207,10 +215,9 @@ class RowPlan(TrainingPlan):
         """Those whose keys are ids, and not buckets."""
         return [column.name for column in self._transforms.categorical if not column.hash_buckets]
 
-    def _held_out_cases(self, positions: np.ndarray) -> pa.Table:
-        """Prepared data has no text of its ids, so there an id is its key, to the same effect."""
-        roles, frame = self._roles, self.setup.dataset.frame
-        features = self._rows.features.take(positions)
+    def _requests(self, rows: LabelledRows, positions: np.ndarray, frame: Frame | None) -> pa.Table:
+        """Without the text of a `frame`, an id is its key, to the same effect."""
+        roles, features = self._roles, rows.features.take(positions)
         if frame is None:
             columns = {n: _as_ids(c, n in roles.multi_hot) for n, c in features.cells.items()}
         else:
@@ -221,7 +228,7 @@ class RowPlan(TrainingPlan):
                 columns[name] = pa.LargeListArray.from_arrays(np.append(0, counts.cumsum()), ids)
         for name, values in zip(roles.numeric, features.numbers.T, strict=True):
             columns[name] = pa.array(values, from_pandas=True)
-        return pa.table({**columns, LABEL: self._rows.labels[positions]})
+        return pa.table({**columns, LABEL: rows.labels[positions]})
 
 
 def _as_ids(cells: Cells, is_bag: bool) -> pa.Array:

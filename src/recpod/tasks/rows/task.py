@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from recpod.bundle.format import Bundle
     from recpod.data.dataset import Dataset
+    from recpod.evaluation.comparison import Comparison
     from recpod.evaluation.metrics.estimate import Estimate
     from recpod.io.settings import DataConfig
     from recpod.store.settings import Tiers
@@ -75,3 +76,23 @@ class RowTask(Task):
         from recpod.evaluation import differences
 
         return differences.of_labels(cases, base)
+
+    def compare_replies(self, replies: pa.Table, rival: pa.Table) -> dict[str, Comparison]:
+        from recpod.bundle.heldout import LABEL
+        from recpod.evaluation.labels import compare_probabilities
+        from recpod.inference.exchanges import REPLY
+
+        served = [table[REPLY + "probability"].to_numpy() for table in (replies, rival)]
+        return compare_probabilities(served[0], served[1], replies[LABEL].to_numpy())
+
+    def catalogue_tables(self, bundle: Bundle) -> list[str]:
+        """The items', or where no column is the item's, all whose keys are ids and not buckets."""
+        from recpod.bundle.restoring import reading_config, stored_roles
+        from recpod.data.rows.transforms import Transforms
+        from recpod.tasks.rows.item_column import find_item_column
+
+        manifest, config = bundle.manifest, reading_config(bundle, None)
+        columns = Transforms.from_json(manifest["transforms"]).categorical
+        tables = [column.name for column in columns if not column.hash_buckets]
+        items = find_item_column(stored_roles(bundle), config, manifest["source_columns"])
+        return [table for table in tables if table == items] or tables

@@ -16,8 +16,7 @@ from recpod.embedding.backend import InitialRows
 from recpod.errors import RecpodError
 from recpod.evaluation.report.wording import TRAINED_ON
 from recpod.fs.folder import Folder, open_folder
-from recpod.fs.mirror import mirror
-from recpod.fs.objects import Url
+from recpod.fs.mirror import local_copy
 from recpod.io.settings import FIRST_RULES, SPLITTING
 from recpod.keys.index import KeyIndex
 from recpod.schema import MISSING, RESERVED_ROWS, UNKNOWN
@@ -40,9 +39,8 @@ _NOT_INHERITED = ("warm_start", "refit", "pretrained", "epochs", "validate_every
 class SourceRun:
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
-        url = Url.of(path)
         self.name = name
-        self.path = mirror(url) if url else path
+        self.path = local_copy(path)
         self.bundle = Bundle(find_bundle(self.path))
         if not (self.path / RUN).exists():
             raise RecpodError(f"--warm-start needs a run, and {name} is only a bundle.")
@@ -51,7 +49,8 @@ class SourceRun:
         self.model, self._settings = self._record["model"], self._record["settings"]
         if not metrics["train"]["steps"] or self._settings["train"]["frozen"]:
             raise RecpodError(f"{name} only counts, or has frozen tables. Train a new run.")
-        self.protocol: dict[str, Any] = {"warm_start": True}
+        rows = max(metrics["data"]["rows"], metrics["protocol"].get("earlier_rows", 0))
+        self.protocol: dict[str, Any] = {"warm_start": True, "earlier_rows": rows}
         self._checkpoint = CheckpointFiles(
             self._files, metrics.get("refit", metrics["train"])["best_step"]
         )
