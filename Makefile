@@ -79,7 +79,7 @@ bench-store: $(VENV)/redis,rocksdb.stamp $(PEERS)/peers.stamp
 	@$(BIN)/python benchmarks/store.py --peer-python $(PEERS)/bin/python $(ARGS)
 
 bench-serve: $(VENV)/dev.stamp $(foreach peer,kserve mlserver triton,$(PEERS)-$(peer)/peer.stamp)
-	@test -n "$(DATA)" || { echo "Give DATA=folder, with the Criteo sample and ml-1m.txt: see docs/benchmarks.md."; exit 2; }
+	@test -n "$(DATA)" || { echo "Give DATA=folder, with the Criteo sample, ml-1m.txt and online_retail.csv: see docs/benchmarks.md."; exit 2; }
 	@$(BIN)/python benchmarks/serve.py "$(DATA)" --peers $(PEERS)- $(ARGS)
 
 bench-scaling: install

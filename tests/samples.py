@@ -162,11 +162,11 @@ def histories_of(log):
     return histories
 
 
-def weights_of(run):
+def weights_of(run, leaving_out=None):
     """Every learned byte of a run's bundle."""
     files = sorted([*run.glob("bundle/*.safetensors"), *run.glob("bundle/tables/*/*")])
     assert files
-    return [path.read_bytes() for path in files]
+    return [path.read_bytes() for path in files if path.name != leaving_out]
 
 
 def random_interactions(seed):

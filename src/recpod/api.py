@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 from recpod.errors import RecpodError, quote, suggest
 from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
+from recpod.inference.live import HISTORY_LENGTH
 from recpod.messages import showing_logs
 
 if TYPE_CHECKING:
@@ -373,9 +374,9 @@ def similar(
 
 def import_histories(
     data: Any,
-    at: PathLike,
+    histories: PathLike,
     *,
-    history_length: int = 10_000,
+    history_length: int = HISTORY_LENGTH,
     where: Sequence[str] | None = None,
     skip_bad: bool = False,
     config: PathLike | None = None,
@@ -384,7 +385,7 @@ def import_histories(
 ) -> dict[str, int]:
     """Fill a server's histories from a log, which is read as `train` would read it.
 
-    `at` is a SQLite file or a Redis URL. Events that are there already are not added again, and
+    `histories` is a SQLite file or a Redis URL. Events that are there already are not added again,
     nor are those of an erased user. The result counts `users`, `added`, `not_added`,
     `erased_users` and `guest_events`.
 
@@ -401,10 +402,10 @@ def import_histories(
     sections = gather(config, settings or {}, flags, _column_settings(columns))
     with showing_logs():
         reading = build(DataConfig, sections["data"], "data")
-        return import_log(data, reading, os.fspath(at), Limits(history_length))
+        return import_log(data, reading, os.fspath(histories), Limits(history_length))
 
 
-def export_histories(at: PathLike, out: PathLike, *, since: Time | None = None) -> int:
+def export_histories(histories: PathLike, out: PathLike, *, since: Time | None = None) -> int:
     """Write a server's stored events as a CSV or Parquet log to train on. Returns their number.
 
     With `since`, a time in UTC unless it names a zone, earlier events are left out.
@@ -414,7 +415,7 @@ def export_histories(at: PathLike, out: PathLike, *, since: Time | None = None) 
     from recpod.workflows.histories import export_events
 
     with showing_logs():
-        return export_events(os.fspath(at), _path(out), since)
+        return export_events(os.fspath(histories), _path(out), since)
 
 
 def rank(
@@ -517,7 +518,7 @@ def serve(
     request_log: PathLike | None = None,
     log_share: float = 1.0,
     histories: PathLike | None = None,
-    history_length: int = 10_000,
+    history_length: int = HISTORY_LENGTH,
     history_age: str | None = None,
 ) -> Server:
     """Start serving a run, a bundle, a repository or an HPS config, and return once it is ready.

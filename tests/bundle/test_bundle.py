@@ -39,7 +39,7 @@ def test_tables_hold_keys_with_the_hottest_first(bundle):
 
 def test_any_changed_or_missing_file_is_named(bundle):
     files = [path for path in bundle.rglob("*") if path.is_file()]
-    assert len(files) == 7
+    assert len(files) == 8
     for path in files:
         whole = path.read_bytes()
         flipped = (

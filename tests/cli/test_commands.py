@@ -25,7 +25,7 @@ def invoke(*arguments):
 
 @pytest.fixture(autouse=True)
 def _leave_the_allocator_alone(monkeypatch):
-    monkeypatch.setattr("recpod.cli.commands._tune_process", lambda: None)
+    monkeypatch.setattr("recpod.cli.options.tune_process", lambda: None)
 
 
 def test_inspect_takes_columns_by_name_or_position(tmp_path):

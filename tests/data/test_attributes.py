@@ -30,7 +30,9 @@ FILE = {
 
 
 def read(columns=FILE, earlier=None, **settings):
-    return read_items(columns, ItemsConfig(**settings), "id", None, earlier)
+    return read_items(
+        columns, ItemsConfig(multi_hot_separator=";", **settings), "id", None, earlier
+    )
 
 
 def stored(file):

@@ -46,7 +46,7 @@ def test_onnx_runtime_gives_a_ranking_models_scores(rows_run, rows_file, tmp_pat
     if ignored:
         recpod.train(rows_file, run := tmp_path / "run", epochs=1, ignore_cols=ignored)
     session, loaded = (
-        session_of(recpod.export(run, tmp_path / "models", "m", format="onnx")),
+        session_of(recpod.export(run, tmp_path / "models", "m", format="onnx", force=True)),
         recpod.load(run),
     )
     for rows in (shop_rows(1), shop_rows(70)):
@@ -101,7 +101,7 @@ def test_a_history_longer_than_any_request_is_measured_and_verified_by_its_end(t
 def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen, split):
     data, run = "synthetic:events,users=400,items=6000,length=60", tmp_path / "run"
     recpod.train(data, run, epochs=1, seen=seen, split=split, settings=SMALL_BLEND)
-    version = recpod.export(run, tmp_path / "models", "m", index=True)
+    version = recpod.export(run, tmp_path / "models", "m", index=True, force=True)
     facts, exact, indexed = manifest(version)["index"], recpod.load(run), recpod.load(version)
     assert (indexed.scorer.blend is None) == (split == "last")
     assert 0.95 <= facts["recall"] <= 1 and facts["compared"] < len(exact.catalogue.ids) / 2

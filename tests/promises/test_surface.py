@@ -14,6 +14,7 @@ from recpod import api, plugins, pod, store
 from recpod.cli.commands import app
 from recpod.hardware.remat import Remat
 from recpod.hardware.settings import HardwareConfig
+from recpod.inference.routes import Rules
 from recpod.io.settings import DataConfig, ItemsConfig
 from recpod.layers import jax as jax_layers
 from recpod.models.registry import MODELS
@@ -28,7 +29,7 @@ from recpod.workflows.presets import PRESETS
 FILE = Path(__file__).with_name("surface.txt")
 PAGE = Path(__file__).parents[2] / "docs/python.md"
 METHODS = {
-    Recommender: "recommend recommend_all dense_inputs",
+    Recommender: "recommend recommend_all similar similar_all update_items dense_inputs",
     ActionRanker: "rank dense_inputs",
     Ranker: "predict dense_inputs",
     Server: "wait stop",
@@ -53,6 +54,7 @@ def arguments(function):
         named = own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY)
         place = f"{at}:" * (own.kind == own.POSITIONAL_OR_KEYWORD)
         words += [place + own.name + "!" * (own.default is own.empty)] * named
+        words += list(Rules.__annotations__) if own.name == "rules" and not named else []
     return words
 
 

@@ -25,7 +25,7 @@ def server(tmp_path_factory, shop_run, rows_run, cycle_run, popular_run):
     folder = tmp_path_factory.mktemp("models")
     models = [("shop", cycle_run), ("shop", shop_run), ("rows", rows_run), ("cycle", cycle_run)]
     for name, run in [*models, ("popular", popular_run)]:
-        recpod.export(run, folder, name)
+        recpod.export(run, folder, name, force=True)
     with recpod.serve(folder, http_port=0, metrics_port=0) as running:
         yield running
 

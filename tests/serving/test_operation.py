@@ -219,7 +219,7 @@ def children_of(process):
 def test_workers_share_the_tables_and_every_decision_and_outlive_a_death(
     popular_run, mapped_run, tmp_path
 ):
-    recpod.export(mapped_run, tmp_path, "rows")
+    recpod.export(mapped_run, tmp_path, "rows", force=True)
     recpod.export(popular_run, tmp_path, "m")
 
     def answers():

@@ -43,9 +43,9 @@ def versions(server):
 
 def test_no_harm_to_the_repository_changes_a_score(tmp_path, mapped_run, shop_run):
     """The server is a process of its own, since a truncated mapping would end it."""
-    recpod.export(mapped_run, tmp_path, "m")
-    recpod.export(mapped_run, tmp_path, "delta")
-    recpod.export(mapped_run, tmp_path, "delta", delta=True)
+    recpod.export(mapped_run, tmp_path, "m", force=True)
+    recpod.export(mapped_run, tmp_path, "delta", force=True)
+    recpod.export(mapped_run, tmp_path, "delta", delta=True, force=True)
     recpod.export(shop_run, tmp_path, "shop")
     wanted = recpod.predict(mapped_run, shop_rows(40, seed=3))
     with serving(tmp_path) as server, connect(server) as client:

@@ -13,6 +13,8 @@ from archives import scores
 from clients import send
 from recpod import RecpodError
 from recpod.evaluation.lists import NDCG
+from recpod.tasks.next_item.batches import TrainingEvents
+from recpod.tasks.next_item.signals.new_items import NewItemOdds
 from recpod.training.step import Stepper
 from samples import (
     BLENDED,
@@ -92,6 +94,15 @@ def test_attributes_tell_new_items_apart_in_each_form_of_request(blended_run):
     model, new = recpod.load(blended_run), ["i20", "i21", "i22", "i23"]
     for request in requests()[:4]:
         assert len(set(scores(model.recommend(**request, allow=new)).values())) == len(new)
+
+
+def test_new_items_share_the_choices_that_earlier_new_items_got():
+    """In each period of 100 seconds, 1,000 choices go to item 0 and 50 to each of two new ones."""
+    items = np.concatenate([np.repeat([0, 2 * n + 1, 2 * n + 2], [1000, 50, 50]) for n in range(6)])
+    events = TrainingEvents(items, np.arange(len(items)) // 11, np.array([0, len(items)]), None)
+    odds = NewItemOdds.of(events, 600, 100, 13, personal_scores=np.full((3, 4), np.log(5)))
+    shares = [np.exp(odds.priors(np.log([[0.25, 0.75]]), count)).item() * 5 for count in (1, 2, 20)]
+    assert shares == pytest.approx([50 / 1100, 50 / 1100, 5 / 1100], rel=0.03)
 
 
 def test_each_form_of_request_is_served_as_offline(blended_run):

@@ -130,7 +130,8 @@ def test_nothing_of_the_test_period_shapes_the_model_that_is_scored(blended_run,
     other = log.set_column(1, "item", pc.if_else(is_tested, "i5", log["item"]))
     options = BLENDED | {"settings": SMALL_BLEND | {"train.refit": False}}
     recpod.train(other, tmp_path, **options)
-    assert weights_of(tmp_path) == weights_of(blended_run / "selection")
+    selected = weights_of(blended_run / "selection")  # which needs no similar items
+    assert weights_of(tmp_path, leaving_out="similar.safetensors") == selected
     first, second = (
         json.loads((run / "bundle/manifest.json").read_text())["blend"]
         for run in (tmp_path, blended_run)

@@ -127,7 +127,7 @@ def test_predicting_and_scoring_say_what_is_amiss(days):
 @pytest.fixture
 def repository(days, tmp_path):
     for run in days:
-        recpod.export(run, tmp_path / "models", "ctr", delta=True)
+        recpod.export(run, tmp_path / "models", "ctr", delta=True, force=True)
     return tmp_path / "models"
 
 
@@ -198,11 +198,11 @@ def test_a_running_server_takes_a_delta_and_rolls_back(days, tmp_path):
     recpod.export(days[0], tmp_path, "ctr")
     with recpod.serve(tmp_path, http_port=0, model_control_mode="poll", poll_seconds=0.1) as server:
         assert answers_as(days[0]) and not answers_as(days[1])
-        recpod.export(days[1], tmp_path, "ctr", delta=True)
+        recpod.export(days[1], tmp_path, "ctr", delta=True, force=True)
         eventually(lambda: answers_as(days[1]), 60)
         assert send(server, "/v2/repository/models/ctr/rollback", {})[0] == 200
         assert answers_as(days[0])
-    third = recpod.export(days[2], tmp_path, "ctr", delta=True)
+    third = recpod.export(days[2], tmp_path, "ctr", delta=True, force=True)
     assert json.loads((third / "delta.json").read_text())["base"] == 1
 
 

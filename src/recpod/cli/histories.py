@@ -28,7 +28,7 @@ def import_(
     context: typer.Context,
     data: options.Data,
     place: At,
-    history_length: options.HistoryLength = 10_000,
+    history_length: options.HistoryLength = api.HISTORY_LENGTH,
     user_col: options.User = None,
     item_col: options.Item = None,
     session_col: options.Session = None,

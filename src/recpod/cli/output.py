@@ -156,6 +156,8 @@ def verification(result: dict[str, Any]) -> list[str]:
     largest = result["largest_difference"]
     facts = [] if largest is None else [f"Scores differ by at most {largest:.3g}."]
     facts += [f"Recall is {result['recall']:.4f}."] if "recall" in result else []
+    if left_out := result.get("live_cases_left_out"):
+        facts.append(f"{left_out:,} replies that live events or items shaped were left out.")
     verdict = "agrees with" if result["passed"] else "DIFFERS from"
     head = f"Version {result['version']} of {result['model']} {verdict} the run"
     head += f" on {result['cases']:,} cases."

@@ -115,7 +115,7 @@ def serve(
         str | None,
         Option(metavar="FILE|URL", help="Where users' events are kept: SQLite, or redis://..."),
     ] = None,
-    history_length: options.HistoryLength = 10_000,
+    history_length: options.HistoryLength = api.HISTORY_LENGTH,
     history_age: Annotated[
         str | None, Option(metavar="TIME", help="Delete events that are older, such as 90d.")
     ] = None,

@@ -3,14 +3,17 @@
 import enum
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from recpod.inference.routes import Id
+if TYPE_CHECKING:
+    from recpod.inference.routes import Id
 
 LIVE = "live"
 """An input. With 0, the reply ignores the events and the items that the server was sent."""
 MOST_EVENTS = MOST_ITEMS = 10_000
 """In one request."""
+HISTORY_LENGTH = 10_000
+"""The events that a user keeps, by default."""
 NO_TIME = 0
 """The second of an event from a log without times."""
 
@@ -55,7 +58,7 @@ class RunUsers(Protocol):
 class LiveModel(Protocol):
     """A mistake in what was sent raises `RecpodError`. Only one thread at a time calls `update`."""
 
-    def user_id(self, written: Id) -> str:
+    def user_id(self, written: "Id") -> str:
         """As the training log would have it."""
 
     def users_of(self, run: Path) -> RunUsers: ...

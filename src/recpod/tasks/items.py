@@ -25,7 +25,7 @@ ATTRIBUTE_MAP = "attributes"
 """The map's name among the dense weights."""
 _WITHOUT_ROW = 10
 """One item in so many."""
-_MOST_COMPILED_NUMBERS = 1 << 24
+_MOST_COMPILED_NUMBERS, _SAMPLED_ITEMS = 1 << 24, 2000
 
 
 @dataclass(frozen=True)
@@ -178,6 +178,12 @@ class WithAttributes:
         weight = np.asarray(getattr(trained.model, ATTRIBUTE_MAP)[...], np.float32)
         arrays = new_items.to_arrays(self._featurizer, weight, self.table, self._rare_items_train)
         return {new_items.FILE: arrays}
+
+    def unlearned_vectors(self, trained: TrainedModel) -> np.ndarray:
+        """Those that a sample of the file's items would have without rows of their own."""
+        numbers = self._attributes[:: len(self._attributes) // _SAMPLED_ITEMS + 1]
+        weight = np.asarray(getattr(trained.model, ATTRIBUTE_MAP)[...], np.float32)
+        return numbers.astype(np.float32) @ weight
 
     def continued(self, initial: InitialWeights, weight: np.ndarray) -> InitialWeights:
         """A warm start's first values. The earlier run's vectors are sums, and must be split."""

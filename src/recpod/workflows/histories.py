@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -46,8 +46,7 @@ def erasures(run: Path, place: str | None) -> Iterator[Callable[[list[str]], lis
 
 def import_log(data: Any, config: DataConfig, place: str, limits: Limits) -> dict[str, int]:
     with opened(place, limits) as store:
-        log = load_dataset(data, config, "events").content
-        assert isinstance(log, EventLog)
+        log = cast(EventLog, load_dataset(data, config, "events").content)
         users = added = erased = 0
         for logged in _by_user(log):
             new_events, erased_users = store.fill(logged)

@@ -11,7 +11,7 @@ import msgspec
 from recpod.bundle.format import RUN
 from recpod.errors import RecpodError, quote
 from recpod.fs.objects import Url
-from recpod.inference.live import Event, History, ItemRecord, RunUsers, Visit
+from recpod.inference.live import HISTORY_LENGTH, Event, History, ItemRecord, RunUsers, Visit
 from recpod.serving.users import records
 from recpod.serving.users.database import Change, Database, Position
 from recpod.serving.users.records import Record, key_of
@@ -19,11 +19,10 @@ from recpod.serving.users.sqlite import SqliteDatabase
 from recpod.store.settings import hide_password, is_redis
 
 FILE = "histories.sqlite"
-DEFAULT_LENGTH = 10_000
 
 
 class Limits(NamedTuple):
-    length: int = DEFAULT_LENGTH
+    length: int = HISTORY_LENGTH
     age: int | None = None
     """In seconds, by the wall clock."""
 

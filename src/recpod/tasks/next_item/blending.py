@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 
@@ -17,6 +18,7 @@ from recpod.tasks.histories.task import ITEMS
 from recpod.tasks.next_item.batches import TrainingEvents
 from recpod.tasks.next_item.evaluation.ranking import RankScorer
 from recpod.tasks.next_item.scoring.fetched import FetchingScorer
+from recpod.tasks.next_item.scoring.growth import blank_vector
 from recpod.tasks.next_item.signals.blend import Blend, Weights
 from recpod.tasks.next_item.signals.fitting import (
     FEWEST_CASES,
@@ -24,6 +26,7 @@ from recpod.tasks.next_item.signals.fitting import (
     sample_choices,
 )
 from recpod.tasks.next_item.signals.model import Signals
+from recpod.tasks.next_item.signals.new_items import NewItemOdds
 from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
 from recpod.training.step import TrainedModel
 
@@ -32,14 +35,13 @@ log = logging.getLogger(__name__)
 _MOST_EVENTS = 1 << 22
 _WEIGHED_CASES, _AVERAGED_STATES = 1000, 500
 _SIGNALS_LEAD = Weights(1, 0.01)
-"""Only the sequence model tells apart the items that are known by their attributes alone."""
+"""The sequence model still breaks ties, and scores the items that have only attributes."""
 _WEIGHTS = {
     Question.NEXT_EVENT: (Weights(0.6, 0.4), _SIGNALS_LEAD, Weights(0.2, 0.9)),
     Question.NEXT_DAYS: (_SIGNALS_LEAD, Weights(1, 0.1), Weights(0.8, 0.3), Weights(0.4, 0.7)),
 }
 """Those that are tried on validation. The first stays unless another is clearly better."""
 _STANDARD_ERRORS = 1.5
-_LATE_ITEM_BIAS = -20.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ class Blender:
     horizon: int
     seed: int
     served: TrainedModel
+    trained_items: int
+    unlearned_vectors: np.ndarray | None
+    """Those that some items would have by their attributes alone."""
 
     def fit(self, until: int, users_return: bool) -> Blend | None:
         """From the events before `until`, with the usual weights. None if they are too few."""
@@ -66,9 +71,15 @@ class Blender:
                 "alone. A warm start too needs the earlier events in DATA."
             )
             return None
-        signals = Signals(snapshot, networks, self.seen == "allow")
         scorer = FetchingScorer(self.served, self.catalogue.counts, self.seen)
-        mean_state = scorer.states(events.latest_histories(_AVERAGED_STATES)).mean(0)
+        states = scorer.states(events.latest_histories(_AVERAGED_STATES))
+        mean_state, odds = states.mean(0), None
+        if self.unlearned_vectors is not None:
+            candidates = scorer.scorer.model.encode_items(jnp.asarray(self.unlearned_vectors))
+            personal = (states - mean_state) @ np.asarray(candidates.as_candidate).T
+            period = snapshot.now, snapshot.horizon
+            odds = NewItemOdds.of(events.targets(None), *period, self.trained_items, personal)
+        signals = Signals(snapshot, networks, self.seen == "allow", odds)
         weights = np.array([_WEIGHTS[question][0] for question in networks], np.float32)
         return Blend(signals, mean_state, weights)
 
@@ -130,7 +141,7 @@ def with_late_vectors(trained: TrainedModel, first_late: int) -> TrainedModel:
         vectors = trained.read({ITEMS: np.where(is_late, UNKNOWN, wanted[ITEMS])})[ITEMS]
         if not is_late.any():
             return {ITEMS: vectors}
-        late = np.append(np.zeros(vectors.shape[-1] - 1), _LATE_ITEM_BIAS).astype(vectors.dtype)
+        late = blank_vector(vectors.shape[-1]).astype(vectors.dtype)
         return {ITEMS: np.where(is_late[..., None], late, vectors)}
 
     return trained._replace(read=read)

@@ -28,6 +28,7 @@ from recpod.tasks.histories.defaults import history_defaults, history_pace
 from recpod.tasks.histories.plan import HistoryPlan
 from recpod.tasks.histories.probing import refuse_leaks
 from recpod.tasks.histories.task import ITEMS
+from recpod.tasks.items import WithAttributes
 from recpod.tasks.next_item.batches import Sampling, SequenceBatches, TrainingEvents
 from recpod.tasks.next_item.blending import Blender, with_late_items, with_late_vectors
 from recpod.tasks.next_item.evaluation.evaluator import Cases, NextItemEvaluator, probe_of
@@ -217,8 +218,19 @@ class NextItemPlan(HistoryPlan):
     def _fit_signals(self, trained: TrainedModel) -> None:
         periods, selection, source = self.split.periods, self.setup.selection, self.setup.source
         assert periods
-        served, seed = self._as_served(trained), self.train.seed
-        blender = Blender(self._log, self._catalogue, self._seen, periods.horizon, seed, served)
+        objective, unlearned = self.objective, None
+        if isinstance(objective, WithAttributes):
+            unlearned = objective.unlearned_vectors(trained)
+        blender = Blender(
+            self._log,
+            self._catalogue,
+            self._seen,
+            periods.horizon,
+            self.train.seed,
+            self._as_served(trained),
+            len(self.keys[ITEMS]),
+            unlearned,
+        )
         if selection is None:
             # The part of a day that a warm start validates on cannot choose the weights anew.
             if source and "blend" in source.bundle.manifest:

@@ -50,6 +50,8 @@ def graph(scorer: SequenceScorer, examples: dict[str, np.ndarray]) -> DenseGraph
         return jnp.maximum(logits, NO_SCORE)
 
     by_item = (*Repeats._fields, "signal_scores")
+    if scorer.blend and scorer.blend.signals.new_items:
+        by_item += ("sequence_weights",)
     open_axes = {"candidates": (items,), **dict.fromkeys(by_item, (batch, items))}
     shapes = {}
     for name, example in examples.items():

@@ -387,7 +387,7 @@ def score_items(
         no_bias, by_signal = jnp.zeros_like(candidates.bias), model.repeat_weights(states)
         centred = states - blend.mean_states
         personal = logits_of(centred, candidates.as_candidate, no_bias, by_signal, repeats)
-        scores = blend.signal_scores + blend.sequence_weights[..., None] * personal
+        scores = blend.signal_scores + blend.sequence_weights * personal
     scores = jnp.where(is_empty[..., None], counts, scores)
     eligible = jnp.where(repeats.had > 0, -jnp.inf, scores) if seen == "exclude" else scores
     return eligible, jnp.isfinite(scores).all()

@@ -33,9 +33,11 @@ def search(
     )
     (question,) = blended.questions
     likely = _first_eligible(blended.blend.best_first[question], k + len(special), eligible)
-    query = blended.blend.weights[question, SEQUENCE] * (state - blended.blend.mean_state)
-    nearest = index.find(query, k, eligible)
-    return np.unique(np.concatenate([nearest, likely, special[eligible(special)]]))
+    weights = [blended.blend.weights[question, SEQUENCE]]
+    if blended.blend.signals.new_items:
+        weights.append(1)
+    nearest = [index.find(w * (state - blended.blend.mean_state), k, eligible) for w in weights]
+    return np.unique(np.concatenate([*nearest, likely, special[eligible(special)]]))
 
 
 def _first_eligible(items: np.ndarray, count: int, eligible: Eligible) -> np.ndarray:

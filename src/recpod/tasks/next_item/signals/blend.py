@@ -3,7 +3,8 @@
     score = prior + lift weight * lift + sequence weight * personal score
 
 The personal score is the sequence model's logit less what it gives the item for an average user.
-So what is popular comes from the signals alone, which know it as of now.
+So what is popular comes from the signals alone, which know it as of now. A new item has no lift,
+so its sequence weight is 1, unless the signals are asked alone.
 """
 
 import functools
@@ -36,7 +37,7 @@ class BlendInputs(NamedTuple):
     """What a compiled scorer needs, for `rows` histories and `n` candidates."""
 
     mean_states: AnyArray  # [rows, width], all alike
-    sequence_weights: AnyArray  # [rows]
+    sequence_weights: AnyArray  # [rows, 1], or [rows, n] for a model that can have new items
     signal_scores: AnyArray  # [rows, n]
 
 
@@ -94,7 +95,11 @@ class Blended:
         arrays = self.blend.signals.priors, self.questions, weights, *self.lifts
         scores = _signal_scores(*map(frozen, (candidates.astype(np.int32, copy=False), *arrays)))
         mean_states = np.tile(self.blend.mean_state, (len(scores), 1))
-        return BlendInputs(mean_states, weights[:, SEQUENCE], scores)
+        sequence_weights = weights[:, SEQUENCE, None]
+        if self.blend.signals.new_items:
+            is_new = self.blend.signals.is_new[candidates]
+            sequence_weights = np.where(is_new, np.sign(sequence_weights), sequence_weights)
+        return BlendInputs(mean_states, sequence_weights, scores)
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,13 @@ from recpod.data.horizon import VISIT_GAP
 from recpod.io.spool import slices
 from recpod.tasks.next_item.signals.items import ItemCounts
 from recpod.tasks.next_item.signals.network import Network
+from recpod.tasks.next_item.signals.new_items import NewItemOdds
 from recpod.tasks.next_item.signals.snapshot import Question, Snapshot
 from recpod.tasks.next_item.signals.together import Together
 
 _HISTORIES_AT_ONCE, _ITEMS_AT_ONCE = 64, 1 << 16
 _UNCOUNTED_QUANTILE = 0.1
-"""An item that nobody has chosen yet gets the prior of a rare one. The network would expect too
+"""An item without counts or attributes gets the prior of a rare one. The network would expect too
 much of it, since in a replay every such item is chosen sooner or later."""
 
 
@@ -39,6 +40,15 @@ class Signals:
     """There is always one for the next event."""
     with_own: bool
     """Whether a user's own items may be recommended."""
+    new_items: NewItemOdds | None = None
+    """If the sequence model reads attributes."""
+
+    @functools.cached_property
+    def is_new(self) -> np.ndarray:
+        """The items that are known by their attributes alone."""
+        is_new = ~self.snapshot.is_counted
+        is_new[: self.new_items.first if self.new_items else len(is_new)] = False
+        return is_new
 
     def questions(self, histories: Histories) -> np.ndarray:
         """A history with times asks about the next days, unless its request is in mid-visit."""
@@ -61,7 +71,10 @@ class Signals:
                 priors[question, part] = network.logits(signals)
         is_counted = self.snapshot.is_counted
         rare = np.quantile(priors[:, is_counted], _UNCOUNTED_QUANTILE, axis=1, keepdims=True)
-        return np.where(is_counted, priors, rare.astype(np.float32))
+        priors[:, ~is_counted] = rare
+        if self.new_items:
+            priors[:, self.is_new] = self.new_items.priors(priors[:, is_counted], self.is_new.sum())
+        return priors
 
     def lifts(self, histories: Histories, questions: np.ndarray) -> Lifts:
         starts, ends = np.zeros((2, len(histories)), np.int64)
@@ -85,7 +98,7 @@ class Signals:
         arrays |= {f"together.{name}": array for name, array in snapshot.together._asdict().items()}
         for question, network in self.networks.items():
             arrays |= {_name(question, part): array for part, array in network._asdict().items()}
-        return arrays
+        return arrays | ({"new_items": np.array(self.new_items)} if self.new_items else {})
 
     @staticmethod
     def from_arrays(arrays: Mapping[str, np.ndarray], with_own: bool) -> "Signals":
@@ -97,7 +110,11 @@ class Signals:
             for question in Question
             if _name(question, "linear") in arrays
         }
-        return Signals(Snapshot.of_counts(counts, now, horizon, together), networks, with_own)
+        signals = Signals(Snapshot.of_counts(counts, now, horizon, together), networks, with_own)
+        if "new_items" not in arrays:
+            return signals
+        first, log_odds, per_period = arrays["new_items"].tolist()
+        return replace(signals, new_items=NewItemOdds(int(first), log_odds, per_period))
 
 
 def _name(question: Question, part: str) -> str:
