@@ -111,9 +111,9 @@ def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen, s
     )
     most = np.random.default_rng(0).random(count) < 0.97
     blocked = [ItemFilter(None, row) for row in exact.scorer.top(histories, 300)[0]]
-    for limits in ((), (None, most), (blocked,)):
+    for filters in (None, [ItemFilter(barred=~most)] * len(histories), blocked):
         (wanted, scores), (found, own) = (
-            m.scorer.top(histories, n, *limits) for m, n in ((exact, count), (indexed, 10))
+            m.scorer.top(histories, n, filters) for m, n in ((exact, count), (indexed, 10))
         )
         assert np.mean([np.isin(a[:10], b) for a, b in zip(wanted, found, strict=True)]) > 0.93
         places = (wanted[:, None] == found[:, :, None]).argmax(2)

@@ -43,7 +43,7 @@ def test_recommend_equals_the_python_call(server, shop_run):
     ]
     assert {item["id"] for item in reply["items"]} < set(asked["allow"]) - {"sku-é7"}
     check_against_the_document(server, "RecommendRequest", asked)
-    check_against_the_document(server, "RecommendReply", reply)
+    check_against_the_document(server, "ListReply", reply)
 
 
 def test_a_history_is_put_in_the_order_of_its_timestamps(server, shop_run):

@@ -23,9 +23,18 @@ from recpod.training.warm_start.pretrained import InitialWeights
 
 ATTRIBUTE_MAP = "attributes"
 """The map's name among the dense weights."""
+HALF_COUNT = 8
+"""An item with so many events is served with half of its row."""
 _WITHOUT_ROW = 10
 """One item in so many."""
 _MOST_COMPILED_NUMBERS, _SAMPLED_ITEMS = 1 << 24, 2000
+
+
+def row_shares(counts: np.ndarray) -> np.ndarray:
+    """How much of each trained row is served. The row of a rare item has mostly learned its few
+    events by heart, so such an item is moved towards the vector of its attributes."""
+    events = counts.clip(min=1)
+    return (events / (events + HALF_COUNT)).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -100,9 +109,15 @@ class WithAttributes:
     how the row is trained, and it tells the model that the item is rare.
     """
 
-    def __init__(self, plain: Objective, items: JoinedItems, rare_items_train: bool) -> None:
+    def __init__(
+        self,
+        plain: Objective,
+        items: JoinedItems,
+        rare_items_train: bool,
+        shares: np.ndarray | None,
+    ) -> None:
         assert items.file.featurizer and items.file.numbers is not None
-        self._featurizer = items.file.featurizer
+        self._featurizer, self._shares = items.file.featurizer, shares
         self._plain, self._attributes = plain, items.file.numbers
         self._file_rows = np.append(np.full(RESERVED_ROWS, -1), items.file.index.find(items.keys))
         self.table, self._rare_items_train = items.table, rare_items_train
@@ -169,6 +184,7 @@ class WithAttributes:
             rows = wanted[self.table]
             vectors = trained.read({**wanted, self.table: np.where(rows < size, rows, UNKNOWN)})
             learned = vectors[self.table] * ((rows < size) | self._rare_items_train)[..., None]
+            learned[..., :-1] *= self._shares_of(rows)
             return vectors | {self.table: learned + self._mapped(rows, weight)}
 
         return trained._replace(read=read)
@@ -190,11 +206,21 @@ class WithAttributes:
         sums = initial.starts[self.table]
 
         def rows(part: slice) -> np.ndarray:
-            return sums.vectors(part) - self._mapped(sums.rows[part], weight)
+            learned = sums.vectors(part) - self._mapped(sums.rows[part], weight)
+            learned[:, :-1] /= self._shares_of(sums.rows[part])
+            return learned
 
         starts = {**initial.starts, self.table: sums._replace(vectors=rows)}
         dense = {**initial.dense, f"dense-{ATTRIBUTE_MAP}": weight}
         return replace(initial, starts=starts, dense=dense)
+
+    def _shares_of(self, rows: np.ndarray) -> np.ndarray | float:
+        """For all but the last column, which is a bias. An item without attributes keeps all."""
+        if self._shares is None:
+            return 1.0
+        is_described = self._attributes[self._file_rows[rows]].any(-1)
+        trained = (rows - RESERVED_ROWS).clip(0, len(self._shares) - 1)
+        return np.where(is_described, self._shares[trained], 1)[..., None]
 
     def _mapped(self, rows: np.ndarray, weight: np.ndarray) -> np.ndarray:
         return self._attributes[self._file_rows[rows]].astype(np.float32) @ weight

@@ -179,7 +179,9 @@ class TrainingPlan(abc.ABC):
     ) -> None:
         """Pretrained vectors can go into the `id_tables`, if they have one of these `widths`."""
         if self._items and self._items.file.kinds:
-            objective = WithAttributes(objective, self._items, self.rare_items_train)
+            objective = WithAttributes(
+                objective, self._items, self.rare_items_train, self._row_shares()
+            )
         self.objective, source = objective, self.setup.source
         if source is None:
             keys = {table: self.keys[table] for table in id_tables}
@@ -195,6 +197,10 @@ class TrainingPlan(abc.ABC):
             )
         if isinstance(objective, WithAttributes):
             self.initial = objective.continued(self.initial, source.warm_state[ATTRIBUTE_MAP])
+
+    def _row_shares(self) -> np.ndarray | None:
+        """None if items with attributes are served with their whole rows."""
+        return None
 
     def _as_served(self, trained: TrainedModel) -> TrainedModel:
         """With the vectors that the bundle will hold, for all of `served_keys`."""

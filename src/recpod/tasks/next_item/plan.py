@@ -28,7 +28,7 @@ from recpod.tasks.histories.defaults import history_defaults, history_pace
 from recpod.tasks.histories.plan import HistoryPlan
 from recpod.tasks.histories.probing import refuse_leaks
 from recpod.tasks.histories.task import ITEMS
-from recpod.tasks.items import WithAttributes
+from recpod.tasks.items import WithAttributes, row_shares
 from recpod.tasks.next_item.batches import Sampling, SequenceBatches, TrainingEvents
 from recpod.tasks.next_item.blending import Blender, with_late_items, with_late_vectors
 from recpod.tasks.next_item.evaluation.evaluator import Cases, NextItemEvaluator, probe_of
@@ -192,6 +192,9 @@ class NextItemPlan(HistoryPlan):
         ids = pa.concat_arrays([trained.ids, self._items.file.ids.take(self._items.added)])
         counts = np.pad(trained.counts, (0, len(self._items.added)))
         return Catalogue(ids, KeyIndex(self._items.keys), counts)
+
+    def _row_shares(self) -> np.ndarray:
+        return row_shares(self._catalogue.counts[: len(self.keys[ITEMS])])
 
     def _as_served(self, trained: TrainedModel) -> TrainedModel:
         return with_late_vectors(super()._as_served(trained), self._items_with_vectors)

@@ -49,9 +49,9 @@ def graph(scorer: SequenceScorer, examples: dict[str, np.ndarray]) -> DenseGraph
         logits, _ = score_items(model, seen, states, vectors, repeats, no_counts, not_empty, blend)
         return jnp.maximum(logits, NO_SCORE)
 
-    by_item = (*Repeats._fields, "signal_scores")
+    by_item = [*Repeats._fields, "signal_scores"]
     if scorer.blend and scorer.blend.signals.new_items:
-        by_item += ("sequence_weights",)
+        by_item.append("sequence_weights")
     open_axes = {"candidates": (items,), **dict.fromkeys(by_item, (batch, items))}
     shapes = {}
     for name, example in examples.items():

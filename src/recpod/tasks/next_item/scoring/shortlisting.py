@@ -24,8 +24,8 @@ def search(
     `blended` is of this history alone.
     """
     if blended is None:
-        nearest = index.find(state if len(history) else None, k, eligible)
-        return np.union1d(nearest, history[eligible(history)])
+        query = state if len(history) else None
+        return np.union1d(index.find(query, k, eligible), history[eligible(history)])
     if not len(history):
         return np.sort(_first_eligible(blended.blend.best_first[-1], k, eligible))
     special = np.union1d(
