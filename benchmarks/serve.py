@@ -61,7 +61,7 @@ def main() -> None:
                 sys.executable,
                 HERE / "serve_index.py",
                 large,
-                recpod.export(large, folder, "large", index=True),
+                recpod.export(large, folder, "large", index=True, force=True),
             ]
             results["index"] = json.loads(pinned(command, stdout=subprocess.PIPE).communicate()[0])
             print(f"The index: {results['index']}")

@@ -54,7 +54,9 @@ def started(
     folder.mkdir()
     if kind in ("recpod", "triton"):
         for name, run in runs.items():
-            config = recpod.export(run, folder, name, format=kind).parent / "config.pbtxt"
+            config = (
+                recpod.export(run, folder, name, format=kind, force=True).parent / "config.pbtxt"
+            )
             if kind == "triton":
                 config.write_text(config.read_text().replace("count: 1", f"count: {workers}"))
     if kind == "recpod":

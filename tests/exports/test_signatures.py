@@ -50,7 +50,7 @@ def test_actions_in_another_order_would_be_misread():
 @pytest.mark.slow
 def test_an_onnx_export_must_keep_its_tensors(rows_run, tmp_path):
     narrow, models = tmp_path / "narrow", tmp_path / "models"
-    recpod.train(shop_rows(), narrow, epochs=1, settings={"model.width": 4})
+    recpod.train(shop_rows(), narrow, settings={"model.width": 4})
     for run in (rows_run, narrow):
         recpod.export(run, models, "whole")  # whose callers never see the width
     for _ in range(2):

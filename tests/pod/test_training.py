@@ -81,6 +81,7 @@ def blending(project):
     pyarrow.csv.write_csv(trend_log(), project / "log.csv")
     pyarrow.csv.write_csv(pyarrow.table(item_file()), project / "items.csv")
     settings = SMALL_BLEND | {"train.epochs": BLENDED["epochs"], "hardware.placement": "rows"}
+    settings["items.text"] = "words"
     flags = (f"--set={name}={value}" for name, value in settings.items())
     return ["log.csv", "--items=items.csv", "--out=run", *flags]
 

@@ -280,7 +280,7 @@ def test_swaps_under_load_never_fail_or_mix_while_redis_dies(tmp_path, rows_run,
             askers, keys = [pool.submit(keep_asking, each) for each in ("http", "grpc")], []
             try:
                 for version in range(2, 17):
-                    folder = recpod.export(runs[version % 2], tmp_path / "models", "m")
+                    folder = recpod.export(runs[version % 2], tmp_path / "models", "m", force=True)
                     if version == 12:
                         corrupt(folder)
                     status = send(server, "/v2/repository/models/m/load", b"")[0]

@@ -97,6 +97,8 @@ class Feed:
         try:
             servers = {"bootstrap.servers": brokers.replace(";", ",")}
             self._consumer = kafka.Consumer(settings | servers)
+            # A client takes one call at a time, so beside the polling another could wait for ever.
+            self._metadata = kafka.Consumer(settings | servers)
         except kafka.KafkaException as error:
             raise RecpodError(f"Kafka: {error.args[0].str()}") from None
         self._thread = threading.Thread(target=self._run, name="recpod feed", daemon=True)
@@ -135,6 +137,7 @@ class Feed:
             self._thread.join(PATIENCE)
         if not self._thread.is_alive():
             self._consumer.close()
+            self._metadata.close()
 
     def connect(self) -> None:
         """Raise if no broker answers."""
@@ -176,7 +179,7 @@ class Feed:
                 self._stopping.wait(1)
 
     def _places(self) -> list[Place]:
-        topics = self._ask(self._consumer.list_topics).topics
+        topics = self._ask(self._metadata.list_topics).topics
         names = set(self._store.names())
         tags = (tag_of(name) for name in names.intersection(self._tables or names))
         return sorted(
@@ -191,7 +194,7 @@ class Feed:
         ends = []
         for end in (kafka.OFFSET_BEGINNING, kafka.OFFSET_END) if places else ():
             asked = [kafka.TopicPartition(*place, end) for place in places]
-            answers = self._ask(self._consumer.offsets_for_times, asked)
+            answers = self._ask(self._metadata.offsets_for_times, asked)
             if failed := next((answer.error for answer in answers if answer.error), None):
                 raise RecpodError(f"Kafka: {failed.str()}.")
             ends.append({(answer.topic, answer.partition): answer.offset for answer in answers})
