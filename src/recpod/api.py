@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
-from recpod.errors import RecpodError, quote, suggest
+from recpod.errors import RecpodError, suggest
 from recpod.fs.mirror import mirror
 from recpod.fs.objects import Url
 from recpod.inference.live import HISTORY_LENGTH
@@ -282,14 +282,22 @@ def compare(*runs: PathLike) -> dict[str, Any]:
         return compare_runs([(str(run), _readable(run)) for run in runs])
 
 
-def load(path: PathLike, *, tiers: Tiers | None = None) -> Recommender | ActionRanker | Ranker:
+def load(
+    path: PathLike, *, tiers: Tiers | None = None, histories: PathLike | None = None
+) -> Recommender | ActionRanker | Ranker:
     """The model of a finished run or a bundle, which can `recommend`, `rank` or `predict`.
 
-    `tiers` stand in front of its tables, which are otherwise memory-mapped.
+    `tiers` stand in front of its tables, which are otherwise memory-mapped. A model that recommends
+    also knows the events, items and erasures in a server's `histories`, by default the run's own.
     """
     from recpod.tasks import registry
+    from recpod.workflows.histories import follow_server
 
-    return cast("Recommender | ActionRanker | Ranker", registry.load(_readable(path), tiers))
+    model = registry.load(_readable(path), tiers)
+    if model.live:
+        with showing_logs():
+            follow_server(model, Path(path).expanduser(), _place(histories))
+    return cast("Recommender | ActionRanker | Ranker", model)
 
 
 def recommend(
@@ -310,13 +318,12 @@ def recommend(
     """Recommend for one `user` or one `history`, as `load(run).recommend` does, or for `all_users`.
 
     All users' rows go to the CSV or Parquet file `out`, or without it come back as an Arrow table.
-    `items` is a file or a table with today's attributes, which `settings` say how to read. A user
-    who was erased in a server's `histories`, by default the run's own, gets no list.
+    `items` is a file or a table with today's attributes, which `settings` say how to read.
+    `histories` is as for `load`.
 
         recpod.recommend("runs/first", all_users=True, where=["stock>0"], out="mail.csv")
     """
     from recpod.tasks.predictor import BatchRequest
-    from recpod.workflows.histories import erasures
 
     if (user is not None) + (history is not None) + all_users != 1:
         raise RecpodError("Give one of --user, --history and --all.")
@@ -325,20 +332,12 @@ def recommend(
     if all_users and (timestamps is not None or request_time is not None):
         raise RecpodError("Times go with --user or --history, not with --all.")
     with showing_logs():
-        model = _recommender(run, items, settings)
-        if history is not None:
-            times = {"timestamps": timestamps, "request_time": request_time}
-            return model.recommend(history, k=k, **times, **rules)
-        with erasures(Path(run).expanduser(), _place(histories)) as were_erased:
-            if all_users:
-                lists = model.score_batch(BatchRequest(k=k, rules=rules, are_left_out=were_erased))
-                return _all_lists(lists, model.batch_columns, out)
-            result = model.recommend(
-                user=user, k=k, timestamps=timestamps, request_time=request_time, **rules
-            )
-            if were_erased([model.live.user_id(user)])[0]:
-                raise RecpodError(f"The user {quote(user)} was erased.")
-            return result
+        model = _recommender(run, items, settings, histories)
+        if all_users:
+            lists = model.score_batch(BatchRequest(k=k, rules=rules))
+            return _all_lists(lists, model.batch_columns, out)
+        times = {"timestamps": timestamps, "request_time": request_time}
+        return model.recommend(history, user=user, k=k, **times, **rules)
 
 
 def similar(
@@ -350,6 +349,7 @@ def similar(
     out: PathLike | None = None,
     items: Any = None,
     settings: Settings = None,
+    histories: PathLike | None = None,
     **rules: Unpack[Rules],
 ) -> Any:
     """The items that go with one `item` or a list of them, as `load(run).similar` gives them.
@@ -366,7 +366,7 @@ def similar(
     if out is not None and not all_items:
         raise RecpodError("--out goes with --all. For one item or basket, use --json.")
     with showing_logs():
-        model = _recommender(run, items, settings)
+        model = _recommender(run, items, settings, histories)
         if not all_items:
             return model.similar(item, k=k, **rules)
         return _all_lists(model.similar_batch(BatchRequest(k=k, rules=rules)), SIMILAR_ITEMS, out)
@@ -613,8 +613,8 @@ def _place(histories: PathLike | None) -> str | None:
     return os.environ.get("RECPOD_HISTORIES") if histories is None else os.fspath(histories)
 
 
-def _recommender(run: PathLike, items: Any, settings: Settings) -> Any:
-    model = _load_for(run, "recommend")
+def _recommender(run: PathLike, items: Any, settings: Settings, histories: PathLike | None) -> Any:
+    model = _load_for(run, "recommend", histories)
     if items is not None:
         model.update_items(items, settings)
     elif settings:
@@ -638,11 +638,11 @@ def _readable(path: PathLike) -> Path:
     return mirror(url) if (url := Url.of(path)) else _path(path)
 
 
-def _load_for(run: PathLike, call: str) -> Any:
+def _load_for(run: PathLike, call: str, histories: PathLike | None = None) -> Any:
     """The run's model, which must be one that has this call."""
     from recpod.tasks.registry import TASKS, task_of
 
-    predictor = load(run)
+    predictor = load(run, histories=histories)
     task = task_of(predictor.bundle.manifest)
     if task.call != call:
         asked = next(other for other in TASKS.values() if other.call == call)

@@ -35,6 +35,15 @@ def read(columns=FILE, earlier=None, **settings):
     )
 
 
+def test_a_new_item_with_only_a_description_is_read_as_if_that_were_its_title():
+    featurizer = read({"id": FILE["id"], "name": FILE["name"]}).featurizer
+    titled, described = (
+        featurizer.rows_of_new_items(pa.table({name: pa.array(["red mug"], pa.large_string())}))
+        for name in ("title", "Description")
+    )
+    assert titled.any() and (titled == described).all()
+
+
 def stored(file):
     arrays = {n: np.ascontiguousarray(a) for n, a in file.featurizer.to_arrays().items()}
     return Featurizer.from_arrays(safetensors.numpy.load(safetensors.numpy.save(arrays)))

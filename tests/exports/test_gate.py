@@ -110,6 +110,12 @@ def test_with_too_few_unseen_cases_it_goes_ahead_and_says_so(simple_run, models,
     assert "too few cases that neither model can have trained on" in capsys.readouterr().err
 
 
+def test_a_toy_is_refused_even_if_no_case_is_unseen(blended_run, models, tmp_path):
+    recpod.export(blended_run, models, "m")
+    recpod.train(trend_log()[:-1], tmp_path / "toy", model="popularity")
+    assert "less than half as good as version 1" in refusal(tmp_path / "toy", models)
+
+
 def test_a_sample_or_another_log_cannot_replace_a_version_without_a_scorecard(
     shop_run, cycle_run, models, tmp_path
 ):

@@ -127,6 +127,37 @@ def test_the_mail_file_is_one_command_and_can_be_written_again(knn_run, tmp_path
     assert {(row["item"], row["title"]) for row in table.to_pylist()} == {("i2", "'=Tea")}
 
 
+def test_a_later_file_changes_only_the_cells_that_it_has(blended_run):
+    model = recpod.load(blended_run)
+    model.update_items({"id": ["twin", "i3"], "title": ["Thing 21", None], "group": ["g3", "g3"]})
+    before = model.recommend(["twin"], allow=["i3"])
+    model.update_items({"id": ["twin", "i3"], "stock": [4, 1]})
+    assert model.recommend(["twin"], allow=["i3"]) == before and not before["popular"]
+    assert before["items"][0]["title"] == "Thing 3"
+
+
+def test_a_stock_with_a_comma_is_never_taken_for_none(knn_run):
+    model, stock = recpod.load(knn_run), {"id": ["i2", "i3", "i4"], "stock": ["5", "1,200", "0"]}
+    model.update_items(stock)
+    with pytest.raises(recpod.RecpodError, match="'1,200' may mark decimals or thousands"):
+        model.recommend([], where=["stock>2"])
+    model.update_items(stock, {"items.decimal": "point"})
+    assert set(ids_of(model.recommend([], allow=stock["id"], where=["stock>2"]))) == {"i2", "i3"}
+
+
+def test_a_run_that_was_killed_after_its_bundle_is_finished(tmp_path):
+    log = "synthetic:events,users=50"
+    metrics = recpod.train(log, tmp_path, model="popularity")
+    (tmp_path / "metrics.json").unlink()
+    assert recpod.train(log, tmp_path, model="popularity")["test"] == metrics["test"]
+
+
+def test_lines_of_several_ids_are_not_cut_to_their_first(tmp_path):
+    (tmp_path / "ids.txt").write_text("22423,22697\n85123A,22699\n")
+    with pytest.raises(recpod.RecpodError, match="one id on each line"):
+        read_id_list(tmp_path / "ids.txt")
+
+
 def test_similar_finds_what_shares_a_visit(knn_run):
     done = cli("similar", knn_run, "--item", "i30,i50", "-k", 4, "--block", "i0,i1,nothing")
     assert "With i30, i50" in done.stdout and "does not know 1 of the ids to block" in done.stdout
@@ -147,6 +178,9 @@ def test_similar_finds_what_shares_a_visit(knn_run):
         ({"where": ["stock"]}, "takes a condition"),
         ({"where": ["stock>few"]}, "compare with a number"),
         ({"where": ["category>1"]}, "needs numbers"),
+        ({"where": ["stock=>1"]}, "Write >= or <="),
+        ({"where": ["category='c0'"]}, "no quotes"),
+        ({"where": 5}, "takes a condition"),
         ({"cap": {"category": 0}}, "a number from 1"),
         ({"cap": "category=3"}, "cap is a dict"),
         ({"blocks": []}, "Did you mean 'block'"),

@@ -87,6 +87,9 @@ def test_a_retry_counts_once_and_events_are_put_in_time_order(shop):
         ({"item": "x" * 513}, "1 to 512 characters"),
         ({"time": "soon"}, "'soon'"),
         ({"time": 9_999_999_999}, "in the future"),
+        ({"time": 0}, "after 1 January 1970"),
+        ({"time": 1_700_000_000, "timestamp": 1_700_000_001}, "two values for `time`"),
+        ({"customer_id": 3}, "Send 'customer_id' as `user`"),
         ({"note": {"a": 1}}, "must be a value"),
         ({"note": "x" * 2000}, "1,024 characters"),
     ],
@@ -96,6 +99,14 @@ def test_a_bad_event_is_named_and_none_of_its_request_is_stored(shop, fields, me
     error = shop.ask("events", {"events": [good, good | fields]}, 400)["error"]
     assert "events[1]" in error and message in error
     assert shop.history("careless") == []
+
+
+def test_a_time_is_read_in_any_form_and_under_the_logs_own_name(shop):
+    midnight = 1_699_920_000
+    times = midnight, midnight + 0.5, midnight * 1000, "2023-11-14T01:00:00+01:00"
+    shop.ask("events", {"events": [{"user": "clock", "item": "i3", "time": t} for t in times]})
+    shop.tell("clock", "i3", timestamp=20231114)
+    assert shop.ask("users/clock")["events"] == [{"item": "i3", "time": midnight}] * 5
 
 
 def test_requests_that_cannot_be_answered_say_why(shop):
@@ -110,16 +121,18 @@ def test_requests_that_cannot_be_answered_say_why(shop):
 
 
 def test_an_erased_user_stays_erased_here_and_in_batch(shop, run):
-    assert shop.history(5)
+    loaded, count = recpod.load(run), len(shop.history(5))
     shop.tell(5, "i9")
-    assert shop.ask("users/5", method="DELETE") == {"user": "5", "erased": True}
+    shop.tell("5/", "i9")
+    assert shop.ask("users/5%2F", method="DELETE") == {"user": "5/", "erased_events": 1}
+    assert shop.ask("users/5/", method="DELETE") == {"user": "5", "erased_events": count + 1}
     assert shop.history(5) == [] and shop.ask("recommend", {"user": 5})["popular"]
     shop.tell(5, "i8")
     assert shop.history(5) == ["i8"]
-    users = set(recpod.recommend(run, all_users=True, k=1)["user"].to_pylist())
+    users = set(loaded.recommend_all(k=1)["user"].to_pylist())
     assert "5" not in users and "6" in users
     with pytest.raises(recpod.RecpodError, match="was erased"):
-        recpod.recommend(run, user=5)
+        loaded.recommend(user=5)
 
 
 def test_stock_changes_at_once_and_a_new_item_is_recommended(shop):
@@ -139,6 +152,8 @@ def test_stock_changes_at_once_and_a_new_item_is_recommended(shop):
     assert scores(reply)["twin"] == pytest.approx(scores(reply)["i21"], abs=1e-3)
     assert {"id": "twin", "score": scores(reply)["twin"], "title": "Thing 21"} in reply["items"]
     assert shop.ids("similar", items=["twin"])[0] == "i21"
+    for size in (42, "XL"):
+        shop.ask("items", {"items": [{"id": "i1", "size": size}]})
     assert not shop.ask("recommend", {"history": ["twin"]})["popular"]
     assert shop.ask("recommend", {"history": ["blank"]})["popular"]
     assert "blank" not in shop.ids(user=1, k=100) and shop.ids(user=1, allow=["blank"]) == ["blank"]
@@ -157,6 +172,28 @@ def test_many_visits_set_a_trend_but_verify_sees_the_bundles_own(shop, run):
     eventually(lambda: set(shop.ids(user="nobody", k=2)) == {"i50", "hit"})
     assert shop.ids(user=20, k=100).index("i50") < before and "hit" in shop.ids(user=20)
     assert recpod.verify(run, shop.server.url, rows=30)["passed"]
+
+
+def test_batch_knows_the_events_and_the_stock_that_a_server_was_sent(
+    trending_run, shop_of, tmp_path
+):
+    rules, place = {"new_only": True, "where": ["stock>0"]}, tmp_path / "h"
+    with recpod.serve(trending_run, name="shop", http_port=0, histories=place) as server:
+        shop = shop_of(server)
+        shop.ask("items", {"items": [{"id": f"i{n}", "stock": n % 2} for n in range(73)]})
+        first = shop.ids(user=3, **rules)[0]
+        shop.tell(3, first)
+        shop.tell("newcomer", first)
+        shop.ask("items", {"items": [{"id": "i0", "stock": 0}]})  # it waits for the trends too
+        served = {user: shop.ids(user=user, **rules) for user in ("3", "4", "newcomer")}
+    model = recpod.load(trending_run, histories=place)
+    rows = model.recommend_all(**rules).to_pylist()
+    for user, listed in served.items():
+        assert [row["item"] for row in rows if row["user"] == user] == listed != []
+        assert list(scores(model.recommend(user=user, **rules))) == listed
+    assert first not in served["3"] + served["newcomer"]
+    from_bundle = recpod.recommend(trending_run / "bundle", all_users=True, histories=place)
+    assert set(from_bundle["user"].to_pylist()) == {"3", "newcomer"}
 
 
 def test_events_are_read_as_training_read_its_rows(trending_run, shop_of, tmp_path):

@@ -14,9 +14,10 @@ from recpod.config import gather
 from recpod.data.items import read_items
 from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import ItemsConfig
+from recpod.schema import RESERVED_ROWS
 from recpod.tasks import items as item_training
 from recpod.tasks.new_items import NewItemEncoder
-from recpod.training.step import Stepper
+from recpod.training.step import Stepper, TrainedModel
 from recpod.workflows.job import make_job
 from samples import SMALL_HSTU
 
@@ -84,6 +85,17 @@ def test_a_file_that_is_mapped_whole_gives_the_loss_of_one_that_is_looked_up(mon
     )
     for name in vectors:
         np.testing.assert_allclose(first[name], second[name], atol=1e-4)
+
+
+def test_the_rarer_a_described_item_the_less_of_its_row_is_served():
+    plan = make_job(LOG, None, gather(None, {}), items=ITEMS[1:]).plan
+    (shape,), trained = plan.objective.tables, plan._catalogue.counts[:KNOWN]
+    model = SimpleNamespace(attributes=np.zeros(plan.objective.map_shape, np.float32))
+    ones = TrainedModel(model, lambda wanted: {"items": np.ones((KNOWN, shape.width))}, None, False)
+    served = plan.objective.summed(ones).read({"items": np.arange(KNOWN) + RESERVED_ROWS})["items"]
+    is_described = np.array(plan._catalogue.ids[:KNOWN].to_pylist()) != "s0"
+    assert served[:, 0] == pytest.approx(np.where(is_described, trained / (trained + 8), 1))
+    assert (served[:, -1] == 1).all() and len(set(trained)) > 5
 
 
 def test_a_log_gives_its_items_their_commonest_titles_and_never_a_users_name(tmp_path):

@@ -31,6 +31,10 @@ Cap = Annotated[
 Items = Annotated[
     str | None, Option(metavar="FILE", help="Today's attributes and titles, and any new items.")
 ]
+Histories = Annotated[
+    str | None,
+    Option(metavar="FILE|URL", help="Use the events and items that a server keeps."),
+]
 
 
 def recommend(
@@ -49,9 +53,7 @@ def recommend(
     where: Where = None,
     cap: Cap = None,
     items: Items = None,
-    histories: Annotated[
-        str | None, Option(metavar="FILE|URL", help="Leave out the users who were erased there.")
-    ] = None,
+    histories: Histories = None,
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
@@ -93,6 +95,7 @@ def similar(
     where: Where = None,
     cap: Cap = None,
     items: Items = None,
+    histories: Histories = None,
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
@@ -107,6 +110,7 @@ def similar(
         out=out,
         items=items,
         settings=parse_assignments(settings),
+        histories=histories,
         **_rules(context),
     )
     if all_items:

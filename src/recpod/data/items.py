@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpod.data.attributes.columns import Attribute, Values, holds_vectors
-from recpod.data.attributes.featurizer import Featurizer
+from recpod.data.attributes.featurizer import TITLE_NAMES, Featurizer
 from recpod.data.attributes.text import NO_TEXT, TextEncoder, is_prose, joined_text, text_method
 from recpod.data.fingerprint import fingerprint
 from recpod.errors import RecpodError
@@ -34,7 +34,6 @@ from recpod.keys.index import KeyIndex
 
 log = logging.getLogger(__name__)
 
-_TITLES = ("title", "name", "productname", "itemname", "description")
 _PREVIEW_ROWS = 5
 
 
@@ -254,6 +253,6 @@ def _title_column(frame: Frame, free: list[str], config: ItemsConfig) -> str | N
     if not frame.named:
         has_spaces = free and matches(to_text(frame.column(free[0])), " ").any()
         return free[0] if has_spaces else None
-    named = (name for title in _TITLES for name in free if names.plain(name) == title)
+    named = (name for title in TITLE_NAMES for name in free if names.plain(name) == title)
     worded = (name for name in free if names.words(name)[-1:] == ["title"])  # as `movie_title`
     return next(chain(named, worded), None)

@@ -17,6 +17,8 @@ _SMALL_LOSS, _LARGE_LOSS = 0.01, 0.2
 """Shares of what the rival scores above guessing. Two equal models differ beyond a 95% interval on
 one night in 40, so the whole interval must show at least a small loss. With few users the interval
 itself is rough, and it must show a large one."""
+_HUGE_LOSS = 0.5
+"""More than two tests on different periods of one log differ by."""
 
 
 class Comparison(NamedTuple):
@@ -44,7 +46,13 @@ class Comparison(NamedTuple):
 
     @property
     def is_clearly_worse(self) -> bool:
-        share = _SMALL_LOSS if self.users >= ENOUGH_USERS else _LARGE_LOSS
+        return self._loses(_SMALL_LOSS if self.users >= ENOUGH_USERS else _LARGE_LOSS)
+
+    @property
+    def is_far_worse(self) -> bool:
+        return self._loses(_HUGE_LOSS)
+
+    def _loses(self, share: float) -> bool:
         tolerated = share * max(self.rival_score - BY_GUESSING[self.metric], 0)
         return self.users >= FEWEST_USERS and self.difference.high < -tolerated
 

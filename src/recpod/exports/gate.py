@@ -174,18 +174,34 @@ def _lost_ids(new: Bundle, old: Bundle, name: str) -> Iterator[Finding]:
 def _compare_scores(
     new: Candidate, card: Scorecard, old: Bundle | None, old_card: Scorecard | None, name: str
 ) -> list[Finding]:
-    """On cases that neither trained on, or else by what each scored on the same test."""
+    """On cases that neither trained on, or else by what each scored on its own test."""
     obstacle = "There are too few cases that neither model can have trained on."
     try:
         findings = list(_on_unseen_cases(new, old, old_card, name))
     except RecpodError as error:
         findings, obstacle = [], str(error)
-    if not findings and old_card and old_card.test_cases == card.test_cases:
-        for question in filter(old_card.scores.__contains__, card.scores):
-            scores = Estimate(*card.scores[question]), Estimate(*old_card.scores[question])
-            rival = f"the test score of {name}, on the same {_QUESTIONS[question]}"
-            findings.append(_judged(rival, Comparison.unpaired(card.metric, *scores, card.users)))
-    return findings or [Finding(f"Its scores are not compared with those of {name}. {obstacle}")]
+    if findings:
+        return findings
+    old_scores = old_card.scores if old_card and old_card.metric == card.metric else {}
+    results = {
+        _QUESTIONS[question]: Comparison.unpaired(
+            card.metric, Estimate(*score), Estimate(*old_scores[question]), card.users
+        )
+        for question, score in card.scores.items()
+        if question in old_scores
+    }
+    if results and old_card and old_card.test_cases == card.test_cases:
+        rival = f"the test score of {name}, on the same"
+        return [_judged(f"{rival} {question}", result) for question, result in results.items()]
+    is_far_worse = all(result.is_far_worse for result in results.values())
+    verdict = "It is less than half as good as" if is_far_worse else "Against"
+    return [
+        Finding(f"It is not scored beside {name}. {obstacle}"),
+        *(
+            Finding(f"{verdict} {name}, each on its own {question}: {result}.", is_far_worse)
+            for question, result in results.items()
+        ),
+    ]
 
 
 def _on_unseen_cases(

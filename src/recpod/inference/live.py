@@ -55,6 +55,17 @@ class RunUsers(Protocol):
     def history(self, user: str) -> History: ...
 
 
+class SentHistories(Protocol):
+    """What a server has stored of its users, for lists that are made outside it."""
+
+    def were_erased(self, users: Sequence[str]) -> list[bool]: ...
+
+    def history(self, user: str, run: RunUsers | None) -> History: ...
+
+    def users(self) -> list[str]:
+        """Those with stored events."""
+
+
 class LiveModel(Protocol):
     """A mistake in what was sent raises `RecpodError`. Only one thread at a time calls `update`."""
 

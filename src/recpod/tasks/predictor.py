@@ -3,6 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
@@ -16,7 +17,7 @@ from recpod.data.rows.labelled import LabelledRows
 from recpod.data.split import Split
 from recpod.errors import RecpodError
 from recpod.evaluation.evaluate import Evaluator
-from recpod.inference.live import LiveModel
+from recpod.inference.live import LiveModel, SentHistories
 from recpod.inference.tensors import Content, Preview, Query, Result, Tensors, TensorSpec
 from recpod.io.settings import DataConfig
 from recpod.keys.ids import keys_of
@@ -43,8 +44,6 @@ class BatchRequest(NamedTuple):
     k: int = 10
     rules: Mapping[str, Any] = {}
     """As the Python call for one list takes them."""
-    are_left_out: Callable[[list[str]], list[bool]] | None = None
-    """Which of some users get no list."""
 
 
 class Verdict(NamedTuple):
@@ -86,6 +85,8 @@ class Predictor(abc.ABC, Generic[Content]):
     """Those of its batch output."""
     live: LiveModel | None = None
     """If a server can send it users' events, and new items."""
+    open_histories: Callable[[], AbstractContextManager[SentHistories]] | None = None
+    """Outside a server, for a `live` model that knows its users as a server would."""
 
     def __init__(self, bundle: Bundle, tiers: Tiers) -> None:
         self.bundle, self.tiers = bundle, tiers

@@ -24,7 +24,7 @@ _FIELDS = {
     METRICS: {"model": str, "train": dict},
 }
 _BUNDLE_FILE = re.compile(
-    r"manifest\.json|(dense|signals|attributes)\.safetensors|items\.parquet"
+    r"manifest\.json|(dense|signals|attributes|similar)\.safetensors|items\.parquet"
     r"|tables/[0-9]+/(key|emb_vector|index|reserved\.safetensors)"
 )
 

@@ -1,11 +1,13 @@
 """`recpod histories`: filling a server's histories from a log, and writing them out as one."""
 
 import contextlib
+import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +21,14 @@ from recpod.io.output import EVENTS, check_target, write_rows
 from recpod.io.settings import DataConfig
 from recpod.io.sources import from_memory
 from recpod.schema import SECOND
+from recpod.serving.users.database import Position
 from recpod.serving.users.store import HistoryStore, Limits, default_place, open_database
 from recpod.store.settings import hide_password
+
+if TYPE_CHECKING:
+    from recpod.tasks.predictor import Predictor
+
+log = logging.getLogger(__name__)
 
 _EVENTS_AT_ONCE = 20_000
 _MOST_COLUMNS = 200
@@ -35,27 +43,35 @@ def opened(place: str | None, limits: Limits | None = None) -> Iterator[HistoryS
         yield HistoryStore(database, limits or Limits())
 
 
-@contextlib.contextmanager
-def erasures(run: Path, place: str | None) -> Iterator[Callable[[list[str]], list[bool]]]:
-    """A test of which users were erased: at `place`, or else by a server of this run."""
+def follow_server(model: "Predictor[Any]", served: Path, place: str | None) -> None:
+    """Give the model what a server was sent: at `place`, or else where one of `served` keeps it.
+
+    Items and trends are taken once. Users are looked up at each call, so that an erasure counts.
+    """
+    assert model.live
     if place is not None:
         _check_exists(place)
-    with opened(place or default_place(run)) as store:
-        yield store.were_erased
+    place = place or default_place(served)
+    model.open_histories = functools.partial(opened, place)
+    with opened(place) as store:
+        _, items, visits = store.news(Position())
+    if items or visits:
+        log.info(f"It uses the events and items in {hide_password(str(place))} too.")
+        model.live.update(items, visits)
 
 
 def import_log(data: Any, config: DataConfig, place: str, limits: Limits) -> dict[str, int]:
     with opened(place, limits) as store:
-        log = cast(EventLog, load_dataset(data, config, "events").content)
+        events = cast(EventLog, load_dataset(data, config, "events").content)
         users = added = erased = 0
-        for logged in _by_user(log):
+        for logged in _by_user(events):
             new_events, erased_users = store.fill(logged)
             users, added, erased = users + len(logged), added + new_events, erased + erased_users
-    guest_events = int(np.diff(log.starts)[log.is_guest].sum())
+    guest_events = int(np.diff(events.starts)[events.is_guest].sum())
     return {
         "users": users - erased,
         "added": added,
-        "not_added": len(log.items) - guest_events - added,
+        "not_added": len(events.items) - guest_events - added,
         "erased_users": erased,
         "guest_events": guest_events,
     }
@@ -81,6 +97,8 @@ def export_events(place: str, target: Path, since: Any) -> int:
             count, has_times = count + 1, has_times and event.second != NO_TIME
         if not count:
             raise RecpodError(f"{hide_password(place)} holds no {'such ' if since else ''}events.")
+        if not has_times:
+            log.warning("Some events are from a log without times, so the file has no times.")
         if len(names) > _MOST_COLUMNS:
             raise RecpodError(f"The events have {len(names):,} columns, over {_MOST_COLUMNS}.")
         check_target(target, _as_table([], list(names), has_times).column_names)

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recpod.data.attributes.columns import Attribute, Values
 from recpod.data.attributes.hashing import SLOTS
 from recpod.data.attributes.sentence_model import ModelSource
 from recpod.data.attributes.text import TextEncoder, joined_text
+from recpod.io.column_names import plain
 from recpod.io.frame import Column, Frame
 
 TITLE = "title"
+TITLE_NAMES = (TITLE, "name", "productname", "itemname", "description")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,10 @@ class Featurizer:
         return np.hstack([slots, *blocks, *([] if text is None else [text])], dtype=np.float16)
 
     def rows_of_new_items(self, cells: pa.Table) -> np.ndarray:
-        """A column that `cells` lacks is empty, and one that is not used is ignored."""
+        """A column that `cells` lacks is empty, and one that is not used is ignored.
+
+        But an item with none of the text columns is read by any title or description that it has.
+        """
         frame = Frame(cells, "the new items", lambda row: f"Item {row + 1}")
 
         def column(name: str) -> Column:
@@ -51,6 +57,8 @@ class Featurizer:
         if self.text is None:
             return self.rows(len(cells), parsed, None)
         texts = joined_text([column(name) for name in self.text.columns])
+        if others := [frame.column(name) for name in frame.names if plain(name) in TITLE_NAMES]:
+            texts = pc.if_else(pc.equal(texts, ""), joined_text(others), texts)
         return self.rows(len(cells), parsed, self.text.encode(texts))
 
     def to_arrays(self) -> dict[str, np.ndarray]:

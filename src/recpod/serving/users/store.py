@@ -141,6 +141,9 @@ class HistoryStore:
         stored = self.database.read("users", list(map(key_of, users)))
         return [records.decode(record).was_erased for record in stored]
 
+    def users(self) -> list[str]:
+        return [record.user for record in self.records() if record.items]
+
     def records(self) -> Iterator[Record]:
         for page in self.database.scan_users():
             yield from map(records.decode, page.values())

@@ -28,11 +28,11 @@ Time = int | str | datetime
 
 class HistoryArguments:
     def __init__(self, bundle: Bundle, run: Path | None) -> None:
-        self._bundle, self._run = bundle, run
+        self._bundle, self.run = bundle, run
 
     @functools.cached_property
     def users(self) -> pa.Table:
-        return read_users(self._run)
+        return read_users(self.run)
 
     def to_arrays(
         self,

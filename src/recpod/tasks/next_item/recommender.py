@@ -1,7 +1,8 @@
 """The Python calls of a loaded model of next items."""
 
+import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,13 +10,14 @@ import pyarrow as pa
 
 from recpod.data.events.histories import Histories
 from recpod.errors import RecpodError, quote, suggest
-from recpod.inference.live import LIVE
+from recpod.inference.live import LIVE, NO_TIME
 from recpod.inference.routes import Id, Rules
 from recpod.inference.tensors import Query, Tensors
 from recpod.io.cells.id_normalization import keys_by_spelling
 from recpod.io.output import RECOMMENDATIONS, SIMILAR_ITEMS, TITLE
 from recpod.io.spool import slices
 from recpod.tasks.histories.arguments import Time, id_row
+from recpod.tasks.next_item.live.users import all_users, sent_history
 from recpod.tasks.next_item.predictor import NextItemPredictor
 from recpod.tasks.next_item.requests import ListQuery, check_k
 from recpod.tasks.next_item.route import ID_LISTS
@@ -57,6 +59,13 @@ class Recommender(NextItemPredictor):
 
             recpod.load("run").recommend(["sku-1", "sku-7"], k=5, where=["stock>0"])
         """
+        if self.open_histories and user is not None and history is None and timestamps is None:
+            with self.open_histories() as sent:
+                stored = sent_history(self._arguments.user_id(user), self._arguments.run, sent)
+            if stored:
+                history, user, timestamps = stored.items, None, stored.seconds
+                if stored.seconds[0] == NO_TIME:
+                    timestamps = request_time = None
         arrays = self._arguments.to_arrays(history, user, timestamps, request_time)
         return self._one_list(arrays, k, rules)
 
@@ -110,9 +119,7 @@ class Recommender(NextItemPredictor):
     def score_batch(self, request: BatchRequest) -> Iterator[pa.Table]:
         query = self._batch_query(request, {})
         blocks_history = self._blocks_history(query.state, bool(request.rules.get("new_only")))
-        for users in self._arguments.users.to_batches(_LISTS_AT_ONCE):
-            if request.are_left_out:
-                users = users.filter(~np.array(request.are_left_out(users["user"].to_pylist())))
+        for users in self._all_users():
             seconds = users["seconds"] if "seconds" in users.schema.names else None
             filters = query.filters * len(users)
             if blocks_history and len(users):
@@ -133,6 +140,10 @@ class Recommender(NextItemPredictor):
             lists = query._replace(histories=baskets, filters=filters)
             yield self._as_table(query.state.ids_at(items), lists, SIMILAR_ITEMS)
 
+    def _all_users(self) -> Iterator[pa.RecordBatch]:
+        with self.open_histories() if self.open_histories else contextlib.nullcontext() as sent:
+            yield from all_users(self._arguments.run, sent, _LISTS_AT_ONCE)
+
     def _query(
         self, arrays: dict[str, np.ndarray], k: int, rules: Mapping[str, Any]
     ) -> Query[ListQuery]:
@@ -147,6 +158,8 @@ class Recommender(NextItemPredictor):
         for name in ID_LISTS:
             if unknown := query.unknown.get(f"unknown_{name}"):
                 log.warning(f"The model does not know {unknown:,} of the ids to {name}.")
+        if (barred := query.filters[0].barred) is not None and barred.all():
+            log.warning("No item meets the conditions, so every list is empty.")
         return query._replace(filters=self._without_withdrawn(query.state, query.filters))
 
     def _one_list(
@@ -191,7 +204,8 @@ def _rule_arrays(rules: Mapping[str, Any]) -> dict[str, np.ndarray]:
         elif name == "new_only":
             arrays[name] = np.array([bool(value)])
         elif name == "where":
-            arrays[name] = np.array([value] if isinstance(value, str) else list(value), object)
+            is_list = isinstance(value, Iterable) and not isinstance(value, str)
+            arrays[name] = np.array(list(map(str, value if is_list else [value])), object)
         elif isinstance(value, Mapping):
             arrays[name] = np.array([f"{key}={most}" for key, most in value.items()], object)
         else:

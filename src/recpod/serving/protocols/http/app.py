@@ -79,8 +79,8 @@ _ROUTES = [
         (f"/v2{_MODEL}/infer", "POST", INFERENCE, "infer"),
         *((f"/v1{_MODEL}/{route}", "POST", INFERENCE, "plain") for route in plain.ROUTES),
         (f"/v1/models/{_NAME}/events", "POST", USERS, "events"),
-        (f"/v1/models/{_NAME}/users/(?P<user>.+)", "GET", USERS, "read_user"),
-        (f"/v1/models/{_NAME}/users/(?P<user>.+)", "DELETE", USERS, "erase_user"),
+        (f"/v1/models/{_NAME}/users/(?P<user>.+?)", "GET", USERS, "read_user"),
+        (f"/v1/models/{_NAME}/users/(?P<user>.+?)", "DELETE", USERS, "erase_user"),
         (f"/v1/models/{_NAME}/items", "POST", ADMIN, "items"),
         ("/v2/health/live", "GET", OPEN, "live"),
         ("/v2/health/ready", "GET", OPEN, "ready"),
@@ -131,7 +131,10 @@ class Application:
         status = 200
         held = 0
         try:
-            handler, level, name, version, user, _ = self._route(scope["method"], scope["path"])
+            path = scope["path"]
+            if scope["raw_path"].endswith((b"%2F", b"%2f")):  # a slash that is part of an id
+                path += "/"
+            handler, level, name, version, user, _ = self._route(scope["method"], path)
             headers = dict(scope["headers"])
             self._authorize(level, headers)
             bodies.check_size(int(headers.get(b"content-length", 0)))

@@ -45,7 +45,7 @@ class UserEvents(msgspec.Struct):
 
 class Erased(msgspec.Struct):
     user: str
-    erased: bool
+    erased_events: Annotated[int, about("0 if the server knew nothing of this user.")]
 
 
 def follower_of(served: Served) -> Follower:
@@ -86,8 +86,9 @@ async def read_user(follower: Follower, written: str) -> UserEvents:
 
 async def erase_user(follower: Follower, written: str) -> Erased:
     user = follower.model.user_id(written)
+    events = await follower.events(user)
     await follower.service.write(follower.service.store.erase, user)
-    return Erased(user, erased=True)
+    return Erased(user, len(events))
 
 
 def _decode_list(body: bytes, kind: type, name: str, most: int) -> list[dict[str, Any]]:

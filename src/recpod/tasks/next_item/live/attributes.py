@@ -1,7 +1,7 @@
 """What is known of each item of a catalogue, as text, and the conditions that rules put on it."""
 
 import functools
-import math
+import logging
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,20 +14,20 @@ from recpod.data.items import ItemFile
 from recpod.errors import RecpodError, quote, suggest
 from recpod.io.cells.bags import to_bags
 from recpod.io.cells.plain_text import NUMBER, SEPARATOR
-from recpod.io.cells.values import (
-    NO_NUMBER,
-    mask,
-)
+from recpod.io.cells.values import NO_NUMBER, mask
 from recpod.io.column_names import plain
 from recpod.io.filters import ORDERS, split_condition
 from recpod.io.frame import Column
 from recpod.io.output import TITLE
+
+log = logging.getLogger(__name__)
 
 LISTED = "attributes"
 """The column of a bundle's items that holds them."""
 _PROSE_LENGTH = 200
 """A column whose cells are longer on average is of no use to a rule, and no bundle holds it."""
 _KEPT_MASKS = 64
+_ENOUGH_NUMBERS = 20
 
 
 class Groups(NamedTuple):
@@ -55,11 +55,20 @@ class Attribute:
         return numbers.cast(pa.float64()).to_numpy(False)
 
     @functools.cached_property
-    def share_of_numbers(self) -> float:
-        """Among the cells that are filled. NaN if none is."""
+    def words(self) -> pa.Array:
+        """The cells that are filled, but hold no number."""
         is_filled = mask(self.cells.is_valid())
         is_filled &= ~mask(pc.is_in(pc.utf8_lower(self.cells), pa.array(NO_NUMBER)))
-        return float(np.isfinite(self.numbers[is_filled]).mean()) if is_filled.any() else math.nan
+        return self.cells.filter(is_filled & ~np.isfinite(self.numbers))
+
+    @functools.cached_property
+    def number_count(self) -> int:
+        return int(np.isfinite(self.numbers).sum())
+
+    @property
+    def takes_only_numbers(self) -> bool:
+        """A few sizes such as 42 do not yet rule out XL."""
+        return self.number_count >= _ENOUGH_NUMBERS and not len(self.words)
 
     @functools.cached_property
     def groups(self) -> Groups:
@@ -119,6 +128,9 @@ class Attributes:
             columns[name] = Attribute(joined.take(sources))
         return Attributes(columns, size)
 
+    def cells_at(self, positions: np.ndarray) -> pa.Table:
+        return pa.table({name: a.cells.take(positions) for name, a in self._columns.items()})
+
     def spelled(self, name: str) -> str:
         """The name of its column, if it has one."""
         return _spelled(name, self._columns)
@@ -134,25 +146,33 @@ class Attributes:
             values = pa.array(wanted.split(SEPARATOR), pa.large_string())
             groups = attribute.groups
             has_one = groups.having(mask(pc.is_in(groups.names, _comparable(values))))
+            if not has_one.any() and re.match(r"""[<>'"]|[0-9]+,[0-9]""", wanted):
+                raise RecpodError(
+                    f"No item's {quote(name)} is {quote(wanted)}. Write >= or <= to compare, put | "
+                    "between several values, and put no quotes around them."
+                )
             return ~has_one if relation == "!=" else has_one
         if not is_number(wanted):
             raise RecpodError(f"The condition {quote(condition)} must compare with a number.")
-        if attribute.share_of_numbers < 0.5:
+        words = attribute.words
+        if len(unclear := words.filter(pc.match_substring_regex(words, "^[-+]?[0-9.]+,[0-9]"))):
             raise RecpodError(
-                f"The condition {quote(condition)} needs numbers, but {quote(name)} holds values "
-                f"such as {quote(attribute.cells.drop_null()[0].as_py())}."
+                f"In {quote(name)}, the comma of {quote(unclear[0].as_py())} may mark decimals or "
+                "thousands. Write it without one, or for a file set items.decimal=point or comma."
             )
+        if len(words):
+            problem = (
+                f"The condition {quote(condition)} needs numbers, but {len(words):,} items have "
+                f"values such as {quote(words[0].as_py())}."
+            )
+            if len(words) > attribute.number_count:
+                raise RecpodError(problem)
+            log.warning(f"{problem} They are left out.")
         return ORDERS[relation](attribute.numbers, float(wanted))
 
 
 def is_number(text: str) -> bool:
     return re.fullmatch(NUMBER, text) is not None
-
-
-def cells_of(file: ItemFile) -> pa.Table:
-    """With any titles."""
-    columns = {name: file.cells[name] for name in file.cells.column_names}
-    return pa.table(columns if file.titles is None else columns | {TITLE: file.titles})
 
 
 def listed(file: ItemFile, keys: np.ndarray) -> pa.Array | None:

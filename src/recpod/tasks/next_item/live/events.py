@@ -11,12 +11,12 @@ import pyarrow as pa
 from recpod.bundle.format import Bundle
 from recpod.bundle.restoring import reading_config, stored_roles
 from recpod.errors import RecpodError, quote
-from recpod.inference.live import Event, Use
+from recpod.inference.live import NO_TIME, Event, Use
 from recpod.inference.routes import id_text
 from recpod.io.cells import feedback
 from recpod.io.cells.ids import respell_one, stands_for_none
 from recpod.io.cells.times import to_times
-from recpod.io.column_names import plain
+from recpod.io.column_names import plain, role_of
 from recpod.io.filters import filtered, split_condition
 from recpod.io.frame import Column, Frame
 from recpod.io.settings import DataConfig
@@ -25,7 +25,8 @@ from recpod.schema import SECOND, SECONDS_A_DAY
 MOST_ID_LENGTH, _MOST_COLUMNS_LENGTH = 512, 1024
 """In characters: of an id, and of an event's other columns as JSON."""
 _FIELDS = frozenset(("user", "item", "time", "id"))
-_MILLISECONDS_FROM = 10**11
+_EPOCH_SECONDS, _EPOCH_MILLISECONDS = range(10**8, 10**11), range(10**11, 10**14)
+"""Other numbers, such as 20261231, are read as a file's would be."""
 
 
 def written_id(value: Any, what: str) -> str:
@@ -66,29 +67,60 @@ class EventReader:
         if feedback.UNNAMED_RATING in names:
             self._deciding["rating"] = feedback.UNNAMED_RATING
         self._plain = functools.lru_cache(1024)(plain)
+        logged = {"user": self._roles.user, "item": self._roles.item}
+        logged["time"] = None if self._roles.clock else self._roles.time
+        self._logged_as = {plain(column): field for field, column in logged.items() if column}
+        self._field_of = functools.lru_cache(1024)(self._find_field)
 
     def id_of(self, role: str, written: Any) -> str:
         return respell_one(written_id(written, f"The {role}"), self._spellings[role])
 
     def read(self, written: Sequence[dict[str, Any]], now: int) -> list[Event]:
         """All of them, or an error that names the first mistake."""
-        seconds, events = self._seconds(written, now), []
+        renamed: list[dict[str, Any]] = []
         try:
-            for fields, second in zip(written, seconds, strict=True):
+            for fields in written:
+                renamed.append(fields if fields.keys() <= _FIELDS else self._renamed(fields))
+        except RecpodError as error:
+            raise RecpodError(f"events[{len(renamed)}]: {error}") from None
+        seconds, events = self._seconds(renamed, now), []
+        try:
+            for fields, second in zip(renamed, seconds, strict=True):
                 events.append(self._event(fields, second, now))
         except RecpodError as error:
             raise RecpodError(f"events[{len(events)}]: {error}") from None
         return events
 
+    def _renamed(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The log's own names for the user, the item and the time do as well as ours."""
+        renamed: dict[str, Any] = {}
+        for name, value in fields.items():
+            field = self._field_of(name)
+            if renamed.setdefault(field, value) != value:
+                raise RecpodError(f"It has two values for `{field}`. Send one.")
+        return renamed
+
+    def _find_field(self, name: str) -> str:
+        """A second column that looks like one of those would make an exported log ambiguous."""
+        if name in _FIELDS:
+            return name
+        if field := self._logged_as.get(plain(name)):
+            return field
+        field = "id" if name == "event_id" else role_of(name)
+        is_used = plain(name) in (*self._deciding, plain(self._roles.session or ""))
+        if field in _FIELDS and not is_used:
+            raise RecpodError(f"Send {quote(name)} as `{field}`, or leave it out.")
+        return name
+
     def _event(self, fields: dict[str, Any], second: int, now: int) -> Event:
         user, item = self._entity("user", fields), self._entity("item", fields)
         if second > now + SECONDS_A_DAY:
             raise RecpodError(f"The time {quote(fields['time'])} is in the future.")
+        if second <= NO_TIME:
+            raise RecpodError(f"The time {quote(fields['time'])} must be after 1 January 1970.")
         id_ = "" if fields.get("id") is None else written_id(fields["id"], "The id")
         if fields.keys() <= _FIELDS:
             return Event(user, item, second, Use.TARGET, id_)
-        if "event_id" in fields:
-            raise RecpodError("Send `event_id` as `id`.")
         cells = {name: written_cell(fields[name], name) for name in fields if name not in _FIELDS}
         filled = {name: cell for name, cell in cells.items() if cell is not None}
         columns = json.dumps(filled, ensure_ascii=False, separators=(",", ":"))
@@ -113,12 +145,15 @@ class EventReader:
         seconds, others = [], {}
         for place, fields in enumerate(written):
             time = fields.get("time")
-            if isinstance(time, int | float) and time is not True and 0 < time < _MILLISECONDS_FROM:
-                seconds.append(int(time))
-                continue
-            seconds.append(now)
-            if time is not None:
-                others[place] = written_cell(time, "time")
+            number = int(time) if isinstance(time, int | float) else 0
+            if number in _EPOCH_SECONDS:
+                seconds.append(number)
+            elif number in _EPOCH_MILLISECONDS:
+                seconds.append(number // 1000)
+            else:
+                seconds.append(now)
+                if time is not None:
+                    others[place] = written_cell(time, "time")
         if others:
             places, texts = list(others), pa.array(others.values(), pa.large_string())
             column = Column("time", texts, lambda row: f"events[{places[row]}]")

@@ -21,7 +21,7 @@ from recpod.io.settings import ItemsConfig
 from recpod.schema import SECOND
 from recpod.tasks.histories.users import StoredUsers
 from recpod.tasks.new_items import NewItemEncoder
-from recpod.tasks.next_item.live.attributes import cells_of, is_number
+from recpod.tasks.next_item.live.attributes import is_number
 from recpod.tasks.next_item.live.events import EventReader, written_cell
 from recpod.tasks.next_item.live.state import ItemChange, ModelState
 
@@ -110,7 +110,11 @@ class LiveRecommender:
                 f"{quote(state.catalogue.ids[0].as_py())}. See items.item_col."
             )
         encode = self.encoder.vectors if self.encoder else None
-        state = state.with_items([(file.ids, cells_of(file))], encode)
+        changes = [(file.ids, file.cells)]
+        if file.titles is not None:  # an empty cell takes no title away
+            has_title = file.titles.is_valid()
+            changes.append((file.ids.filter(has_title), pa.table({TITLE: file.titles.drop_null()})))
+        state = state.with_items(changes, encode)
         state.scorer.prepare()
         self.state = state
 
@@ -134,8 +138,7 @@ class LiveRecommender:
             if plain(name) in titles:
                 item[TITLE] = cell
                 continue
-            needs_number = attribute is not None and attribute.share_of_numbers == 1
-            if cell and needs_number and not is_number(cell):
+            if cell and attribute and attribute.takes_only_numbers and not is_number(cell):
                 raise RecpodError(f"{quote(name)} holds numbers, and {quote(value)} is none.")
             item[state.attributes.spelled(name)] = cell
         return item

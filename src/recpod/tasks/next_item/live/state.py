@@ -46,18 +46,18 @@ class ModelState:
         return None if titles is None else titles.take(pa.array(positions, mask=positions < 0))
 
     def with_items(self, changes: Sequence[ItemChange], encode: Encode | None) -> "ModelState":
-        """The row of an added item must hold all that is known of it."""
+        """An added item gets its vector from all that is known of it by now."""
         catalogue = _extended(self.catalogue, pa.concat_arrays([ids for ids, _ in changes]))
         size, scorer = len(catalogue.ids), self.scorer
         if size > len(self.catalogue.ids):
             scorer = scorer.with_more_items(size - len(self.catalogue.ids))
         placed = [(catalogue.find(ids), cells) for ids, cells in changes]
-        for positions, cells in placed:
-            is_added = positions >= self.trained_items
-            if encode and is_added.any() and cells.num_columns:
-                assert isinstance(scorer, SequenceScorer)
-                scorer = scorer.with_vectors(positions[is_added], *encode(cells.filter(is_added)))
         attributes = self.attributes.changed(size, placed)
+        changed = np.unique(np.concatenate([positions for positions, _ in placed]))
+        added = changed[changed >= self.trained_items]
+        if encode and len(cells := attributes.cells_at(added)):
+            assert isinstance(scorer, SequenceScorer)
+            scorer = scorer.with_vectors(added, *encode(cells))
         return ModelState(catalogue, attributes, scorer, self.trained_items)
 
     def after_visits(self, ids: pa.Array) -> "ModelState":
