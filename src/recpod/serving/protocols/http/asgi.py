@@ -7,6 +7,7 @@ from typing import NotRequired, TypedDict
 class Scope(TypedDict):
     method: str
     path: str
+    raw_path: bytes
     headers: list[tuple[bytes, bytes]]
     arrived: NotRequired[float]
     """When the request reached this machine, by `time.monotonic`. `connections` adds it."""

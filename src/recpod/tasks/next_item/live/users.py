@@ -19,7 +19,7 @@ def sent_history(user: str, run: Path | None, sent: SentHistories) -> History | 
         raise RecpodError(f"The user {quote(user)} was erased.")
     if not sent.history(user, None).items:
         return None
-    return sent.history(user, run and StoredUsers(run))
+    return sent.history(user, StoredUsers(run) if run else None)
 
 
 def all_users(
@@ -33,7 +33,7 @@ def all_users(
         for users in trained.filter(pc.invert(is_active)).to_batches(at_once):
             yield _without_erased(users, sent)
     if sent and active:
-        earlier = run and StoredUsers(run)
+        earlier = StoredUsers(run) if run else None
         histories = ((user, sent.history(user, earlier)) for user in active)
         while part := list(itertools.islice(histories, at_once)):
             for has_times in (True, False):
