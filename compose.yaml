@@ -16,7 +16,8 @@ services:
       - |
         ls -d models/clicks/[1-9]* 2>/dev/null && exit
         recpod train synthetic:clicks --model dlrm --out runs/dlrm
-        recpod export runs/dlrm --to models --name clicks
+        # A linear baseline wins on these made-up clicks. With real data, leave out --force.
+        recpod export runs/dlrm --to models --name clicks --force
 
   server:
     <<: *recpod

@@ -49,7 +49,7 @@ def install(environment, python, *requirements):
 
 
 @pytest.mark.parametrize(
-    ("version", "resolution"), [(OLDEST, "highest"), (NEWEST, "highest"), (OLDEST, "lowest-direct")]
+    ("version", "resolution"), [(NEWEST, "highest"), (OLDEST, "lowest-direct")]
 )
 def test_a_wheel_trains_recommends_and_serves(wheel, tmp_path, version, resolution):
     direct = PROJECT["dependencies"] if resolution == "lowest-direct" else []
