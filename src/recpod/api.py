@@ -40,7 +40,8 @@ class Columns(TypedDict, total=False):
     item_col: str | int | None
     session_col: str | int | None
     time_col: str | int | None
-    label_col: str | int | None
+    label_col: str | int | Sequence[str | int] | None
+    weight_col: str | int | None
     categorical_cols: Sequence[str | int] | None
     numeric_cols: Sequence[str | int] | None
     multi_hot_cols: Sequence[str | int] | None
@@ -440,9 +441,10 @@ def rank(
 def predict(
     run: PathLike, data: Any, *, out: PathLike | None = None, settings: Settings = None
 ) -> np.ndarray:
-    """Each row's probability, in input order. `out` also writes them as CSV or Parquet."""
-    import numpy as np
+    """Each row's probability, in input order. `out` also writes them as CSV or Parquet.
 
+    A model of several labels gives an array of `[rows, labels]`.
+    """
     from recpod.tasks.predictor import BatchRequest
     from recpod.workflows.batch import batch_output
 
@@ -451,7 +453,7 @@ def predict(
         model = _load_for(run, "predict")
         results = model.score_batch(BatchRequest(data, settings))
         parts = batch_output(results, model.batch_columns, target, keep=True, data=data)
-    return np.concatenate([part["probability"] for part in parts])
+    return model.as_array(parts)
 
 
 def export(
@@ -670,4 +672,8 @@ def _column_settings(columns: Mapping[str, Any]) -> dict[str, Any]:
             raise RecpodError(
                 f"Unknown argument {name!r}. {suggest(name, Columns.__annotations__)}"
             )
-    return {f"data.{name}": value for name, value in columns.items() if value is not None}
+    named = {name: value for name, value in columns.items() if value is not None}
+    if isinstance(named.get("label_col"), list | tuple) and named["label_col"]:
+        named["label_col"], *others = named["label_col"]
+        named |= {"other_label_cols": others} if others else {}
+    return {f"data.{name}": value for name, value in named.items()}

@@ -38,6 +38,7 @@ def plan(
     session_col: options.Session = None,
     time_col: options.Time = None,
     label_col: options.Label = None,
+    weight_col: options.Weight = None,
     categorical_cols: options.Categorical = None,
     numeric_cols: options.Numeric = None,
     multi_hot_cols: options.MultiHot = None,

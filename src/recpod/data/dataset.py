@@ -1,5 +1,6 @@
 """From DATA to an event log or labelled rows."""
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,13 +80,13 @@ def _kept_roles(frame: Frame, earlier: Roles) -> Roles:
     def find(name: str) -> str:
         return find_column(frame, name, "The earlier run's columns")
 
-    for name in earlier.features:
+    for name in (*earlier.features, *earlier.other_labels):
         if not frame.has(name):
             raise RecpodError(
                 f"{frame.source} lacks the earlier run's column {name!r}. "
                 f"{suggest(name, frame.names)}"
             )
-    single = ("user", "item", "time", "clock", "label")
+    single = ("user", "item", "time", "clock", "label", "weight")
     named = {role: find(name) for role in single if (name := getattr(earlier, role))}
     by_plain_name = {plain(name): name for name in frame.names}
     outcomes = (by_plain_name.get(plain(name)) for name in earlier.outcomes)
@@ -100,7 +101,8 @@ def _from_prepared(
         raise RecpodError(
             f"{stored.folder} was prepared as {stored.kind.noun}, which this model does not read."
         )
-    if roles and (roles.features, roles.time) != (stored.roles.features, stored.roles.time):
+    kept = operator.attrgetter("features", "time", "other_labels", "amounts")
+    if roles and kept(roles) != kept(stored.roles):
         raise RecpodError(
             f"{stored.folder} has other columns than the earlier run: {roles.describe()}. Prepare "
             "it again, and name them with the column flags."
@@ -160,7 +162,8 @@ def describe(summary: Summary) -> list[str]:
     lines = [f"Read {summary['rows']:,} {kind.describe(summary)}{span}."]
     for role, names in {**summary["columns"], "ignored": summary["ignored"]}.items():
         if names:
-            lines.append(f"  {role}: {names if isinstance(names, str) else ', '.join(names)}")
+            listed = names if isinstance(names, str) else ", ".join(names)
+            lines.append(f"  {role.replace('other_', 'other ')}: {listed}")
     if not span:
         lines.append("  time: none, so file order is time order")
     lines += [f"Dropped {count:,} rows: {why}." for why, count in summary["dropped"].items()]

@@ -46,6 +46,10 @@ def preview_rows(rows: LabelledRows, reading: Reading, count: int) -> Preview:
     first = np.arange(min(count, len(rows.labels)))
     features = rows.features.take(first)
     columns: dict[str, list[Any]] = {roles.label: rows.labels[first].astype(int).tolist()}
+    for name, values in zip(roles.other_labels, rows.labels_at(first).T[1:], strict=True):
+        columns[name] = shown_numbers(values) if name in roles.amounts else list(map(int, values))
+    if roles.weight and rows.weights is not None:
+        columns[roles.weight] = shown_numbers(rows.weights[first])
     if roles.time and rows.times is not None:
         columns[roles.time] = [isoformat(time) for time in rows.times[first]]
     for name, numbers in zip(roles.numeric, features.numbers.T, strict=True):

@@ -37,7 +37,7 @@ def check_both_labels(
 def label_metrics(logits: np.ndarray, labels: np.ndarray) -> Scores:
     """Of `[cases, labels]` arrays: `auc` for the first label, `auc_2` for the second, and so on."""
     return {
-        metric + _suffix(label): estimate
+        metric + suffix_of(label): estimate
         for label in range(labels.shape[1])
         for metric, estimate in click_metrics(logits[:, label], labels[:, label]).items()
     }
@@ -81,12 +81,12 @@ def compare_probabilities(
 def label_cases(positions: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> pa.Table:
     columns = {"position": positions}
     for label in range(labels.shape[1]):
-        columns["label" + _suffix(label)] = labels[:, label]
-        columns["logit" + _suffix(label)] = logits[:, label]
+        columns["label" + suffix_of(label)] = labels[:, label]
+        columns["logit" + suffix_of(label)] = logits[:, label]
     return pa.table(columns)
 
 
-def _suffix(label: int) -> str:
+def suffix_of(label: int) -> str:
     return f"_{label + 1}" if label else ""
 
 

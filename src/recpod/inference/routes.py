@@ -67,7 +67,7 @@ class JsonRoute(abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def reply_fields(self, result: Result) -> dict[str, Any]:
+    def reply_fields(self, body: Any, result: Result) -> dict[str, Any]:
         """Those of the `reply`, except for `model`, `version` and `id`."""
 
 

@@ -214,6 +214,8 @@ class InferRequest(NamedTuple):
     binary: bool = False
     timeout: float | None = None
     """Seconds."""
+    body: Any = None
+    """That of a plain JSON request, which has a say in its reply."""
 
 
 Content = TypeVar("Content")

@@ -14,8 +14,8 @@ from recpod.io.settings import DataConfig
 log = logging.getLogger(__name__)
 
 Kind = Literal["events", "rows"]
-SINGLE = ("user", "item", "session", "time", "label")
-LISTED = ("categorical", "numeric", "multi_hot", "ignore")
+SINGLE = ("user", "item", "session", "time", "label", "weight")
+LISTED = ("categorical", "numeric", "multi_hot", "ignore", "other_label")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Roles:
     clock: str | None = None
     """The time of day, where `time` has only the date."""
     label: str | None = None
+    other_labels: tuple[str, ...] = ()
+    amounts: tuple[str, ...] = ()
+    """Those of `other_labels` that hold a number such as a watch time, and not a yes or a no."""
+    weight: str | None = None
+    """How much a labelled row counts in training."""
     outcomes: tuple[str, ...] = ()
     """What came of a row. In a log they tell which events are targets. They are never features."""
     numeric: tuple[str, ...] = ()
@@ -41,9 +46,14 @@ class Roles:
         return self.numeric + self.categorical + self.multi_hot
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.label, *self.other_labels) if self.label else ()
+
+    @property
     def required(self) -> list[str]:
         """The columns that every row needs."""
-        return [name for name in (self.user, self.item, self.time, self.clock, self.label) if name]
+        names = self.user, self.item, self.time, self.clock, *self.labels, self.weight
+        return [name for name in names if name]
 
     def unused(self, names: list[str]) -> list[str]:
         used = {*self.required, self.session, *self.outcomes, *self.features}
@@ -108,6 +118,8 @@ def flagged(frame: Frame, config: DataConfig) -> dict[str, str]:
     for role, name in wanted:
         if name is not None:
             column = find_column(frame, name, flag_of(role))
+            if {flags.get(column), role} == {"label", "other_label"}:
+                raise RecpodError(f"Column {column!r} is given twice to --label-col.")
             if flags.setdefault(column, role) != role:
                 raise RecpodError(
                     f"Column {column!r} is given to both {flag_of(flags[column])} and "
@@ -117,7 +129,7 @@ def flagged(frame: Frame, config: DataConfig) -> dict[str, str]:
 
 
 def flag_of(role: str) -> str:
-    return f"--{role.replace('_', '-')}-col"
+    return f"--{role.removeprefix('other_').replace('_', '-')}-col"
 
 
 def cannot_tell(frame: Frame, role: str, among: list[str], why: str = "") -> RecpodError:

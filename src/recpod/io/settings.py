@@ -18,6 +18,8 @@ class DataConfig:
     session_col: str | None = None
     time_col: str | None = None
     label_col: str | None = None
+    other_label_cols: tuple[str, ...] = ()
+    weight_col: str | None = None
     categorical_cols: tuple[str, ...] = ()
     numeric_cols: tuple[str, ...] = ()
     multi_hot_cols: tuple[str, ...] = ()

@@ -92,8 +92,9 @@ def pieces(
     part: Part = "log",
 ) -> Iterator[Piece]:
     """The source in pieces of about `size` bytes, or without a size in one. There is always one."""
-    single = (config.user_col, config.item_col, config.time_col, config.label_col)
+    single = config.user_col, config.item_col, config.time_col, config.label_col, config.weight_col
     several = config.categorical_cols + config.numeric_cols + config.multi_hot_cols
+    several += config.other_label_cols
     names = {
         n for n in (*expected, *single, *several, *config.ignore_cols) if n and not n.isdigit()
     }

@@ -108,7 +108,10 @@ class SequenceModel(nnx.Module, abc.ABC):
 
 
 class RankingModel(nnx.Module, abc.ABC):
-    """Gives the probability of one labelled row."""
+    """Gives the probability of one labelled row.
+
+    If its constructor also takes `labels`, it can learn so many, and returns `[batch, labels]`.
+    """
 
     @abc.abstractmethod
     def __call__(self, dense: jax.Array, vectors: jax.Array) -> jax.Array:

@@ -108,7 +108,15 @@ class ModelSpec:
 
     def build(self, config: ModelConfig, schema: Schema, rngs: nnx.Rngs) -> nnx.Module:
         """A neural model with random weights."""
-        return self.model(config, *_family_of(self.model).sizes(schema), rngs)
+        arguments = config, *_family_of(self.model).sizes(schema), rngs
+        (labels,) = _count_outcomes(schema)
+        if labels == 1 or not issubclass(self.model, RankingModel):
+            return self.model(*arguments)
+        if "labels" not in inspect.signature(self.model.__init__).parameters:
+            raise RecpodError(
+                f"{self.name} learns one label. For several, its constructor must take `labels`."
+            )
+        return self.model(*arguments, labels=labels)
 
     def restore(self, config: ModelConfig, schema: Schema, weights: Weights) -> Model:
         """The model that holds `weights`. Raises ValueError unless they fit it."""

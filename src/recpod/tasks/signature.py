@@ -24,6 +24,8 @@ class Signature:
     """The role of each feature column."""
     actions: tuple[str, ...] = ()
     """In the order that requests and replies have them."""
+    labels: tuple[str, ...] = ()
+    """Only where there are several, since a single label's name is in no reply."""
 
 
 def signature_of(folder: Path) -> Signature:
@@ -45,7 +47,8 @@ def parse_signature(content: bytes) -> Signature | None:
         roles = manifest["columns"]
         columns = {name: role for role in _COLUMN_KINDS for name in roles.get(role, ())}
         actions = tuple(manifest["data"].get("actions") or ())
-        return Signature(task_of(manifest).name, columns, actions)
+        labels = (roles["label"], *roles["other_labels"]) if "other_labels" in roles else ()
+        return Signature(task_of(manifest).name, columns, actions, labels)
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
 
@@ -60,16 +63,19 @@ def incompatibility(old: Signature, new: Signature) -> str | None:
             f"The new model has the actions {list(new.actions)}, but the old one has "
             f"{list(old.actions)}."
         )
+    if old.labels != new.labels:
+        before, after = (", ".join(map(quote, side.labels)) or "one label" for side in (old, new))
+        return f"The new model predicts {after}, but the old one {before}."
     changes = []
     for name in sorted({*old.columns, *new.columns}):
-        before, after = old.columns.get(name), new.columns.get(name)
-        if before is None:
+        was, now = old.columns.get(name), new.columns.get(name)
+        if was is None:
             changes.append(f"needs the input {quote(name)}")
-        elif after is None:
+        elif now is None:
             changes.append(f"lacks the input {quote(name)}")
-        elif before != after:
+        elif was != now:
             changes.append(
-                f"takes {quote(name)} as {_COLUMN_KINDS[after]} instead of {_COLUMN_KINDS[before]}"
+                f"takes {quote(name)} as {_COLUMN_KINDS[now]} instead of {_COLUMN_KINDS[was]}"
             )
     if not changes:
         return None

@@ -302,8 +302,9 @@ class Stepper(Generic[Model]):
         step, dense = state["step"], state["dense"]
         targets, paused = jax.lax.psum(jnp.append(batch.inputs.weights.sum(), pause), AXES)
         vectors = self.backend.lookup(state["tables"], batch.prepared)
+        divisor = jnp.where(targets > 0, targets, 1)  # every row may have a weight of 0
         loss, d_dense, d_vectors = self._gradients(
-            self.layout.whole(dense), vectors, batch.inputs, targets
+            self.layout.whole(dense), vectors, batch.inputs, divisor
         )
         scale = self._schedule(step)
         directions, optimizer = self._optimizer.update(

@@ -55,12 +55,12 @@ def read_test_file(data: Any, training: Dataset) -> Dataset:
 
 
 def _present_roles(frame: Frame, roles: Roles) -> Roles:
-    """A test file may lack the times, the sessions and the outcomes."""
+    """A test file may lack the times, the sessions and the outcomes. Its weights are not read."""
     if roles.time and not frame.has(roles.time):
         roles = replace(roles, time=None, clock=None)
     if roles.session and not frame.has(roles.session):
         roles = replace(roles, session=None)
-    return replace(roles, outcomes=tuple(filter(frame.has, roles.outcomes)))
+    return replace(roles, weight=None, outcomes=tuple(filter(frame.has, roles.outcomes)))
 
 
 def _renamed(frame: Frame, names: list[str], roles: Roles) -> Frame:
@@ -99,7 +99,7 @@ def _names_a_rating(name: str) -> bool:
 
 def _by_position(frame: Frame, names: list[str], roles: Roles) -> dict[str, str]:
     """A file without a header has all of the columns, or only those that are needed."""
-    needed = {roles.user, roles.item, roles.label, *roles.features}
+    needed = {roles.user, roles.item, *roles.labels, *roles.features}
     for layout in (names, [name for name in names if name in needed]):
         if len(layout) == len(frame.names):
             return dict(zip(frame.names, layout, strict=True))

@@ -18,7 +18,7 @@ from recpod.io.cells.times import time_span
 from recpod.io.cells.values import blank, mask, to_labels, to_numbers
 from recpod.io.column_names import names_an_id
 from recpod.io.filters import times_of
-from recpod.io.frame import Frame, UnreadableError
+from recpod.io.frame import Column, Frame, UnreadableError
 from recpod.io.roles import Roles
 from recpod.io.settings import DataConfig
 from recpod.io.spool import Scratch, parts, slices
@@ -92,9 +92,14 @@ class LabelledRows:
     scratch: Scratch = None
     order: np.ndarray | None = None
     """The positions in time order, for rows on disk that do not lie in that order."""
+    other_labels: np.ndarray | None = None
+    """`[rows, labels]`, of those after the first."""
+    weights: np.ndarray | None = None
 
-    def positives(self, rows: np.ndarray) -> int:
-        return int(sum(np.count_nonzero(self.labels[part]) for part in parts(rows)))
+    def labels_at(self, rows: np.ndarray) -> np.ndarray:
+        """All labels, as `[rows, labels]`."""
+        first = self.labels[rows][:, None]
+        return first if self.other_labels is None else np.hstack([first, self.other_labels[rows]])
 
     def fingerprint(self) -> str:
         return fingerprint_of_blocks(map(self._block, slices(len(self.labels), BLOCK)))
@@ -106,6 +111,10 @@ class LabelledRows:
         times = None if self.times is None else self.times[span]
         columns = [labels.copy(), None if times is None else times.copy(), features.numbers]
         release(labels, times)
+        for optional in (self.other_labels, self.weights):
+            if optional is not None:
+                columns.append(optional[span].copy())
+                release(optional[span])
         for cells in features.cells.values():
             columns += [cells.keys, cells.counts]
         return columns
@@ -114,7 +123,7 @@ class LabelledRows:
 def row_schema(roles: Roles, config: DataConfig) -> Schema:
     """The fields have the names of their columns. Each column of ids or of buckets has a table."""
     assert roles.label
-    fields = [Field(roles.label, "outcome")]
+    fields = [Field(name, "outcome") for name in roles.labels]
     if roles.time:
         fields.append(Field(roles.time, "time"))
     for name in roles.numeric:
@@ -202,7 +211,17 @@ def read_rows(
     for name in roles.categorical:
         if names_an_id(name) and config.ids != "exact":
             check_not_rounded(frame.column(name))
-    rows = LabelledRows(read_features(frame, roles, config, spellings, on_ids), labels, times)
+    others = [
+        _to_amounts(column, config) if column.name in roles.amounts else to_labels(column)
+        for column in map(frame.column, roles.other_labels)
+    ]
+    rows = LabelledRows(
+        read_features(frame, roles, config, spellings, on_ids),
+        labels,
+        times,
+        other_labels=np.stack(others, 1) if others else None,
+        weights=_to_amounts(frame.column(roles.weight), config) if roles.weight else None,
+    )
     return rows, summary_of(rows, roles, roles.unused(frame.names), {EMPTY: total - len(labels)})
 
 
@@ -218,6 +237,12 @@ def summary_of(
         "positives": int(sum(map(np.count_nonzero, parts(rows.labels)))),
         **time_span(rows.times),
     }
+
+
+def _to_amounts(column: Column, config: DataConfig) -> np.ndarray:
+    numbers = to_numbers(column, config.decimal)
+    column.require(numbers >= 0, "must be a number of 0 or more.")
+    return numbers
 
 
 def _keys(ids: pa.Array, column: str, on_ids: OnIds | None) -> np.ndarray:

@@ -11,6 +11,7 @@ from recpod.io.spool import open_array
 from recpod.keys.mapped import fetch_ahead, release
 
 RECORDS, LABELS, TIMES, ORDER = "records", "labels", "times", "order"
+OTHER_LABELS, WEIGHTS = "other_labels", "weights"
 
 
 def bag_file(index: int) -> str:
@@ -46,9 +47,8 @@ def as_files(rows: LabelledRows, roles: Roles) -> dict[str, np.ndarray]:
         records["firsts"][:, index] = cells.firsts
         records["sizes"][:, index] = cells.counts
         files[bag_file(index)] = cells.keys
-    if rows.times is not None:
-        files[TIMES] = rows.times
-    return files
+    optional = {TIMES: rows.times, OTHER_LABELS: rows.other_labels, WEIGHTS: rows.weights}
+    return files | {name: array for name, array in optional.items() if array is not None}
 
 
 def open_rows(folder: Path, roles: Roles, scratch: Path) -> LabelledRows:
@@ -56,7 +56,11 @@ def open_rows(folder: Path, roles: Roles, scratch: Path) -> LabelledRows:
     features = StoredFeatures(open_array(folder / RECORDS, record_type(roles)), bags, roles)
     times = open_array(folder / TIMES, "<i8") if roles.time else None
     order = open_array(folder / ORDER, "<i8") if (folder / ORDER).exists() else None
-    return LabelledRows(features, open_array(folder / LABELS, "<f4"), times, scratch, order)
+    labels, others = open_array(folder / LABELS, "<f4"), None
+    if roles.other_labels:
+        others = open_array(folder / OTHER_LABELS, "<f4").reshape(len(labels), -1)
+    weights = open_array(folder / WEIGHTS, "<f4") if roles.weight else None
+    return LabelledRows(features, labels, times, scratch, order, others, weights)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,21 @@ def click_differences(
     return _estimates(losses, positives, negatives, bottom=-np.inf)
 
 
+def user_auc(logits: np.ndarray, labels: np.ndarray, users: np.ndarray) -> Estimate | None:
+    """Each user's own AUC, weighted by their rows. None if no user has both labels."""
+    _, owners = np.unique(users, return_inverse=True)
+    _, levels = np.unique(logits, return_inverse=True)
+    _, ties, sizes = np.unique(
+        owners * len(logits) + levels, return_inverse=True, return_counts=True
+    )
+    rows, positives = np.bincount(owners), np.bincount(owners, labels)
+    ranks = (sizes.cumsum() - (sizes - 1) / 2)[ties] - (rows.cumsum() - rows)[owners]
+    wins = np.bincount(owners, ranks * labels) - positives * (positives + 1) / 2
+    pairs = positives * (rows - positives)
+    counted = owners[pairs[owners] > 0]
+    return Estimate.of_mean(wins[counted] / pairs[counted], counted, 1.0) if len(counted) else None
+
+
 def _by_row(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's loss, and for the rows of each label the share of the other's that score lower.
 

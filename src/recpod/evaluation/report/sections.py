@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from recpod.evaluation.labels import probabilities, suffix_of
 from recpod.evaluation.metrics.ranks import CUTOFF, SET_SIZE, rank_metrics
 from recpod.evaluation.report.charts import Chart, bar_chart, line_chart
 
@@ -88,21 +89,41 @@ def by_group(cases: pa.Table, model: str, baselines: Sequence[str]) -> Section:
     return Section("Where it does well", [Charts(charts), note])
 
 
-def calibration(cases: pa.Table) -> Section:
-    """The share of positives against the predicted probability."""
-    logits = cases["logit"].to_numpy().astype(np.float64)
-    labels = cases["label"].to_numpy()
-    predicted = np.exp(-np.logaddexp(0, -logits))
+def calibrations(cases: pa.Table, labels: Sequence[str]) -> list[Section]:
+    """For each label, what was observed against what was predicted."""
+    return [
+        Section(
+            f"Calibration of {name}" if len(labels) > 1 else "Calibration",
+            _calibration(cases, suffix_of(label)),
+        )
+        for label, name in enumerate(labels)
+    ]
+
+
+def _calibration(cases: pa.Table, suffix: str) -> list[Block]:
+    labels = cases["label" + suffix].to_numpy()
+    is_amount = "expected" + suffix in cases.column_names
+    if is_amount:
+        predicted = cases["expected" + suffix].to_numpy().astype(np.float64)
+    else:
+        predicted = probabilities(cases["logit" + suffix].to_numpy().astype(np.float64))
     order = np.argsort(predicted, kind="stable")
     bins = np.array_split(order, min(_CALIBRATION_BINS, len(order)))
     points = [(float(predicted[rows].mean()), float(labels[rows].mean())) for rows in bins]
     gap = np.mean([abs(expected - observed) for expected, observed in points])
-    chart = line_chart("Share of positives", "predicted probability", points, diagonal=True)
-    text = (
-        f"On test the model predicts {predicted.mean():.2%} positives, and there are "
-        f"{labels.mean():.2%}. In {len(bins)} equal bins it is off by {gap:.2%} on average."
-    )
-    return Section("Calibration", [Charts([chart]), text])
+    if is_amount:
+        chart = line_chart("Mean amount", "expected amount", points, diagonal=True)
+        text = (
+            f"On test the model expects {predicted.mean():,.5g} on average, and the mean is "
+            f"{labels.mean():,.5g}. In {len(bins)} equal bins it is off by {gap:,.3g} on average."
+        )
+    else:
+        chart = line_chart("Share of positives", "predicted probability", points, diagonal=True)
+        text = (
+            f"On test the model predicts {predicted.mean():.2%} positives, and there are "
+            f"{labels.mean():.2%}. In {len(bins)} equal bins it is off by {gap:.2%} on average."
+        )
+    return [Charts([chart]), text]
 
 
 def coverage(coverage: Coverage) -> Section:

@@ -7,6 +7,7 @@ from recpod.evaluation.lists import QUESTIONS
 
 REFITTED = "These scores are of the model before it was refitted on all rows."
 TRAINED_ON = "The scores may be of cases that were trained on."
+_MOST_COLUMNS = 4
 _SPLITS = {
     "last": "each user's last event is the test and the one before it validation, so other "
     "users' later events can be in training",
@@ -29,7 +30,10 @@ def single_scores_title(metrics: Mapping[str, Any]) -> str | None:
 
 
 def score_rows(metrics: dict[str, Any]) -> list[list[str]]:
-    """A heading, and then the model's scores and the baselines', with their intervals."""
+    """A heading, and then the model's scores and the baselines', with their intervals.
+
+    With many metrics, each of those has a row instead.
+    """
     intervals, model = metrics["intervals"], metrics["model"]
     rows = [(model, metrics["test"], intervals["test"])]
     for name, scores in metrics["baselines"].items():
@@ -42,6 +46,8 @@ def score_rows(metrics: dict[str, Any]) -> list[list[str]]:
     for name, values, spans in rows:
         cells = score_cells(values, spans)
         table.append([name, *(cells.get(metric, "") for metric in metrics["test"])])
+    if len(metrics["test"]) > _MOST_COLUMNS:
+        return [list(row) for row in zip(*table, strict=True)]
     return table
 
 
@@ -59,8 +65,8 @@ def protocol_lines(protocol: Protocol) -> list[str]:
     return lines
 
 
-def _actions(protocol: Protocol) -> str:
-    first, *others = protocol["actions"]
+def _suffixes(protocol: Protocol) -> str:
+    first, *others = protocol.get("actions") or protocol["labels"]
     numbered = (f"_{number} is for {action}" for number, action in enumerate(others, 2))
     return "; ".join([f"The first scores are for {first}", *numbered]) + "."
 
@@ -119,7 +125,8 @@ _SENTENCES: dict[str, str | Callable[[Protocol], str]] = {
         "{test_users:,} users."
     ),
     "guests": _guests,
-    "actions": _actions,
+    "actions": _suffixes,
+    "labels": _suffixes,
     "items_ranked": _ranking,
     "targets_not_in_training": (
         "{targets_not_in_training:,} targets never occur in training, and count as misses."

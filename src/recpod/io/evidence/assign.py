@@ -6,13 +6,13 @@ from typing import Any
 from recpod.errors import RecpodError
 from recpod.io import column_names as names
 from recpod.io.cells.times import looks_like_clocks
-from recpod.io.cells.values import label_codes
+from recpod.io.cells.values import blank, label_codes, looks_numeric, number_text
 from recpod.io.evidence import entities, event_time, outcomes
 from recpod.io.evidence.counts import Counts
 from recpod.io.evidence.features import feature_kind
 from recpod.io.evidence.leaks import check_no_leak
 from recpod.io.filters import conditioned_columns, passing_rows
-from recpod.io.frame import Frame
+from recpod.io.frame import Column, Frame
 from recpod.io.roles import LISTED, SINGLE, Kind, Roles, cannot_tell, flag_of, flagged
 from recpod.io.settings import DataConfig
 
@@ -124,7 +124,10 @@ def _row_roles(counts: Counts, flags: dict[str, str], config: DataConfig) -> Rol
     # Later rows have later dates, so no model can learn from one.
     dates = [n for n in event_time.dated_columns(counts, free) if not names.names_an_id(n)]
     kinds = {name: "categorical" if role in SINGLE else role for name, role in flags.items()}
-    kinds |= dict.fromkeys([*dates, *reactions, label, *timing.values()], "ignore")
+    others = tuple(name for name, role in flags.items() if role == "other_label")
+    weight = single.get("weight")
+    no_features = *dates, *reactions, label, *others, weight, *timing.values()
+    kinds |= dict.fromkeys(filter(None, no_features), "ignore")
     guessed = _guessed_kinds(sample, [name for name in free if name not in kinds], label, config)
     kinds |= guessed
     features = {kind: tuple(n for n in sample.names if kinds[n] == kind) for kind in LISTED[:3]}
@@ -134,11 +137,20 @@ def _row_roles(counts: Counts, flags: dict[str, str], config: DataConfig) -> Rol
             + (f" {', '.join(reactions)} are outcomes too." if reactions else "")
         )
     roles = Roles(label=label, outcomes=tuple(reactions), **timing, **features)  # type: ignore[arg-type]
+    amounts = tuple(name for name in others if _holds_amounts(sample.column(name)))
+    roles = replace(roles, other_labels=others, amounts=amounts, weight=weight)
     passing = passing_rows(sample, roles, config)
     unnamed = {name: kind for name, kind in guessed.items() if kind != "ignore"}
     passing_counts = counts if passing.table is sample.table else Counts(passing)
-    check_no_leak(passing_counts, unnamed, label, label_codes(passing.column(label)))
+    for name in (name for name in roles.labels if name not in amounts):
+        check_no_leak(passing_counts, unnamed, name, label_codes(passing.column(name)))
     return roles
+
+
+def _holds_amounts(column: Column) -> bool:
+    """Whether it has any number that is no yes or no."""
+    is_other = (label_codes(column) < 0) & ~blank(column)
+    return bool(looks_numeric(number_text(column).filter(is_other).drop_null()).any())
 
 
 def _guessed_kinds(

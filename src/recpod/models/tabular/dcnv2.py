@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from recpod.config import bounded
 from recpod.models.base import RankingConfig, RankingModel
-from recpod.models.tabular.mlp import MLP
+from recpod.models.tabular.mlp import MLP, top_and_head
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,16 @@ class Cross(nnx.Module):
 class DCNv2(RankingModel):
     """Cross layers and then an MLP over all vectors side by side, plus a first-order term."""
 
-    def __init__(self, config: DCNv2Config, numbers: int, tables: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: DCNv2Config, numbers: int, tables: int, rngs: nnx.Rngs, labels: int = 1
+    ) -> None:
         size = (tables + bool(numbers)) * config.width
         self.bottom = (
             MLP("bottom", [numbers, *config.bottom, config.width], rngs) if numbers else None
         )
         self.cross = nnx.List([Cross(size, config.rank, rngs) for _ in range(config.cross_layers)])
-        self.top = MLP("top", [size, *config.top], rngs)
-        self.head = nnx.Linear(self.top.out_size, 1, rngs=rngs)
-        self.linear = nnx.Linear(size, 1, rngs=rngs) if config.linear else None
+        self.top, self.head = top_and_head([size, *config.top], labels, rngs)
+        self.linear = nnx.Linear(size, labels, rngs=rngs) if config.linear else None
 
     def __call__(self, dense: jax.Array, vectors: jax.Array) -> jax.Array:
         if self.bottom is not None:
@@ -55,4 +56,6 @@ class DCNv2(RankingModel):
         for depth, layer in enumerate(self.cross, 1):
             x = layer(x0, x, depth)
         logits = self.head(self.top(x))
-        return (logits if self.linear is None else logits + self.linear(x0))[:, 0]
+        if self.linear is not None:
+            logits += self.linear(x0)
+        return logits[:, 0] if logits.shape[1] == 1 else logits

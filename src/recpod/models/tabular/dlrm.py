@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from recpod.config import bounded, with_defaults
 from recpod.models.base import DataStats, RankingConfig, RankingModel
-from recpod.models.tabular.mlp import MLP
+from recpod.models.tabular.mlp import MLP, top_and_head
 from recpod.ops.interaction import interaction
 
 _WIDE_FEATURES, _WIDE_VECTORS = 128, 64
@@ -39,14 +39,16 @@ class DLRM(RankingModel):
     them mixed into that many, by a learned linear map.
     """
 
-    def __init__(self, config: DLRMConfig, numbers: int, tables: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: DLRMConfig, numbers: int, tables: int, rngs: nnx.Rngs, labels: int = 1
+    ) -> None:
         width, count = config.width, tables + bool(numbers)
         self.bottom = MLP("bottom", [numbers, *config.bottom, width], rngs) if numbers else None
         paired = min(count, config.max_vectors or count)
         self.mix = nnx.Linear(count, paired, use_bias=False, rngs=rngs) if paired < count else None
-        self.top = MLP("top", [width + paired * (paired - 1) // 2, *config.top], rngs)
-        self.head = nnx.Linear(self.top.out_size, 1, rngs=rngs)
-        self.linear = nnx.Linear(count * width, 1, rngs=rngs) if config.linear else None
+        sizes = [width + paired * (paired - 1) // 2, *config.top]
+        self.top, self.head = top_and_head(sizes, labels, rngs)
+        self.linear = nnx.Linear(count * width, labels, rngs=rngs) if config.linear else None
 
     def __call__(self, dense: jax.Array, vectors: jax.Array) -> jax.Array:
         if self.bottom is not None:
@@ -55,4 +57,4 @@ class DLRM(RankingModel):
         logits = self.head(self.top(checkpoint_name(interaction(paired), "interaction")))
         if self.linear is not None:
             logits += self.linear(vectors.reshape(vectors.shape[0], -1))
-        return logits[:, 0]
+        return logits[:, 0] if logits.shape[1] == 1 else logits

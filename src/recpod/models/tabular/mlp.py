@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
@@ -19,3 +20,25 @@ class MLP(nnx.Module):
         for depth, layer in enumerate(self.layers, 1):
             x = jax.nn.relu(checkpoint_name(layer(x), f"{self.name}{depth}/output"))
         return x
+
+
+class Towers(nnx.Module):
+    """For each label, one hidden layer of its own and then a logit: `[batch, labels]`."""
+
+    def __init__(self, size: int, width: int, labels: int, rngs: nnx.Rngs) -> None:
+        self.hidden = MLP("towers", [size, labels * width], rngs)
+        self.kernel = nnx.Param(nnx.initializers.normal(width**-0.5)(rngs(), (labels, width)))
+        self.bias = nnx.Param(jnp.zeros(labels))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = self.hidden(x).reshape(x.shape[0], *self.kernel.shape)
+        return (hidden * self.kernel[...]).sum(-1) + self.bias[...]
+
+
+def top_and_head(
+    sizes: Sequence[int], labels: int, rngs: nnx.Rngs
+) -> tuple[MLP, nnx.Linear | Towers]:
+    """From `sizes[0]` to a logit for each label. Several labels share all but the last layer."""
+    if labels == 1 or len(sizes) == 1:
+        return MLP("top", sizes, rngs), nnx.Linear(sizes[-1], labels, rngs=rngs)
+    return MLP("top", sizes[:-1], rngs), Towers(sizes[-2], sizes[-1], labels, rngs)

@@ -84,7 +84,7 @@ class ActionPlan(HistoryPlan):
     def report_sections(
         self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
     ) -> list[sections.Section]:
-        return [sections.calibration(findings.cases)]
+        return sections.calibrations(findings.cases, self.data.actions)
 
     def gate_cases(self) -> pa.Table:
         log = self.split.tested(self._log)

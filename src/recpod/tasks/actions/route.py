@@ -69,7 +69,7 @@ class CandidatesRoute(JsonRoute):
         values["actions", "INT32", (1, len(body.actions))] = body.actions
         return tensors_of(encode_values(values))
 
-    def reply_fields(self, result: Result) -> dict[str, Any]:
+    def reply_fields(self, body: Any, result: Result) -> dict[str, Any]:
         probabilities = result.outputs["probabilities"][0]
         return {
             "probabilities": probabilities.tolist(),

@@ -76,7 +76,7 @@ class ListReply(msgspec.Struct, omit_defaults=True):
 class _ListRoute(JsonRoute):
     reply = ListReply
 
-    def reply_fields(self, result: Result) -> dict[str, Any]:
+    def reply_fields(self, body: Any, result: Result) -> dict[str, Any]:
         ids, scores = result.outputs["items"][0].tolist(), result.outputs["scores"][0].tolist()
         titles = [None] * len(ids) if result.titles is None else result.titles[0].tolist()
         return {

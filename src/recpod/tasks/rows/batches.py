@@ -22,7 +22,7 @@ ONE_HOT = ""
 class RowInputs(NamedTuple):
     weights: AnyArray
     numbers: AnyArray
-    labels: AnyArray
+    labels: AnyArray  # with several, `[rows, labels]`, and each amount over its mean
     penalties: AnyArray | None  # for each id of `ONE_HOT`: its share of its row's, in this epoch
 
 
@@ -48,15 +48,25 @@ def encode(
     positions: np.ndarray,
     transforms: Transforms,
     vocabularies: Mapping[str, KeyIndex],
-) -> tuple[np.ndarray, np.ndarray, dict[str, Cells], np.ndarray]:
-    """These rows as `RowBatches` takes them. All but a row's bags is one record: one read."""
+    units: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, dict[str, Cells], np.ndarray, np.ndarray | None]:
+    """These rows as `RowBatches` takes them. All but a row's bags is one record: one read.
+
+    Each label is divided by its unit, and the weights by their mean.
+    """
+    mean_weight = 1.0
+    if rows.weights is not None:
+        total = sum(float(rows.weights[part].sum(dtype=np.float64)) for part in parts(positions))
+        mean_weight = total / len(positions)
     single = [table for table, pooling in transforms.tables.items() if not pooling]
     bags = {t: Spool(rows.scratch, np.int32) for t, pooling in transforms.tables.items() if pooling}
     fields = {"numbers": ("f4", len(transforms.numeric)), "one_hot": ("i4", len(single))}
     fields |= {"firsts": ("i8", len(bags)), "counts": ("i4", len(bags))}
-    record_type = np.dtype(
-        [("label", "f4"), *((n, dtype, (size,)) for n, (dtype, size) in fields.items())], align=True
-    )
+    fields = {
+        "labels": ("f4", len(units)),
+        "weight": ("f4", int(rows.weights is not None)),
+    } | fields
+    record_type = np.dtype([(n, dtype, (size,)) for n, (dtype, size) in fields.items()], align=True)
     records, filled = Spool(rows.scratch, record_type), np.zeros(len(bags), np.int64)
     for part in parts(positions, BLOCK):
         features, block = (
@@ -64,7 +74,9 @@ def encode(
             np.zeros(len(part), record_type),
         )
         cells = cells_as_rows(features, vocabularies)
-        block["label"], block["numbers"] = rows.labels[part], features.numbers
+        block["labels"], block["numbers"] = rows.labels_at(part) / units, features.numbers
+        if rows.weights is not None:
+            block["weight"][:, 0] = rows.weights[part] / mean_weight
         for column, table in enumerate(single):
             block["one_hot"][:, column] = pad_bags(cells[table], 1)[:, 0]
         for column, (table, keys) in enumerate(bags.items()):
@@ -81,7 +93,9 @@ def encode(
         table: Cells(keys.finish(), whole["counts"][:, column], whole["firsts"][:, column])
         for column, (table, keys) in enumerate(bags.items())
     }
-    return whole["numbers"], whole["one_hot"], pooled, whole["label"]
+    labels = whole["labels"] if len(units) > 1 else whole["labels"][:, 0]
+    weights = None if rows.weights is None else whole["weight"][:, 0]
+    return whole["numbers"], whole["one_hot"], pooled, labels, weights
 
 
 class RowBatches:
@@ -93,12 +107,14 @@ class RowBatches:
         one_hot: np.ndarray,
         bags: dict[str, Cells],
         labels: np.ndarray,
+        weights: np.ndarray | None = None,
         *,
         batch_size: int,
         seed: int,
         penalty: float | None = None,
     ) -> None:
         self._numbers, self._one_hot, self._bags, self._labels = numbers, one_hot, bags, labels
+        self._weights = weights
         self._widths = {name: max(int(cells.counts.max()), 1) for name, cells in bags.items()}
         self._order = functools.lru_cache(1)(lambda epoch: shuffle(len(labels), [seed, epoch]))
         self._penalties = [penalty / _counts(column) for column in one_hot.T] if penalty else []
@@ -121,6 +137,8 @@ class RowBatches:
         if self._one_hot.shape[1]:
             rows[ONE_HOT] = self._one_hot[chosen]
         weights = (places < real).astype(np.float32)
+        if self._weights is not None:
+            weights *= self._weights[chosen]
         shares = [penalty[rows[ONE_HOT][:, table]] for table, penalty in enumerate(self._penalties)]
         penalties = np.stack(shares, 1) if shares else None
         return rows, RowInputs(weights, self._numbers[chosen], self._labels[chosen], penalties)

@@ -32,7 +32,8 @@ from recpod.tasks.plan import Setup, TrainingPlan
 from recpod.tasks.predictor import Predictor
 from recpod.tasks.rows.batches import RowBatches, encode
 from recpod.tasks.rows.evaluator import VALIDATION_ROWS, RowEvaluator
-from recpod.tasks.rows.item_column import find_item_column
+from recpod.tasks.rows.goals import EXPLAINED, Goals, checked_means
+from recpod.tasks.rows.id_columns import find_item_column, find_user_column
 from recpod.tasks.rows.objective import RowObjective
 from recpod.tasks.rows.scoring.scorer import RankingScorer
 from recpod.tasks.rows.vocabularies import fit_vocabularies
@@ -63,7 +64,9 @@ class RowPlan(TrainingPlan):
         self._choose_model(DataStats(rows.times is not None, features=len(self._roles.features)))
         self.train = _train_defaults(self.train, max(len(train), 1))
         self.watched = sample(self.split.validation, self.train.validation_size)
-        self._base_rate = self._checked_base_rate()
+        self._goals = self._checked_goals()
+        if self._roles.other_labels or self._roles.weight:
+            self.main_metric = EXPLAINED
         held_out = sample(self.split.validation, _MOST_HELD_OUT_ROWS)
         self.heldout = self._requests(rows, held_out, setup.dataset.frame)
         if source:
@@ -89,16 +92,25 @@ class RowPlan(TrainingPlan):
             return stacked(rows), is_known
 
         missing = stacked(dict.fromkeys(vocabularies, np.array([MISSING])))
-        scorer = RankingScorer(trained.model, self._transforms, lookup, missing)
+        goals = self._goals
+        scorer = RankingScorer(trained.model, self._transforms, lookup, missing, len(goals.names))
+        users = find_user_column(self._roles, self.data, self.setup.dataset.columns)
         return RowEvaluator(
-            self._rows, scorer, self._transforms, vocabularies, self._base_rate, trained.devices
+            self._rows, scorer, self._transforms, vocabularies, goals, users, trained.devices
         )
+
+    def validate(self, trained: TrainedModel) -> dict[str, float]:
+        if self.main_metric == EXPLAINED:
+            return self.evaluator(trained).weighted_scores(self.watched)
+        return super().validate(trained)
 
     def describe(self) -> dict[str, Any]:
         until, first_rows = map(self._warm_state.get, (watermark.UNTIL, watermark.ROWS))
+        base_rate, *other_means = self._goals.means.tolist()
         return {
             "transforms": self._transforms.to_json(),
-            "base_rate": self._base_rate,
+            "base_rate": base_rate,
+            **({"other_label_means": other_means} if other_means else {}),
             "spellings": self.setup.dataset.spellings,
             "trained_until": None if until is None else int(until[0]),
             "trained_rows": None if first_rows is None else first_rows.tolist(),
@@ -113,7 +125,7 @@ class RowPlan(TrainingPlan):
     def report_sections(
         self, findings: Findings, load: Callable[[], Predictor], is_sharded: bool
     ) -> list[sections.Section]:
-        return [sections.calibration(findings.cases)]
+        return sections.calibrations(findings.cases, self._goals.names)
 
     def gate_cases(self) -> pa.Table:
         rows = self.split.tested(self._rows)
@@ -143,18 +155,22 @@ class RowPlan(TrainingPlan):
             old_rows = len(is_fresh) - np.count_nonzero(is_fresh)
             self.notes.append(f"{old_rows:,} rows are not new, and are left out.")
 
-    def _checked_base_rate(self) -> float:
-        """The training rows' share of positives. Every part must have both labels."""
-        rows, label = self._rows, str(self._roles.label)
+    def _checked_goals(self) -> Goals:
+        """Every part must have both values of each label."""
+        rows, roles, split = self._rows, self._roles, self.split
         positives = self.setup.dataset.summary["positives"]
-        check_both_labels(positives, len(rows.labels), label, "the rows")
-        for name, content, part in (
-            ("training", rows, self.split.train),
-            ("validation", rows, self.watched),
-            ("test", self.split.tested(rows), self.split.test),
-        ):
-            check_both_labels(content.positives(part), len(part), label, f"the {name} rows")
-        return rows.positives(self.split.train) / len(self.split.train)
+        check_both_labels(positives, len(rows.labels), str(roles.label), "the rows")
+        goals = Goals.of(roles, checked_means(roles, rows, split.train, "the training rows"))
+        checked_means(roles, rows, self.watched, "the validation rows")
+        checked_means(roles, split.tested(rows), split.test, "the test rows")
+        for what, part in (("training", split.train), ("validation", self.watched)):
+            weights = rows.weights
+            if weights is not None and not any(weights[p].any() for p in spool.parts(part)):
+                raise RecpodError(f"Every {what} row has a weight of 0. Check --weight-col.")
+        if source := self.setup.source:  # its model predicts amounts in its own units
+            earlier = Goals.of_bundle(source.bundle).means
+            goals = goals._replace(means=np.where(goals.is_amount, earlier, goals.means))
+        return goals
 
     def _fit_vocabularies(self) -> None:
         rows, train, source = self._rows, self.split.train, self.setup.source
@@ -183,14 +199,10 @@ class RowPlan(TrainingPlan):
     def _plan_steps(self) -> None:
         train, transforms = self.train, self._transforms
         assert train.batch_size
-        numbers, one_hot, bags, labels = encode(
-            self._rows, self.split.train, transforms, self._vocabularies
-        )
         batches = RowBatches(
-            numbers,
-            one_hot,
-            bags,
-            labels,
+            *encode(
+                self._rows, self.split.train, transforms, self._vocabularies, self._goals.units
+            ),
             batch_size=train.batch_size,
             seed=train.seed,
             penalty=train.table_penalty,
@@ -208,6 +220,7 @@ class RowPlan(TrainingPlan):
             transforms.tables,
             self.model.width,
             find_loss(train.criterion),
+            self._goals.is_amount,
         )
         self._set_objective(objective, self._id_tables(), {self.model.width})
 

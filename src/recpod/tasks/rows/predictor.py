@@ -1,7 +1,7 @@
 """A loaded model of labelled rows: an input for each raw column, and `probability` out."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from recpod.data.rows.labelled import LabelledRows, read_features
 from recpod.data.rows.transforms import Transforms
 from recpod.data.split import Split, split_rows
 from recpod.errors import RecpodError, suggest
-from recpod.evaluation.labels import check_both_labels, probabilities, reply_metrics
+from recpod.evaluation.labels import reply_metrics
 from recpod.inference.exchanges import REPLY
 from recpod.inference.limits import MAX_ROWS
 from recpod.inference.routes import withdrawn_parameters
@@ -42,7 +42,9 @@ from recpod.tasks.predictor import (
     Verdict,
 )
 from recpod.tasks.rows.evaluator import RowEvaluator
-from recpod.tasks.rows.item_column import find_item_column
+from recpod.tasks.rows.goals import Goals, checked_means
+from recpod.tasks.rows.id_columns import find_item_column, find_user_column
+from recpod.tasks.rows.route import FIRST_LABEL
 from recpod.tasks.rows.scoring.packed import Packed
 from recpod.tasks.rows.scoring.requests import RowReader
 from recpod.tasks.rows.scoring.scorer import BATCH_SIZES, RankingScorer
@@ -52,7 +54,6 @@ log = logging.getLogger(__name__)
 
 
 class RowPredictor(Predictor[Packed]):
-    outputs = (TensorSpec("probability", "FP32", (-1, 1)),)
     max_rows = MAX_ROWS
     batch_cost = BATCH_SIZES[-1]
 
@@ -68,13 +69,16 @@ class RowPredictor(Predictor[Packed]):
         self.item_spelling = self._spellings.get(self.item_table)
         self.reader = RowReader(self.roles, self.config, self._spellings, list_columns)
         self.inputs = self.reader.inputs
-        self.batch_columns = ["probability", "title"] if self.has_titles else ["probability"]
+        self._goals = Goals.of_bundle(bundle)
+        self._output_names = names = self._goals.outputs
+        self.outputs = [TensorSpec(name, "FP32", (-1, 1)) for name in names]
+        self.batch_columns = [*names, "title"] if self.has_titles else names
         group = Group([self.tables[name] for name in transforms.tables], self._width)
         missing = np.array([self._missing_vectors[name] for name in transforms.tables], np.float32)
         model = restore(bundle)
         assert isinstance(model, RankingModel)
         self.scorer = RankingScorer(
-            model, transforms, group.lookup, missing.reshape(-1, self._width)
+            model, transforms, group.lookup, missing.reshape(-1, self._width), len(names)
         )
 
     def check(self, preview: Preview) -> None:
@@ -89,17 +93,24 @@ class RowPredictor(Predictor[Packed]):
     def run(self, queries: Sequence[Query[Packed]]) -> list[Result]:
         packed = Packed.join([query.content for query in queries])
         logits, unknown = self.scorer.score(packed)
-        values, unknown_before = probabilities(logits)[:, None], [0, *unknown.cumsum().tolist()]
+        values, unknown_before = self._goals.values(logits), [0, *unknown.cumsum().tolist()]
         is_withdrawn = self._is_withdrawn(packed)
         if is_withdrawn is not None:
             values[is_withdrawn] = 0
+        columns = list(zip(self._output_names, values.T.copy()[..., None], strict=True))
         results, first = [], 0
         for query in queries:
             end = first + query.rows
-            parameters = {"unknown_ids": unknown_before[end] - unknown_before[first]}
+            parameters: dict[str, int | str] = {
+                "unknown_ids": unknown_before[end] - unknown_before[first]
+            }
+            if len(columns) > 1:
+                parameters[FIRST_LABEL] = self._goals.names[0]
             if is_withdrawn is not None:
                 parameters |= withdrawn_parameters(is_withdrawn[first:end])
-            results.append(Result({"probability": values[first:end]}, parameters))
+            results.append(
+                Result({name: column[first:end] for name, column in columns}, parameters)
+            )
             first = end
         return results
 
@@ -120,13 +131,13 @@ class RowPredictor(Predictor[Packed]):
     def read_other_data(self, data: Any, settings: Settings) -> OtherData:
         """New rows are all scored. Of the data that it was trained on, only the test rows are."""
         config, roles = reading_config(self.bundle, settings), self.roles
-        assert roles.label
         if prepared.find(data):
             dataset = load_dataset(data, config, "rows", roles, self._spellings)
             rows, summary = dataset.content, dataset.summary
         else:
-            frame = self._read_frame(data, config, roles.label)
-            present = replace(roles, time=roles.time if roles.time in frame.names else None)
+            frame = self._read_frame(data, config, *roles.labels)
+            time, weight = (n if n in frame.names else None for n in (roles.time, roles.weight))
+            present = replace(roles, time=time, weight=weight)
             rows, summary, _, _ = read_content(frame, present, config, self._spellings)
             summary["fingerprint"] = rows.fingerprint()
         assert isinstance(rows, LabelledRows)
@@ -135,7 +146,7 @@ class RowPredictor(Predictor[Packed]):
         else:
             none = np.zeros(0, np.int64)
             split = Split(none, none, np.arange(len(rows.labels)), {"split": "none: every row"})
-        check_both_labels(rows.positives(split.test), len(split.test), roles.label, "the rows")
+        checked_means(roles, rows, split.test, "the rows")
         return OtherData(rows, config, summary, split)
 
     def trained_cases(self, other: OtherData, run: Path | None) -> np.ndarray | None:
@@ -145,41 +156,53 @@ class RowPredictor(Predictor[Packed]):
         if is_trained is None:
             return None
         if len(left := test[~is_trained[test]]):
-            what = "the rows that the model has not trained on"
-            check_both_labels(rows.positives(left), len(left), str(self.roles.label), what)
+            checked_means(self.roles, rows, left, "the rows that the model has not trained on")
         return is_trained[test]
 
     def evaluator(self, content: EventLog | LabelledRows, config: DataConfig) -> RowEvaluator:
         assert isinstance(content, LabelledRows)
         vocabularies = {table: self.bundle.index(table) for table in self.tables}
-        base_rate = self.bundle.manifest["base_rate"]
-        return RowEvaluator(content, self.scorer, self._transforms, vocabularies, base_rate)
+        users = find_user_column(self.roles, self.config, self.bundle.manifest["source_columns"])
+        return RowEvaluator(
+            content, self.scorer, self._transforms, vocabularies, self._goals, users
+        )
 
     def metrics(self, exchanges: pa.Table) -> dict[str, float]:
         served, labels = exchanges[REPLY + "probability"].to_numpy(), exchanges[LABEL].to_numpy()
         return reply_metrics(served[:, None], labels[:, None])
 
     def check_replies(self, exchanges: pa.Table, tolerance: float) -> Iterator[Verdict]:
-        """Offline, the rows are read as `predict` reads a table."""
+        """Offline, the rows are read as `predict` reads a table. An amount differs in its means."""
         packed = self.read_rows(exchanges.select([spec.name for spec in self.inputs]))
         ((outputs, *_),) = self.run([Query(len(exchanges), 0, packed)])
-        replies = exchanges[REPLY + "probability"].to_pylist()
-        for offline, served in zip(outputs["probability"].ravel().tolist(), replies, strict=True):
-            difference = 0 if served is None else abs(offline - served)
-            yield Verdict(difference, f"the probability is {served}, and offline {offline}.")
+        names = self._output_names
+        offline = np.hstack([outputs[name] for name in names])
+        served = np.stack([exchanges[REPLY + name].to_numpy() for name in names], 1)
+        gaps = np.nan_to_num(np.abs(offline - served) / self._goals.units)
+        for row, label in enumerate(gaps.argmax(1).tolist()):
+            account = (
+                f"the {names[label]} is {served[row, label]}, and offline {offline[row, label]}."
+            )
+            yield Verdict(float(gaps[row, label]), account)
 
     def score_batch(self, request: BatchRequest) -> Iterator[pa.Table]:
         packed = self.read_rows(request.data, request.settings)
         logits, unknown = self.scorer.score(packed)
         if unknown.any():
             log.info(f"{unknown.sum():,} ids were rare or absent in training, and share a vector.")
-        columns = [probabilities(logits)]
+        columns = list(self._goals.values(logits).T.copy())
         if self.has_titles:
             rows, keys = self._items_of(packed)
             places = np.full(len(logits), -1)
             places[rows] = np.arange(len(rows))
             columns.append(self.titles_of(keys).take(pa.array(places, mask=places < 0)))
         yield pa.table(columns, self.batch_columns)
+
+    def as_array(self, batch_output: Iterable[pa.Table]) -> np.ndarray:
+        """`[rows]`, or with several labels `[rows, labels]`."""
+        table = pa.concat_tables(batch_output)
+        values = np.stack([table[name].to_numpy() for name in self._output_names], 1)
+        return values[:, 0] if len(self._output_names) == 1 else values
 
     def dense_graph(self) -> DenseGraph:
         (batch,) = jax.export.symbolic_shape("batch")
@@ -190,7 +213,11 @@ class RowPredictor(Predictor[Packed]):
 
         def probability(**inputs: jax.Array) -> jax.Array:
             numbers, vectors = (inputs[n] if n in inputs else jnp.zeros(shapes[n]) for n in shapes)
-            return jax.nn.sigmoid(self.scorer.model(numbers, vectors))[:, None]
+            logits = self.scorer.model(numbers, vectors).reshape(batch, len(self.outputs))
+            if not self._goals.is_amount.any():
+                return jax.nn.sigmoid(logits)
+            amounts = jnp.exp(logits) * self._goals.units
+            return jnp.where(self._goals.is_amount, amounts, jax.nn.sigmoid(logits))
 
         inputs = {
             n: jax.ShapeDtypeStruct(shape, np.float32) for n, shape in shapes.items() if shape[1]
@@ -225,7 +252,7 @@ class RowPredictor(Predictor[Packed]):
         """`data` under the column names of training. It must have the features."""
         names = [column["name"] for column in self.bundle.manifest["source_columns"]]
         frame = sources.read(data, replace(config, layout="table"), names)
-        for layout in (names, [name for name in names if name != self.roles.label]):
+        for layout in (names, [name for name in names if name not in self.roles.labels]):
             if not frame.named and len(layout) == len(frame.names):
                 frame = replace(frame, table=frame.table.rename_columns(layout), named=True)
         if not frame.named:

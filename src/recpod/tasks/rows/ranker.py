@@ -12,15 +12,14 @@ class Ranker(RowPredictor):
     """Gives each row's probability. `recpod.load` makes one."""
 
     def predict(self, data: Any, *, settings: Settings = None) -> np.ndarray:
-        """One float32 probability for each row of `data`, in its order.
+        """One float32 probability for each row of `data`, in its order, or one for each label.
 
         `data` needs the feature columns of training, and no label. `settings` takes `data.`
         settings for a file that is written differently from the training data.
 
             recpod.load("run").predict("tomorrow.csv")
         """
-        parts = self.score_batch(BatchRequest(data, settings))
-        return np.concatenate([part["probability"] for part in parts])
+        return self.as_array(self.score_batch(BatchRequest(data, settings)))
 
     def dense_inputs(self, data: Any, *, settings: Settings = None) -> dict[str, np.ndarray]:
         """What the model's ONNX export takes for `data`: `numbers`, and looked-up `vectors`."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.json_outline import Outline
@@ -22,11 +23,17 @@ from recpod.inference.routes import (
 from recpod.inference.tensors import MAX_ELEMENTS, Header, Result, Tensors, TensorSpec, join_texts
 
 Cell = str | int | float | bool | list[Id] | None
+FIRST_LABEL = "first_label"
+"""A parameter of a reply with several labels. The others' names are in those of their outputs."""
+_Weight = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
 
 class RankRequest(msgspec.Struct, forbid_unknown_fields=True):
     rows: Annotated[list[dict[str, Cell]], about("Raw values by column. null is a missing one.")]
     context: Annotated[dict[str, Cell], about("Values for every row that lacks them.")] = {}
+    weights: Annotated[
+        dict[str, _Weight], about("By label, for the sum that orders the rows.")
+    ] = {}
     id: RequestId = ""
     timeout: Timeout | None = None
 
@@ -37,10 +44,12 @@ class RankReply(msgspec.Struct, omit_defaults=True):
     probabilities: Annotated[list[float], about("One for each row, in their order.")]
     order: Annotated[
         list[int],
-        about("The rows' positions from 0, the most probable first. None has a withdrawn item."),
+        about("The rows' positions from 0, the best first. None has a withdrawn item."),
     ]
     unknown: Annotated[int, about("Ids that have no vector of their own.")]
     id: str = ""
+    labels: Annotated[dict[str, list[float]], about("With several labels, each one's values.")] = {}
+    scores: Annotated[list[float], about("With `weights`, each row's weighted sum.")] = []
 
 
 class RankRoute(JsonRoute):
@@ -85,13 +94,33 @@ class RankRoute(JsonRoute):
         bag_blobs = _encode_bags(bags, rows)
         return tensors_of(encode_values(values) | bag_blobs)
 
-    def reply_fields(self, result: Result) -> dict[str, Any]:
-        probabilities = result.outputs["probability"].ravel()
-        return {
-            "probabilities": probabilities.tolist(),
-            "order": best_first(probabilities, result),
-            "unknown": result.parameters["unknown_ids"],
-        }
+    def reply_fields(self, body: RankRequest, result: Result) -> dict[str, Any]:
+        scores = result.outputs["probability"].ravel()
+        fields: dict[str, Any] = {"probabilities": scores.tolist()}
+        labels = _by_label(result)
+        if labels:
+            fields["labels"] = {name: values.tolist() for name, values in labels.items()}
+        if body.weights:
+            scores = _weighted_sum(labels, body.weights)
+            fields["scores"] = scores.tolist()
+        unknown = result.parameters["unknown_ids"]
+        return fields | {"order": best_first(scores, result), "unknown": unknown}
+
+
+def _by_label(result: Result) -> dict[str, np.ndarray]:
+    """Empty for a model of one label."""
+    if FIRST_LABEL not in result.parameters:
+        return {}
+    first = str(result.parameters[FIRST_LABEL])
+    return {n.partition("_")[2] or first: values.ravel() for n, values in result.outputs.items()}
+
+
+def _weighted_sum(labels: dict[str, np.ndarray], weights: dict[str, float]) -> np.ndarray:
+    if not labels:
+        raise RecpodError("The model has one label, so it takes no `weights`.")
+    for name in weights.keys() - labels.keys():
+        raise RecpodError(f"The model has no label {quote(name)}. {suggest(name[:256], labels)}")
+    return np.array(list(weights.values())) @ np.array([labels[name] for name in weights])
 
 
 def _cells(body: RankRequest, name: str) -> list[Cell]:

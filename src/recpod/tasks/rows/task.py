@@ -32,7 +32,7 @@ class RowTask(Task):
     default_model = "dlrm"
     fixed_data_settings = (
         *(f"{role}_cols" for role in ("categorical", "numeric", "multi_hot", "ignore", "hashed")),
-        *("label_col", "time_col", "hash_buckets", "numeric_buckets", "pooling"),
+        *("label_col", "weight_col", "time_col", "hash_buckets", "numeric_buckets", "pooling"),
     )
 
     def suits(self, dataset: Dataset) -> bool:
@@ -41,18 +41,23 @@ class RowTask(Task):
     def read(self, data: object, config: DataConfig, model: str, earlier: Bundle | None) -> Dataset:
         from recpod.bundle.restoring import stored_roles
         from recpod.data.dataset import load_dataset
-        from recpod.tasks.rows.item_column import with_earlier_item_column
+        from recpod.tasks.rows.id_columns import with_earlier_item_column
 
         if config.actions:
             raise takes_no_actions(model, self)
         if earlier is None:
             return load_dataset(data, config, "rows")
         roles, spellings = stored_roles(earlier), earlier.manifest["spellings"]
+        if list(config.other_label_cols) != earlier.manifest["data"].get("other_label_cols", []):
+            raise RecpodError(
+                f"The earlier run has the labels {', '.join(roles.labels)}, which a warm start "
+                "cannot change. Leave --label-col out, or train a new run."
+            )
         dataset = load_dataset(data, config, "rows", roles, spellings)
         return with_earlier_item_column(dataset, earlier)
 
     def item_column(self, dataset: Dataset) -> str:
-        from recpod.tasks.rows.item_column import find_item_column
+        from recpod.tasks.rows.id_columns import find_item_column
 
         column = find_item_column(dataset.roles, dataset.config, dataset.columns)
         if column is None:
@@ -89,7 +94,7 @@ class RowTask(Task):
         """The items', or where no column is the item's, all whose keys are ids and not buckets."""
         from recpod.bundle.restoring import reading_config, stored_roles
         from recpod.data.rows.transforms import Transforms
-        from recpod.tasks.rows.item_column import find_item_column
+        from recpod.tasks.rows.id_columns import find_item_column
 
         manifest, config = bundle.manifest, reading_config(bundle, None)
         columns = Transforms.from_json(manifest["transforms"]).categorical

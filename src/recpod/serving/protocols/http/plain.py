@@ -60,7 +60,7 @@ def decode(
 
     def as_tensors() -> InferRequest:
         tensors = route.to_tensors(request, served.backend.inputs, most_rows)
-        return InferRequest(tensors, request.id, timeout=request.timeout)
+        return InferRequest(tensors, request.id, timeout=request.timeout, body=request)
 
     if (user := route.user_of(request)) is None:
         return as_tensors()
@@ -76,7 +76,7 @@ def decode(
 
 
 def encode(route: JsonRoute, served: Served, request: InferRequest, result: Result) -> bytes:
-    fields = route.reply_fields(result)
+    fields = route.reply_fields(request.body, result)
     reply = route.reply(model=served.name, version=served.version, id=request.id, **fields)
     return msgspec.json.encode(reply)
 

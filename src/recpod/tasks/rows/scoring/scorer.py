@@ -25,19 +25,24 @@ class RankingScorer:
     """Raw features in, logits out. `missing[table]` is the vector for an empty cell."""
 
     def __init__(
-        self, model: RankingModel, transforms: Transforms, lookup: Lookup, missing: np.ndarray
+        self,
+        model: RankingModel,
+        transforms: Transforms,
+        lookup: Lookup,
+        missing: np.ndarray,
+        labels: int,
     ) -> None:
         self.model: RankingModel = jax.device_put(model)
-        self._lookup, self._missing = lookup, missing
+        self._lookup, self._missing, self._labels = lookup, missing, labels
         self._program = Program(_logits, self.model)
         self._transforms = as_arrays(transforms)
         self._averaged = np.array([p == "mean" for p in transforms.tables.values()], bool)
 
     def score(self, raw: Features | Packed) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's logit, and how many of its ids have no vector of their own."""
+        """Logits `[rows, labels]`, and how many of each row's ids have no vector of their own."""
         packed = raw if isinstance(raw, Packed) else Packed.of(raw)
         count = len(packed.numbers)
-        logits, unknown = np.empty(count, np.float32), np.empty(count, np.int64)
+        logits, unknown = np.empty((count, self._labels), np.float32), np.empty(count, np.int64)
         at_once = BATCH_SIZES[-1] if len(self._missing) > _MANY_TABLES else _ROWS_AT_ONCE
         for first in range(0, count, at_once):
             part = slice(first, first + at_once)
@@ -64,4 +69,4 @@ class RankingScorer:
 
 
 def _logits(model: RankingModel, numbers: jax.Array, vectors: jax.Array) -> jax.Array:
-    return model(numbers, vectors)
+    return model(numbers, vectors).reshape(len(vectors), -1)

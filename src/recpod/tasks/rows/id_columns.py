@@ -1,4 +1,4 @@
-"""Which column of labelled rows is the item: that of an item file, and of withdrawals."""
+"""Which columns of labelled rows are the item and the user."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,10 +14,23 @@ from recpod.io.settings import DataConfig
 def find_item_column(
     roles: Roles, config: DataConfig, columns: Sequence[Mapping[str, Any]]
 ) -> str | None:
-    """The column of ids that `data.item_col` names, or else the only one whose name suggests it."""
-    named, names = config.item_col, [column["name"] for column in columns]
+    """That of an item file, and of withdrawals."""
+    return _find("item", config.item_col, roles, columns)
+
+
+def find_user_column(
+    roles: Roles, config: DataConfig, columns: Sequence[Mapping[str, Any]]
+) -> str | None:
+    return _find("user", config.user_col, roles, columns)
+
+
+def _find(
+    role: str, named: str | None, roles: Roles, columns: Sequence[Mapping[str, Any]]
+) -> str | None:
+    """The column of ids that a setting names, or else the only one whose name suggests the role."""
+    names = [column["name"] for column in columns]
     if named is None:
-        suggested = column_names.candidates("item", list(roles.categorical))
+        suggested = column_names.candidates(role, list(roles.categorical))
         return suggested[0] if len(suggested) == 1 else None
     if named not in names and named.isdecimal() and int(named) < len(names):
         named = names[int(named)]
