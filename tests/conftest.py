@@ -53,12 +53,6 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    """Tests often wait for a server, so one more worker keeps the cores busy."""
-    return os.cpu_count() + 1
-
-
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports only the files with that mark, since a GPU machine may lack the clients."""
     if config.option.markexpr != "gpu":

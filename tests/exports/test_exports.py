@@ -90,13 +90,9 @@ def test_a_history_longer_than_any_request_is_measured_and_verified_by_its_end(t
     assert len(recpod.recommend(tmp_path / "run", user=100, k=np.int8(100))["items"]) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("seen", "split"),
-    [
-        ("exclude", "last"),
-        pytest.param("allow", "last", marks=pytest.mark.slow),
-        pytest.param("allow", None, marks=pytest.mark.slow),
-    ],
+    ("seen", "split"), [("exclude", "last"), ("allow", "last"), ("allow", None)]
 )
 def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen, split):
     data, run = "synthetic:events,users=400,items=6000,length=60", tmp_path / "run"

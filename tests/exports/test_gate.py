@@ -51,7 +51,9 @@ def with_random_weights(run, copy):
     return copy
 
 
-@pytest.mark.parametrize("name", ["cycle_run", "rated_run", "rows_run"])
+@pytest.mark.parametrize(
+    "name", ["cycle_run", pytest.param("rated_run", marks=pytest.mark.slow), "rows_run"]
+)
 def test_a_worse_model_of_any_task_goes_live_only_by_force(name, request, models, tmp_path):
     run = request.getfixturevalue(name)
     worse = with_random_weights(run, tmp_path / "worse")

@@ -116,7 +116,7 @@ class ModelSpec:
             raise RecpodError(
                 f"{self.name} learns one label. For several, its constructor must take `labels`."
             )
-        return self.model(*arguments, labels=labels)
+        return self.model(*arguments, labels=labels)  # type: ignore[call-arg]
 
     def restore(self, config: ModelConfig, schema: Schema, weights: Weights) -> Model:
         """The model that holds `weights`. Raises ValueError unless they fit it."""
