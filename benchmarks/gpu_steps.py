@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import recpod_hstu
 from recpod.training.runner import run_steps
 from turns import answer
 
-_KEPT_BATCHES = 100
+_KEPT_CALLS = 12
 
 
 class Trainer:
@@ -53,17 +54,21 @@ class Trainer:
 
     def _apart(self) -> dict[str, float]:
         """The time to make a batch and send it, and that of a step on batches already sent."""
-        first, count = int(self._state["step"]), min(self._steps, _KEPT_BATCHES)
+        stepper, first = self._stepper, int(self._state["step"])
+        size = stepper.steps_per_call
+        calls = -(-self._steps // size)
+        starts = [first + size * call for call in range(min(calls, _KEPT_CALLS))]
         began = time.perf_counter()
-        batches = [self._stepper.batch(first + step) for step in range(count)]
-        jax.block_until_ready(batches)
+        with ThreadPoolExecutor(stepper.input_threads) as pool:
+            fed = [stepper.feed(range(start, start + size), pool) for start in starts]
+        inputs = jax.block_until_ready([each.result() for each in fed])
         made = time.perf_counter()
-        for batch in itertools.islice(itertools.cycle(batches), self._steps):
-            self._state, _ = self._stepper.step(self._state, batch)
+        for batches in itertools.islice(itertools.cycle(inputs), calls):
+            self._state, _ = stepper.step(self._state, batches)
         jax.block_until_ready(self._state)
         return {
-            "input_alone_ms": 1000 * (made - began) / count,
-            "step_alone_ms": 1000 * (time.perf_counter() - made) / self._steps,
+            "input_alone_ms": 1000 * (made - began) / (len(inputs) * size),
+            "step_alone_ms": 1000 * (time.perf_counter() - made) / (calls * size),
         }
 
 

@@ -44,6 +44,12 @@ def test_one_of_many_tables_reads_alone_as_it_does_among_all(count):
         np.testing.assert_array_equal(alone, together[name][[19, 3]])
 
 
+@pytest.mark.parametrize("count", [1, many(2)])
+def test_a_gpus_way_to_update_rows_gives_the_same(count):
+    with targeting(Target("gpu", "plain")):
+        check_updates(ShardedBackend, "adam", 0.8, count)
+
+
 @pytest.mark.parametrize(("count", "placement"), [(1, ()), many(4, ("b=rows",))])
 def test_a_tpus_way_to_hold_and_sum_rows_gives_the_same(count, placement):
     def tiled(*arguments, devices, **options):

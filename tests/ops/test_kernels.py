@@ -42,7 +42,9 @@ def assert_same_with_gradients(fast, plain, inputs):
 @example(3, 27, 16)
 def test_the_interaction_kernel_equals_the_reference(batch, count, width):
     vectors = np.random.default_rng(count).normal(size=(batch, count, width)).astype(np.float32)
-    assert_same_with_gradients(interaction, plain_interaction, (vectors,))
+    for platform in ("cpu", "gpu"):
+        with targeting(Target(platform, "kernel")):
+            assert_same_with_gradients(interaction, plain_interaction, (vectors,))
 
 
 def assert_as_without_kernels(function, inputs):

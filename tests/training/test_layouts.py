@@ -60,10 +60,12 @@ def on_one_device(name):
     [
         ("sampled", 1, {"micro_batches": 3, "remat_save": ".*/input", "attention": "blockwise"}),
         ("sampled", 1, {"embedding": "disk"}),
+        ("sampled", 1, {"steps_per_call": 5}),
         many("dlrm", 3, {"embedding": "host", "micro_batches": 2}),
         many("sampled", 3, ROWS | {"dense": "sharded", "exchange_rows": 8}),
         many("full", 5, ROWS | {"micro_batches": 2}),
         many("dlrm", 8, {"placement": ("tags=rows", "device=whole"), "mesh": (2, 4)}),
+        many("dlrm", 2, {"steps_per_call": 5}),
         many("dcnv2", 6, ROWS | {"dense": "sharded", "mesh": (3, -1), "remat_save": ".*"}),
     ],
 )

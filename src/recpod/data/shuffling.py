@@ -1,6 +1,9 @@
 """A random order of any length, any part of which can be computed alone."""
 
+import functools
+import threading
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,6 +12,18 @@ from recpod.kernel_cache import kernel
 _LISTED = 1 << 22
 """An order up to this long is kept as a list."""
 _ROUNDS = 8
+Plan = TypeVar("Plan")
+
+
+def by_epoch(plan: Callable[[int], Plan]) -> Callable[[int], Plan]:
+    """`plan`, called once for an epoch however many threads make its batches."""
+    kept, lock = functools.lru_cache(2)(plan), threading.Lock()
+
+    def planned(epoch: int) -> Plan:
+        with lock:
+            return kept(epoch)
+
+    return planned
 
 
 def shuffle(count: int, seed: Sequence[int]) -> Callable[[np.ndarray], np.ndarray]:

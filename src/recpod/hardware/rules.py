@@ -23,6 +23,8 @@ class Rule(NamedTuple):
 _CPU = HardwareConfig(precision="float32", attention="kernel", embedding="sharded", pad_batch=True)
 # Models name the results of their matrix products. Computing the rest again costs almost nothing.
 _FAST = replace(_CPU, precision="bfloat16", remat_save=".*", pad_batch=False)
+# A GPU finishes a small model's step sooner than Python can start the next.
+_GPU = replace(_FAST, steps_per_call=16)
 _KNOWN_TPU = "(v5e|v5p|v6e|tpu7x)"
 _KNOWN_GPU = "(l4|a100|h100|h200|b200)"
 
@@ -31,7 +33,7 @@ RULES = (
     Rule(rf"{_KNOWN_TPU}-\d+x1", _FAST),
     Rule(f"{_KNOWN_TPU}-.*", _FAST, ACROSS_SLICES),
     Rule("tpu-.*", replace(_FAST, attention="blockwise")),
-    Rule(f"{_KNOWN_GPU}-1x1", _FAST),
+    Rule(f"{_KNOWN_GPU}-1x1", _GPU),
     Rule(f"{_KNOWN_GPU}-.*", _FAST, SEVERAL_GPUS),
     # Older cards have no bfloat16, and Pallas refuses a card that it does not list.
     Rule(".*", replace(_FAST, precision="float32", attention="blockwise")),

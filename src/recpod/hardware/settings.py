@@ -21,6 +21,7 @@ class HardwareConfig:
     remat_recompute: str | None = None
     compiler_options: tuple[str, ...] = ()
     micro_batches: int | None = bounded(None, 1)
+    steps_per_call: int | None = bounded(None, 1, below=1025)
     pad_batch: bool | None = None
     placement: tuple[str, ...] = ()
     dense: Literal["replicated", "sharded"] | None = None

@@ -18,9 +18,25 @@ def plain_interaction(vectors: jax.Array) -> jax.Array:
 
 def interaction(vectors: jax.Array) -> jax.Array:
     """`plain_interaction`, by the fused kernel on a CPU."""
-    if target.current().platform != "cpu":
-        return plain_interaction(vectors)
-    return _fused(vectors.astype(jnp.float32)).astype(vectors.dtype)
+    platform = target.current().platform
+    if platform == "cpu":
+        return _fused(vectors.astype(jnp.float32)).astype(vectors.dtype)
+    return _without_scatter(vectors) if platform == "gpu" else plain_interaction(vectors)
+
+
+def _gathered_backward(vectors: jax.Array, d_out: jax.Array) -> tuple[jax.Array]:
+    """Each pair's gradient is read from both sides, which takes one gather and one product."""
+    _, count, width = vectors.shape
+    first, second = np.tril_indices(count, -1)
+    columns = np.zeros((count, count), np.int32)
+    columns[first, second] = columns[second, first] = width + np.arange(len(first))
+    d_dots = jnp.where(np.eye(count, dtype=bool), 0, d_out[:, columns])
+    d_first = jnp.pad(d_out[:, None, :width], [(0, 0), (0, count - 1), (0, 0)])
+    return (jnp.einsum("bij,bjd->bid", d_dots, vectors) + d_first,)
+
+
+_without_scatter = jax.custom_vjp(plain_interaction)
+_without_scatter.defvjp(lambda vectors: (plain_interaction(vectors), vectors), _gathered_backward)
 
 
 @jax.custom_vjp

@@ -1,7 +1,7 @@
 """Adding up the vectors that belong to one row, inside a compiled function.
 
 A TPU's compiler sorts before every large scatter, and takes a quarter of a minute over each sort.
-So off the CPU, each function sorts once, itself.
+So there each function sorts once, itself.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Terms(NamedTuple):
 def sum_at(count: int, width: int, terms: Sequence[Terms]) -> jax.Array:
     """`[count, width]`: at each index, the sum of its vectors."""
     total = jnp.zeros((count, width))
-    if target.current().platform == "cpu":
+    if target.current().platform in ("cpu", "gpu"):
         for indices, vectors, weights in terms:
             weighted = vectors if weights is None else vectors[..., None, :] * weights[..., None]
             total = _add(total, indices.ravel(), weighted.reshape(-1, width))

@@ -1,8 +1,12 @@
-"""Splitting a global batch among the devices. A host makes only its own devices' rows."""
+"""Splitting a global batch among the devices, and packing several steps' batches together.
 
+A host makes only its own devices' rows.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Protocol, Self, TypeVar
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -24,6 +28,7 @@ class LossInputs(Protocol):
 
 Inputs = TypeVar("Inputs", bound=LossInputs)
 _Inputs_co = TypeVar("_Inputs_co", bound=LossInputs, covariant=True)
+Batch = TypeVar("Batch")
 
 
 class Batches(Protocol[_Inputs_co]):
@@ -60,3 +65,42 @@ def split_batch(
         is_real = (wanted <= last).reshape(-1, *[1] * (weights.ndim - 1))
         by_device.append((device_rows, device_inputs._replace(weights=weights * is_real)))
     return by_device
+
+
+class PackedBatches(NamedTuple):
+    """One device's batches for the steps of one call."""
+
+    buffers: dict[str, AnyArray]  # by type: `[steps, numbers]`
+    count: AnyArray  # [1]: how many of the steps have a batch
+
+
+class BatchPacker(Generic[Batch]):
+    """Lays a batch's arrays end to end, in one buffer for each type.
+
+    Sending an array to a GPU takes about as long as a small model's step, whatever its size.
+    """
+
+    def __init__(self, example: Batch) -> None:
+        arrays, self._structure = jax.tree.flatten(example)
+        self._sizes: Counter[str] = Counter()
+        self._places = []
+        for array in arrays:
+            kind = jax.dtypes.canonicalize_dtype(array.dtype).name
+            start = self._sizes[kind]
+            self._places.append((kind, slice(start, start + array.size), array.shape))
+            self._sizes[kind] += array.size
+        self.batch_bytes = sum(np.dtype(kind).itemsize * n for kind, n in self._sizes.items())
+
+    def empty(self, steps: int, count: int) -> PackedBatches:
+        buffers = {kind: np.empty((steps, size), kind) for kind, size in self._sizes.items()}
+        return PackedBatches(buffers, np.array([count], np.int32))
+
+    def write(self, packed: PackedBatches, index: int, batch: Batch) -> None:
+        for (kind, span, shape), array in zip(self._places, jax.tree.leaves(batch), strict=True):
+            np.copyto(np.asarray(packed.buffers[kind])[index, span].reshape(shape), array)
+
+    def read(self, packed: PackedBatches, index: jax.Array) -> Batch:
+        """Inside a compiled function."""
+        rows = {kind: buffer[index] for kind, buffer in packed.buffers.items()}
+        arrays = [rows[kind][span].reshape(shape) for kind, span, shape in self._places]
+        return jax.tree.unflatten(self._structure, arrays)

@@ -78,7 +78,8 @@ def fit(
 
         while record.step < last and record.stale < config.patience:
             until = min((record.step // config.validate_every + 1) * config.validate_every, last)
-            state = run_steps(stepper, state, until, _step_recorder(record, progress, last), pause)
+            on_step = _step_recorder(record, progress, last, stepper.steps_per_call)
+            state = run_steps(stepper, state, until, on_step, pause)
             if record.step == until and callable(validate):
                 metrics = hosts.gather("validation", validate(stepper.trained(state)))[0]
                 _record_validation(metrics, record, progress)
@@ -134,15 +135,15 @@ def _start_or_resume(
 
 
 def _step_recorder(
-    record: LoopRecord, progress: Progress, last: int
+    record: LoopRecord, progress: Progress, last: int, steps_per_call: int
 ) -> Callable[[int, float, int], None]:
-    """A step is timed from one loss's arrival to the next, so the time is the device's."""
-    previous = None
+    """The clock starts when the first call's losses arrive, so the time is the device's."""
+    previous, first_call_end = 0.0, record.step + steps_per_call
 
     def on_step(step: int, loss: float, targets: int) -> None:
         nonlocal previous
         now = time.monotonic()
-        if previous is not None:
+        if step > first_call_end:
             record.step_seconds += now - previous
             record.examples += targets
         previous, record.step = now, step

@@ -6,6 +6,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -28,20 +29,20 @@ _ADVICE = {
 
 def profile(stepper: Stepper, run: RunFolder) -> dict[str, Any]:
     """It works on a state of its own, so the run's result is the same without it."""
-    hosts, steps = run.hosts, itertools.count()
-    state, batch = stepper.init(), stepper.batch(0)
+    hosts, size = run.hosts, stepper.steps_per_call
+    calls = (range(first, first + size) for first in itertools.count(0, size))
     tables_only = functools.partial(_tables_only, stepper)
+    with ThreadPoolExecutor(stepper.input_threads) as pool:
+        state, batch = stepper.init(), stepper.feed(next(calls), pool).result()
+        input_seconds = _median_seconds(lambda: stepper.feed(next(calls), pool).result())
 
     def advance(function: StepFunction | None = None) -> TrainState:
         nonlocal state
         state, _ = stepper.step(state, batch, function=function)
         return state
 
-    on_this_host = [
-        _median_seconds(lambda: stepper.batch(next(steps))),
-        _median_seconds(advance),
-        _median_seconds(lambda: advance(tables_only)),
-    ]
+    by_call = input_seconds, _median_seconds(advance), _median_seconds(lambda: advance(tables_only))
+    on_this_host = [seconds / size for seconds in by_call]
     del state
     state = stepper.init()
     with jax.profiler.trace(run.files.local / FOLDER):

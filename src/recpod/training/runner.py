@@ -1,14 +1,16 @@
-"""Running steps back to back, with their input prepared on another thread."""
+"""Running steps back to back, with their input prepared on other threads."""
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from recpod.errors import TrainingDivergedError
-from recpod.training.step import DeviceBatch, Stepper, StepReport, TrainState
+import jax
 
-_BATCHES_AHEAD = 3
+from recpod.errors import TrainingDivergedError
+from recpod.training.step import CallInput, Stepper, StepReport, TrainState
+
+_CALLS_AHEAD = 3
 
 
 def run_steps(
@@ -18,32 +20,34 @@ def run_steps(
     on_step: Callable[[int, float, int], None],
     pause: Callable[[], bool] = lambda: False,
 ) -> TrainState:
-    """Advance to step `until`, calling `on_step(step, loss, targets)` as each step ends.
+    """Advance to step `until`, calling `on_step(step, loss, targets)` for each step that ended.
 
-    Once `pause()` is true on any host, all return at one step. A step's report is read one step
+    Once `pause()` is true on any host, all return at one step. A call's report is read one call
     late, so the device never waits for the host. Every loss has been found finite on return.
     """
-    running: deque[tuple[int, StepReport]] = deque()
+    running: deque[tuple[range, StepReport]] = deque()
 
     def finish_oldest() -> bool:
-        """Wait for the oldest running step, and return whether any host asked for a pause."""
-        step, report = running.popleft()
-        loss = float(report.loss)
-        if not math.isfinite(loss):
-            raise TrainingDivergedError(
-                f"The loss became {loss} at step {step}, and nothing after the last checkpoint was "
-                "saved. Train a new run with a lower train.learning_rate and "
-                "train.table_learning_rate."
-            )
-        on_step(step, loss, int(report.targets))
-        return bool(report.paused)
+        """Wait for the oldest running call, and return whether any host asked for a pause."""
+        steps, report = running.popleft()
+        losses, targets, paused = (array.ravel().tolist() for array in jax.device_get(report))
+        for step, loss, count in zip(steps, losses, targets, strict=False):
+            if not math.isfinite(loss):
+                raise TrainingDivergedError(
+                    f"The loss became {loss} at step {step + 1}, and nothing after the last "
+                    "checkpoint was saved. Train a new run with a lower train.learning_rate and "
+                    "train.table_learning_rate."
+                )
+            on_step(step + 1, loss, int(count))
+        return any(paused)
 
-    steps = range(int(state["step"]), until)
+    all_steps, size = range(int(state["step"]), until), stepper.steps_per_call
+    calls = [all_steps[first : first + size] for first in range(0, len(all_steps), size)]
     hosts = stepper.devices.hosts
-    for step, batch in zip(steps, _prefetched(stepper, steps), strict=True):
-        hosts.step = step
-        state, report = stepper.step(state, batch, pause())
-        running.append((step + 1, report))
+    for steps, batches in zip(calls, _prefetched(stepper, calls), strict=True):
+        hosts.step = steps.start
+        state, report = stepper.step(state, batches, pause())
+        running.append((steps, report))
         if len(running) > 1 and finish_oldest():
             break
     while running:
@@ -52,11 +56,11 @@ def run_steps(
     return state
 
 
-def _prefetched(stepper: Stepper, steps: range) -> Iterator[DeviceBatch]:
-    with ThreadPoolExecutor(1, "recpod-input") as pool:
-        ahead = deque(pool.submit(stepper.batch, step) for step in steps[:_BATCHES_AHEAD])
-        for step in steps[_BATCHES_AHEAD:]:
-            ahead.append(pool.submit(stepper.batch, step))
+def _prefetched(stepper: Stepper, calls: Sequence[range]) -> Iterator[CallInput]:
+    with ThreadPoolExecutor(stepper.input_threads, "recpod-input") as pool:
+        ahead = deque(stepper.feed(steps, pool) for steps in calls[:_CALLS_AHEAD])
+        for steps in calls[_CALLS_AHEAD:]:
+            ahead.append(stepper.feed(steps, pool))
             yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -19,11 +20,19 @@ from recpod.hardware.rules import choose
 from recpod.hardware.settings import HardwareConfig
 from recpod.messages import size_text
 from recpod.models.weights import AbstractModel, named_weights
+from recpod.ops.cpu.calling import cores
 from recpod.ops.target import Target, targeting
 from recpod.schema import Feature, TableShape
 from recpod.training.compiling import check_batch, compile_step, device_bytes
 from recpod.training.dense import Arrays, DenseLayout, DenseState, named_leaves
-from recpod.training.feed import Batches, Inputs, LossInputs, split_batch
+from recpod.training.feed import (
+    Batches,
+    BatchPacker,
+    Inputs,
+    LossInputs,
+    PackedBatches,
+    split_batch,
+)
 from recpod.training.optimizer import dense_optimizer, schedule
 from recpod.training.settings import TrainConfig
 
@@ -34,6 +43,10 @@ _MOST_LOGITS = 1 << 25
 _REPLICATED_BYTES = 1 << 30
 """Dense state up to this, and up to a tenth of a device, is replicated by default."""
 _SAMPLE_STEPS = 8
+_CALL_BYTES = 1 << 25
+"""The most input that one call of several steps takes on a device."""
+_INPUT_THREADS = 8
+"""With more than this, they mostly wait for Python's lock."""
 
 
 class Objective(Protocol[Model, Inputs]):
@@ -63,8 +76,12 @@ class DeviceBatch(NamedTuple):
     inputs: LossInputs
 
 
+CallInput = DeviceBatch | PackedBatches
+"""What one call of the compiled program takes: one step's batch, or those of several."""
+
+
 class StepReport(NamedTuple):
-    """What a global step gives beside its state. It is the same on every host."""
+    """What a call gives beside its state: a number for each step, the same on every host."""
 
     loss: jax.Array
     targets: jax.Array
@@ -141,6 +158,25 @@ class Stepper(Generic[Model]):
         self._programs: dict[object, jax.stages.Compiled] = {}
 
     @functools.cached_property
+    def steps_per_call(self) -> int:
+        """The other back ends do work on the host between two steps."""
+        most = self.hardware.steps_per_call or 1
+        if most == 1 or self.hardware.embedding != "sharded":
+            return 1
+        return max(min(most, _CALL_BYTES // self._packer.batch_bytes), 1)
+
+    @property
+    def input_threads(self) -> int:
+        """A CPU needs its cores for the step, and the other back ends prepare batches in order."""
+        if self.devices.platform == "cpu" or self.hardware.embedding != "sharded":
+            return 1
+        return max(min(cores() - 1, _INPUT_THREADS), 1)
+
+    @functools.cached_property
+    def _packer(self) -> BatchPacker[DeviceBatch]:
+        return BatchPacker(self._device_batches(0, range(1))[0])
+
+    @functools.cached_property
     def _pause_flags(self) -> dict[bool, jax.Array]:
         return {
             pause: self.devices.split([np.full(1, pause, np.float32) for _ in self.devices.local])
@@ -173,23 +209,37 @@ class Stepper(Generic[Model]):
         dense = self.layout.place(jax.tree.unflatten(jax.tree.structure(random), leaves))
         return {**dense, "tables": self.backend.init(self.seed)}
 
-    def batch(self, step: int) -> DeviceBatch:
-        return self.devices.split(self._device_batches(step, self.devices.local))
+    def feed(self, steps: range, pool: Executor) -> Future[CallInput]:
+        """Start to make and send the batches of a call's steps. The pool must work in order."""
+        devices = self.devices
+        if self.steps_per_call == 1:
+            return pool.submit(lambda: devices.split(self._device_batches(steps[0], devices.local)))
+        packs = [self._packer.empty(self.steps_per_call, len(steps)) for _ in devices.local]
+
+        def make(step: int) -> None:
+            for pack, batch in zip(packs, self._device_batches(step, devices.local), strict=True):
+                self._packer.write(pack, step - steps.start, batch)
+
+        def send(made: list[Future[None]]) -> CallInput:
+            for batch in made:
+                batch.result()
+            return devices.split(packs)
+
+        return pool.submit(send, [pool.submit(make, step) for step in steps])
 
     def step(
         self,
         state: TrainState,
-        batch: DeviceBatch,
+        batch: CallInput,
         pause: bool = False,
         function: StepFunction | None = None,
     ) -> tuple[TrainState, StepReport]:
-        """Take one step, or run a `function` in its place. It consumes the old state."""
-        state = {**state, "tables": self.backend.enter(state["tables"], batch.prepared)}
+        """Take a step, or run a `function` in its place, for each batch. It consumes the state."""
+        if isinstance(batch, DeviceBatch):
+            state = {**state, "tables": self.backend.enter(state["tables"], batch.prepared)}
         return self.compiled(batch, function)(state, batch, self._pause_flags[pause])
 
-    def compiled(
-        self, batch: DeviceBatch | None = None, function: StepFunction | None = None
-    ) -> Any:
+    def compiled(self, batch: CallInput | None = None, function: StepFunction | None = None) -> Any:
         """The step, or a `function` like it, compiled for such a batch: by default the first."""
         batch = batch or self._first_batch_shapes()
         key = jax.tree.structure(batch), self.micro_batches, function
@@ -199,7 +249,7 @@ class Stepper(Generic[Model]):
         return self._programs[key]
 
     def traced(
-        self, batch: DeviceBatch | None = None, function: StepFunction | None = None
+        self, batch: CallInput | None = None, function: StepFunction | None = None
     ) -> jax.stages.Traced:
         dense = self.layout.placed_shapes()
         specs = self.layout.specs | {"tables": SPLIT}
@@ -208,7 +258,7 @@ class Stepper(Generic[Model]):
             "tables": self.backend.state_sharding
         }
         program = self.devices.per_device(
-            functools.partial(function or self._step),  # a new one, which JAX has not traced
+            functools.partial(self._call, function or self._step),  # new, so JAX traces it
             (specs, SPLIT, SPLIT),
             (specs, COPIED),
             donate_argnums=0,
@@ -283,7 +333,9 @@ class Stepper(Generic[Model]):
         rows, inputs = zip(*self._split_batch(step, devices), strict=True)
         return list(map(DeviceBatch, self.backend.prepare(rows), inputs))
 
-    def _first_batch_shapes(self) -> DeviceBatch:
+    def _first_batch_shapes(self) -> CallInput:
+        if self.steps_per_call > 1:
+            return self.devices.split_shapes(self._packer.empty(self.steps_per_call, 0))
         return self.devices.split_shapes(self._device_batches(0, range(1))[0])
 
     @contextlib.contextmanager
@@ -293,6 +345,23 @@ class Stepper(Generic[Model]):
         mesh = jax.sharding.use_abstract_mesh(self.devices.mesh.abstract_mesh)
         with targeting(self.target), jax.default_matmul_precision(exact), mesh:
             yield
+
+    def _call(
+        self, step: StepFunction, state: TrainState, batch: CallInput, pause: jax.Array
+    ) -> tuple[TrainState, StepReport]:
+        if isinstance(batch, DeviceBatch):
+            return step(state, batch, pause)
+
+        def one_step(
+            index: jax.Array, carry: tuple[TrainState, StepReport]
+        ) -> tuple[TrainState, StepReport]:
+            state, report = step(carry[0], self._packer.read(batch, index), pause)
+            return state, jax.tree.map(
+                lambda array, new: array.at[index].set(new), carry[1], report
+            )
+
+        reports = StepReport(*jnp.zeros((3, self.steps_per_call)))
+        return jax.lax.fori_loop(0, batch.count[0], one_step, (state, reports))
 
     def _step(
         self, state: TrainState, batch: DeviceBatch, pause: jax.Array

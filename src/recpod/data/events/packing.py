@@ -72,7 +72,15 @@ def make_layout(
 
 
 def _high_and_low(seconds: np.ndarray) -> np.ndarray:
-    return np.stack(np.divmod(seconds, LOW_SECONDS), -1).astype(np.int32)
+    return _halves(seconds.astype(np.int64, copy=False).ravel()).reshape(*seconds.shape, 2)
+
+
+@kernel
+def _halves(seconds: np.ndarray) -> np.ndarray:
+    halves = np.empty((len(seconds), 2), np.int32)
+    for index, second in enumerate(seconds):
+        halves[index, 0], halves[index, 1] = second // LOW_SECONDS, second % LOW_SECONDS
+    return halves
 
 
 @kernel

@@ -207,11 +207,9 @@ def _search(
 
 @numba.njit(inline="always")
 def _first_at_least(ordered: np.ndarray, value: int) -> int:
-    low, high = 0, len(ordered)
-    while low < high:
-        middle = (low + high) // 2
-        if ordered[middle] < value:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+    """A binary search without a branch to mispredict."""
+    low, left = 0, len(ordered)
+    while left > 1:
+        low += left // 2 * (ordered[low + left // 2 - 1] < value)
+        left -= left // 2
+    return low + (left == 1 and ordered[low] < value)

@@ -1,11 +1,14 @@
 """Which events fill each step's rows. That depends on the data, the seed and the step alone."""
 
-import functools
+import bisect
+import threading
 from typing import NamedTuple
 
 import numpy as np
 
 from recpod.data.events.packing import Packing, cut_windows, shorten
+from recpod.data.shuffling import by_epoch
+from recpod.kernel_cache import kernel
 
 HIDDEN_TIMES = 0.05
 """The share of windows trained without times, and again of single requests without theirs, so
@@ -29,13 +32,22 @@ class StepRandom(NamedTuple):
     def shown_times(self, positions: np.ndarray) -> np.ndarray:
         """Which slots keep their request time. See `HIDDEN_TIMES`."""
         length = positions.shape[1]
-        by_window = np.take_along_axis(self.uniform(length), np.arange(length) - positions, 1)
-        return (by_window >= HIDDEN_TIMES) & (self.uniform(length) >= HIDDEN_TIMES)
+        return _shown_times(positions, self.uniform(length), self.uniform(length))
 
     def seeds(self) -> np.ndarray:
         """A seed for the dropout of each row."""
         drawn = self.random.integers(0, 2**32, self.rows, np.uint32)
         return drawn[self.share.start : self.share.stop]
+
+
+@kernel
+def _shown_times(positions: np.ndarray, by_window: np.ndarray, by_slot: np.ndarray) -> np.ndarray:
+    """A window's random number is that of its first slot."""
+    shown = np.empty(positions.shape, np.bool_)
+    for row, slot in np.ndindex(positions.shape):
+        least = min(by_window[row, slot - positions[row, slot]], by_slot[row, slot])
+        shown[row, slot] = least >= HIDDEN_TIMES
+    return shown
 
 
 class Windows:
@@ -56,7 +68,7 @@ class Windows:
         """With `alpha`, windows have stochastic length: see `shorten`."""
         self._firsts, self._lengths = firsts, lengths
         self._length, self._seed, self._alpha = length, seed, alpha
-        self._epoch = functools.lru_cache(2)(self._plan_epoch)
+        self._epoch, self._planning = by_epoch(self._plan_epoch), threading.Lock()
         self._first_rows = [0, len(self._epoch(0)[0])]  # of each epoch planned so far
         self.rows = min(max(round(batch_size / length), 1), self._first_rows[1])
         self.steps_per_epoch = -(-self._first_rows[1] // self.rows)
@@ -65,15 +77,17 @@ class Windows:
         """Each slot's event, which is -1 for padding, and its position in its window."""
         share = share or range(self.rows)
         firsts = self._first_rows
-        wanted = step * self.rows + np.arange(share.start, share.stop)
-        while firsts[-1] <= wanted[-1]:
-            firsts.append(firsts[-1] + len(self._epoch(len(firsts) - 1)[0]))
-        epochs = np.searchsorted(firsts, wanted, "right") - 1
+        start, stop = step * self.rows + share.start, step * self.rows + share.stop
+        with self._planning:
+            while firsts[-1] < stop:
+                firsts.append(firsts[-1] + len(self._epoch(len(firsts) - 1)[0]))
         parts = []
-        for epoch in np.unique(epochs).tolist():
+        for epoch in range(bisect.bisect(firsts, start) - 1, bisect.bisect_left(firsts, stop)):
             packing, order = self._epoch(epoch)
-            parts.append(packing.fill(order[wanted[epochs == epoch] - firsts[epoch]]))
-        events, _, positions = map(np.concatenate, zip(*parts, strict=True))
+            parts.append(packing.fill(order[max(start - firsts[epoch], 0) : stop - firsts[epoch]]))
+        events, _, positions = (
+            parts[0] if len(parts) == 1 else map(np.vstack, zip(*parts, strict=True))
+        )
         random = np.random.default_rng([self._seed, 1, step])
         return events, positions, StepRandom(random, self.rows, share)
 

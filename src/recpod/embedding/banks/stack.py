@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from recpod.embedding.optimizers import RowOptimizer
-from recpod.ops import dropout
+from recpod.ops import dropout, target
 from recpod.schema import AnyArray
 
 CHUNK = 2048
@@ -116,6 +116,9 @@ class Stack:
         learning_rate: jax.Array,
     ) -> StackState:
         """Update the first `count` of `rows`, which are distinct or else `NO_ROW`."""
+        if target.current().platform == "gpu":  # it would run the chunks one after another
+            state, old = jax.lax.optimization_barrier((state, self.stored(state, step, rows)))
+            return self.overwrite(state, rows, self._advance(old, gradients, step, learning_rate))
         size = min(CHUNK, len(rows))
 
         def gather(chunk: jax.Array, state: StackState) -> StackState:

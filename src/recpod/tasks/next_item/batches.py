@@ -13,12 +13,11 @@ from recpod.data.events.repeats import LONG, LongHistories, candidate_repeats, e
 from recpod.data.events.windows import StepRandom, Windows
 from recpod.io.spool import Scratch, Spool, parts, slices, spooled, where, zeros
 from recpod.kernel_cache import frozen
-from recpod.keys.mapped import fetch_ahead
+from recpod.keys.mapped import fetch_ahead, is_mapped
 from recpod.models.base import Interactions
-from recpod.schema import PADDING, RESERVED_ROWS, SECOND, AnyArray, Layout, Repeats
+from recpod.schema import RESERVED_ROWS, SECOND, AnyArray, Layout, Repeats
 from recpod.tasks.histories.sides import SideInputs
-
-_RECENT_EVENTS = 50
+from recpod.tasks.next_item.slots import Places, find_places, read_slots
 
 
 class TrainingEvents(NamedTuple):
@@ -184,62 +183,54 @@ class SequenceBatches:
     ) -> tuple[dict[str, np.ndarray], SequenceInputs]:
         """Table rows by feature, and the rest of what the loss needs, for a share of its rows."""
         events, positions, random = self._windows.take(step, share)
-        draw = random.uniform
-        real = events >= 0
-        events = np.where(real, events, 0)
-        following = np.where(real, events + self._ahead, 0)
-        users = np.searchsorted(self._starts, events, "right") - 1
-        starts = self._starts[users]
-        later = self._starts[users + 1] - following - 1
-        last = np.append(positions.ravel()[1:], 0).reshape(positions.shape) == 0
-        self._fetch_ahead(starts, following, last)
-        inputs, targets = self._items[events], self._items[following]
-
+        places = find_places(events, self._starts, self._ahead)
+        self._fetch_ahead(places, positions)
         timed = self._has_times & random.shown_times(positions)
-        request_times = self._times[following]
-        has_target = real if self._is_target is None else real & self._is_target[following]
-        candidates, log_expected = self._candidates(targets, has_target, draw)
+        log = self._items, self._times, self._event_repeats, self._is_target
+        slots = read_slots(places, *log, timed, self._fading)
+        candidates, log_expected = self._candidates(slots.targets, slots.has_target, random.uniform)
         repeats = candidate_repeats(
             self._items,
             self._times,
-            starts,
-            following,
-            request_times,
+            places.starts,
+            places.targets,
+            slots.request_times,
             timed,
             candidates,
             self._recency,
             self._long,
         )
-        asked = has_target
+        asked = slots.has_target
         if self._masked:
-            asked = has_target & (last | (draw(self.length) < self._masked))
-        emphasis = (1 + later / _RECENT_EVENTS) ** -self._fading
-        had, age, gap = self._event_repeats[:, following, None]
+            asked = asked & (_ends_window(positions) | (random.uniform(self.length) < self._masked))
         rows = {
-            "events": np.where(real, inputs + RESERVED_ROWS, PADDING),
-            "targets": np.where(real, targets + RESERVED_ROWS, PADDING),
+            "events": slots.event_rows,
+            "targets": slots.target_rows,
             "candidates": candidates + RESERVED_ROWS,
         }
         each_row = (len(events), candidates.shape[1])
         return rows, SequenceInputs(
             asked.astype(np.float32),
-            emphasis.astype(np.float32),
+            slots.emphasis,
             random.seeds(),
-            make_layout(positions, self._times[events], request_times, timed),
-            targets,
+            make_layout(positions, slots.times, slots.request_times, timed),
+            slots.targets,
             np.broadcast_to(candidates, each_row),
             np.broadcast_to(log_expected, each_row),
             repeats,
-            Repeats(had, age, gap * timed[..., None]),
-            self._sides(following, random) if self._sides else None,
+            Repeats(*slots.target_repeats),
+            self._sides(places.targets, random) if self._sides else None,
         )
 
-    def _fetch_ahead(self, starts: np.ndarray, targets: np.ndarray, last: np.ndarray) -> None:
-        """Each window's history, up to its `last` target. Of a long one, only the end is read."""
-        last = last & (targets > 0)
-        ends = targets[last] + 1
-        firsts = np.maximum(starts[last], ends - LONG - self.length)
-        for array in (self._items, self._times, self._event_repeats.T):
+    def _fetch_ahead(self, places: Places, positions: np.ndarray) -> None:
+        """Each window's history, up to its last target. Of a long one, only the end is read."""
+        arrays = self._items, self._times, self._event_repeats.T
+        if not any(map(is_mapped, arrays)):
+            return
+        last = _ends_window(positions) & (places.targets > 0)
+        ends = places.targets[last] + 1
+        firsts = np.maximum(places.starts[last], ends - LONG - self.length)
+        for array in arrays:
             fetch_ahead(array, firsts, ends - firsts)
 
     def _candidates(
@@ -263,6 +254,10 @@ class SequenceBatches:
         in_row = (candidates[:, :, None] == np.where(has_target, targets, -1)[:, None]).sum(-1)
         expected = drawn * self._chances[candidates] + from_row * in_row / filled
         return candidates, np.log(expected).astype(np.float32)
+
+
+def _ends_window(positions: np.ndarray) -> np.ndarray:
+    return np.append(positions.ravel()[1:], 0).reshape(positions.shape) == 0
 
 
 def _chances_as_negative(

@@ -1,6 +1,5 @@
 """Training batches for ranking models. Each is a function of the data, the seed and the step."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from recpod.data.rows.labelled import BLOCK, HISTORY, Cells, Features, LabelledRows
 from recpod.data.rows.transforms import Transforms
-from recpod.data.shuffling import shuffle
+from recpod.data.shuffling import by_epoch, shuffle
 from recpod.io.spool import Spool, parts, slices
 from recpod.keys.index import KeyIndex
 from recpod.keys.mapped import fetch_ahead
@@ -136,7 +135,7 @@ class RowBatches:
         self._numbers, self._one_hot, self._bags, self._labels = numbers, one_hot, bags, labels
         self._weights, self._histories = weights, histories
         self._widths = {name: max(int(cells.counts.max()), 1) for name, cells in bags.items()}
-        self._order = functools.lru_cache(1)(lambda epoch: shuffle(len(labels), [seed, epoch]))
+        self._order = by_epoch(lambda epoch: shuffle(len(labels), [seed, epoch]))
         self._penalties = penalties
         self.rows = min(batch_size, len(labels))
         self.steps_per_epoch = -(-len(labels) // self.rows)

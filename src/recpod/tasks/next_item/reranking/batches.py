@@ -1,13 +1,12 @@
 """What the reranker trains on: an event, the items before it, and a few rivals of its item."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from recpod.data.events.log import EventLog
 from recpod.data.events.windows import StepRandom
-from recpod.data.shuffling import shuffle
+from recpod.data.shuffling import by_epoch, shuffle
 from recpod.schema import PADDING, AnyArray
 from recpod.tasks.histories.sides import SideInputs, TrainingSides
 
@@ -46,7 +45,7 @@ class RerankerBatches:
     ) -> None:
         self._log, self._events, self._item_rows, self._sides = log, events, item_rows, sides
         self.goals, self.length, self._seed = goals, length, seed
-        self._order = functools.lru_cache(1)(lambda epoch: shuffle(len(events), [seed, epoch]))
+        self._order = by_epoch(lambda epoch: shuffle(len(events), [seed, epoch]))
         self.rows = min(batch_size, len(events))
         self.steps_per_epoch = -(-len(events) // self.rows)
 
