@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
@@ -19,8 +19,6 @@ from recpod.inference.live import HISTORY_LENGTH
 from recpod.messages import showing_logs
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from recpod.inference.routes import Id, Rules
     from recpod.serving.server import Server
     from recpod.store import Tiers
@@ -382,6 +380,7 @@ def recommend(
         recpod.recommend("runs/first", all_users=True, where=["stock>0"], out="mail.csv")
     """
     from recpod.tasks.predictor import BatchRequest
+    from recpod.workflows.batch import ListSource, all_lists, lists_on_ray
 
     if (user is not None or history is not None) == all_users:
         raise RecpodError("Give one of --user, --history and --all.")
@@ -391,12 +390,12 @@ def recommend(
         raise RecpodError("Times go with --user or --history, not with --all.")
     with showing_logs():
         if ray:
-            request = BatchRequest(k=k, rules=rules)
-            return _lists_on_ray(ray, "score_batch", request, out, run, items, settings, histories)
+            source = ListSource(_recommender, run, items, settings, _place(histories))
+            return lists_on_ray(ray, source, "score_batch", BatchRequest(k=k, rules=rules), out)
         model = _recommender(run, items, settings, histories)
         if all_users:
             lists = model.score_batch(BatchRequest(k=k, rules=rules))
-            return _all_lists(lists, model.batch_columns, out)
+            return all_lists(lists, model.batch_columns, None if out is None else _path(out))
         times = {"timestamps": timestamps, "request_time": request_time}
         return model.recommend(history, user=user, k=k, **times, **rules)
 
@@ -422,6 +421,7 @@ def similar(
     """
     from recpod.io.output import SIMILAR_ITEMS
     from recpod.tasks.predictor import BatchRequest
+    from recpod.workflows.batch import ListSource, all_lists, lists_on_ray
 
     if (item is not None) == all_items:
         raise RecpodError("Give one of --item and --all.")
@@ -429,14 +429,13 @@ def similar(
         raise RecpodError("--out goes with --all. For one item or basket, use --json.")
     with showing_logs():
         if ray:
-            request = BatchRequest(k=k, rules=rules)
-            return _lists_on_ray(
-                ray, "similar_batch", request, out, run, items, settings, histories
-            )
+            source = ListSource(_recommender, run, items, settings, _place(histories))
+            return lists_on_ray(ray, source, "similar_batch", BatchRequest(k=k, rules=rules), out)
         model = _recommender(run, items, settings, histories)
         if not all_items:
             return model.similar(item, k=k, **rules)
-        return _all_lists(model.similar_batch(BatchRequest(k=k, rules=rules)), SIMILAR_ITEMS, out)
+        lists = model.similar_batch(BatchRequest(k=k, rules=rules))
+        return all_lists(lists, SIMILAR_ITEMS, None if out is None else _path(out))
 
 
 def import_histories(
@@ -517,16 +516,13 @@ def predict(
     A model of several labels gives an array of `[rows, labels]`. With `ray`, `out` is a new folder
     for Parquet files, and only the number of rows is returned.
     """
-    from recpod.io.sources import for_other_machines, shared_files
     from recpod.tasks.predictor import BatchRequest
-    from recpod.workflows.batch import SpreadBatch, batch_output, batch_output_on_ray
+    from recpod.workflows.batch import batch_output, predictions_on_ray
 
     if ray:
-        load_model = functools.partial(_load_for, for_other_machines(run), "predict")
-        request = BatchRequest(settings=settings)
-        batch = SpreadBatch(load_model, "score_batch", request, shared_files(data))
+        load_model = functools.partial(_load_for, call="predict")
         with showing_logs():
-            return batch_output_on_ray(ray, batch, _folder_for_ray(out))
+            return predictions_on_ray(ray, load_model, run, BatchRequest(data, settings), out)
     target = None if out is None else _path(out)
     with showing_logs():
         model = _load_for(run, "predict")
@@ -701,46 +697,6 @@ def _recommender(run: PathLike, items: Any, settings: Settings, histories: PathL
     elif settings:
         raise RecpodError("Here --set says how to read --items, so it needs that.")
     return model
-
-
-def _all_lists(lists: Iterator[pa.Table], columns: Sequence[str], out: PathLike | None) -> Any:
-    """The path of the file `out`, or without one a table."""
-    import pyarrow as pa
-
-    from recpod.workflows.batch import batch_output
-
-    target = None if out is None else _path(out)
-    parts = batch_output(lists, columns, target, keep=False)
-    return target or pa.concat_tables(parts)
-
-
-def _lists_on_ray(
-    address: str,
-    call: str,
-    request: Any,
-    out: PathLike | None,
-    run: PathLike,
-    items: Any,
-    settings: Settings,
-    histories: PathLike | None,
-) -> Path | str:
-    from recpod.io.sources import for_other_machines
-    from recpod.workflows.batch import SpreadBatch, batch_output_on_ray
-    from recpod.workflows.histories import active_users
-
-    folder, run, place = _folder_for_ray(out), for_other_machines(run), _place(histories)
-    if place and "://" not in place:
-        place = str(for_other_machines(place))
-    request = request._replace(active_users=active_users(Path(run), place))
-    load_model = functools.partial(_recommender, run, for_other_machines(items), settings, place)
-    batch_output_on_ray(address, SpreadBatch(load_model, call, request), folder)
-    return str(url) if (url := Url.of(folder)) else folder
-
-
-def _folder_for_ray(out: PathLike | None) -> Path:
-    if out is None:
-        raise RecpodError("--ray is for output to a folder: give --out, and for lists --all.")
-    return Path(out) if Url.of(out) else Path(out).expanduser().absolute()
 
 
 def _readable(path: PathLike) -> Path:

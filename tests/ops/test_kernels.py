@@ -42,8 +42,8 @@ def assert_same_with_gradients(fast, plain, inputs):
 @example(3, 27, 16)
 def test_the_interaction_kernel_equals_the_reference(batch, count, width):
     vectors = np.random.default_rng(count).normal(size=(batch, count, width)).astype(np.float32)
-    for platform in ("cpu", "gpu"):
-        with targeting(Target(platform, "kernel")):
+    for device in ("cpu", "gpu"):
+        with targeting(Target(device, "kernel")):
             assert_same_with_gradients(interaction, plain_interaction, (vectors,))
 
 

@@ -296,13 +296,19 @@ def test_two_hosts_share_the_evaluation_of_actions_from_a_prepared_folder(projec
     assert_same_model(project / "two", project / "one")
 
 
-def test_four_hosts_score_each_row_of_uneven_files_once(project):
+def test_four_hosts_parse_and_score_each_row_of_uneven_files_once(project):
     (project / "parts").mkdir()
     for name, rows in {"a": slice(225), "b": slice(225, 375), "c": slice(0)}.items():
         pyarrow.csv.write_csv(shop_rows()[rows], project / f"parts/{name}.csv")
     settings = {"train.batch_size": 32, "train.epochs": 1}
     recpod.train("parts", "one", settings=settings)
-    flags = (f"--set={name}={value}" for name, value in settings.items())
-    done = cli("pod", "train", "--local=4", "parts", "--out=four", *flags)
-    assert done.returncode == 0, done.stderr
+    program = f"""if True:
+        import recpod
+        recpod.join()
+        from recpod.workflows import parsing
+        parsing.LEAST_BYTES = 1
+        recpod.train("parts", "four", settings={settings})
+    """
+    done = cli("pod", "run", "--local=4", "python", "-c", program)
+    assert done.returncode == 0 and "hosts parse DATA between them" in done.stderr, done.stderr
     assert_same_model(project / "four", project / "one")

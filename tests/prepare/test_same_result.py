@@ -14,12 +14,17 @@ from hypothesis import strategies as st
 import recpod
 from prepare_samples import ACTIONS, DATES, FILES, LOG, NOTED, SHAPING, csv
 from recpod import RecpodError
+from recpod.config import gather
 from recpod.data.dataset import load_dataset
 from recpod.data.shuffling import _LISTED, shuffle
-from recpod.io import sources
+from recpod.io import sources, spool
 from recpod.io.settings import DataConfig
+from recpod.keys.mapped import is_mapped
 from recpod.keys.numbering import Hashed, Numbering
 from recpod.keys.scheme import key_of
+from recpod.tasks.rows import vocabularies
+from recpod.workflows.job import make_job
+from samples import shop_rows
 
 
 def both(data, out, **options):
@@ -208,3 +213,14 @@ def test_a_long_shuffle_is_a_permutation_without_a_pattern():
     for beside in (places, np.roll(order, 1), other):
         cells = np.bincount(order * 32 // count * 32 + beside * 32 // count)
         assert ((cells - cells.mean()) ** 2 / cells.mean()).sum() < 1200  # chi-squared, mean 961
+
+
+def test_vocabularies_that_are_counted_in_partitions_are_the_same(tmp_path, monkeypatch):
+    recpod.prepare(shop_rows(), tmp_path / "rows")
+    whole = make_job(shop_rows(), None, gather(None, {})).plan
+    monkeypatch.setattr(vocabularies, "_CELLS_AT_ONCE", 3000)
+    monkeypatch.setattr(spool, "PART", 12)
+    in_parts = make_job(tmp_path / "rows", None, gather(None, {})).plan
+    np.testing.assert_equal(in_parts.keys, whole.keys)
+    np.testing.assert_equal(in_parts.objective.batches.batch(3), whole.objective.batches.batch(3))
+    assert any(map(is_mapped, in_parts.keys.values()))

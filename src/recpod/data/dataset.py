@@ -1,17 +1,20 @@
 """From DATA to an event log or labelled rows."""
 
 import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
 from recpod.data import prepared
+from recpod.data.expected import Expected
 from recpod.data.items import ItemFile
 from recpod.data.kinds import Content, Summary, kind_of
 from recpod.data.prepare import joining
 from recpod.data.preview import Preview
-from recpod.errors import RecpodError, suggest
+from recpod.errors import RecpodError
 from recpod.io import rejects, sources
 from recpod.io.cells.id_normalization import (
     Spellings,
@@ -19,8 +22,7 @@ from recpod.io.cells.id_normalization import (
     entity_spellings,
     feature_spellings,
 )
-from recpod.io.column_names import plain
-from recpod.io.evidence.assign import assign_roles, with_rating_scale
+from recpod.io.evidence.assign import with_rating_scale
 from recpod.io.evidence.sample import sample_of
 from recpod.io.filters import filtered
 from recpod.io.frame import Frame, Reject
@@ -56,6 +58,13 @@ class Dataset:
         return kind_of(self.roles).preview(self.content, reading, count)
 
 
+@dataclass(frozen=True)
+class PreparedOnDemand:
+    """DATA that becomes a prepared folder once it is known how to read it."""
+
+    prepare: Callable[[DataConfig, Expected], AbstractContextManager[prepared.Prepared]]
+
+
 def load_dataset(
     data: Any,
     config: DataConfig,
@@ -64,39 +73,23 @@ def load_dataset(
     spellings: Spellings | None = None,
 ) -> Dataset:
     """`roles` and `spellings` are those of an earlier run, which this data must keep."""
+    expected = Expected(kind, roles, spellings)
+    if isinstance(data, PreparedOnDemand):
+        with data.prepare(config, expected) as folder:
+            return _from_prepared([folder], folder.config, None, None)
     if folders := prepared.find(data):
         for folder in folders:
             folder.check_spellings(spellings)
         return _from_prepared(folders, config, kind, roles)
-    frame = sources.read(data, config, (*roles.required, *roles.features) if roles else ())
+    frame = sources.read(data, config, expected.names)
     sample = sample_of(frame)
-    roles = _kept_roles(frame, roles) if roles else assign_roles(sample, config, kind)
+    roles = expected.roles_in(sample, config)
     config = with_rating_scale(config, sample, roles)
     content, summary, frame, spellings = read_content(frame, roles, config, spellings)
     summary["fingerprint"] = content.fingerprint()
     config = _with_hashed_names(config, frame, roles)
     columns = frame.describe_columns()
     return Dataset(content, roles, config, columns, spellings, frame.rejects, summary, frame)
-
-
-def _kept_roles(frame: Frame, earlier: Roles) -> Roles:
-    """The roles of an earlier run, under this data's names. It may lack sessions and outcomes."""
-
-    def find(name: str) -> str:
-        return find_column(frame, name, "The earlier run's columns")
-
-    for name in (*earlier.features, *earlier.other_labels):
-        if not frame.has(name):
-            raise RecpodError(
-                f"{frame.source} lacks the earlier run's column {name!r}. "
-                f"{suggest(name, frame.names)}"
-            )
-    single = ("user", "item", "time", "clock", "label", "weight")
-    named = {role: find(name) for role in single if (name := getattr(earlier, role))}
-    by_plain_name = {plain(name): name for name in frame.names}
-    outcomes = (by_plain_name.get(plain(name)) for name in earlier.outcomes)
-    session = earlier.session and by_plain_name.get(plain(earlier.session))
-    return replace(earlier, **named, session=session, outcomes=tuple(filter(None, outcomes)))  # type: ignore[arg-type]
 
 
 def _from_prepared(
@@ -130,6 +123,7 @@ def _from_prepared(
         rejects=tuple(reject for folder in folders for reject in folder.rejects()),
         summary=summary,
         frame=None,
+        items=stored.titles(),
     )
 
 

@@ -19,16 +19,15 @@ from recpod.data.fingerprint import fingerprint
 from recpod.errors import RecpodError
 from recpod.io import column_names as names
 from recpod.io import rejects, sources
-from recpod.io.cells.id_normalization import Spellings
 from recpod.io.cells.ids import check_not_rounded, respell, to_ids
 from recpod.io.cells.plain_text import to_plain_text
 from recpod.io.cells.values import matches, to_text
-from recpod.io.evidence.counts import ENOUGH, Counts
+from recpod.io.evidence.counts import Counts
 from recpod.io.evidence.features import feature_kind
 from recpod.io.filters import filtered
 from recpod.io.frame import Frame
 from recpod.io.roles import Roles, check_lacking, find_column, flagged
-from recpod.io.settings import DataConfig, ItemsConfig
+from recpod.io.settings import ItemsConfig
 from recpod.keys.ids import check_no_collision, keys_of
 from recpod.keys.index import KeyIndex
 
@@ -108,7 +107,7 @@ def _read(
         raise RecpodError(f"Cannot tell which column of {frame.source} is the {role}'s id.")
     [id_column] = id_columns
     others = [name for name in frame.names if name != id_column]
-    title = _title_column(frame, [name for name in others if name not in flags], config)
+    title = find_title_column(frame, [name for name in others if name not in flags], config)
     attributes = [name for name in others if name != title and flags.get(name) != "ignore"]
     attributes = attributes if config.attributes else []
     if spelling in ("whole", "id"):
@@ -146,29 +145,6 @@ def _read(
         digest = fingerprint(keys, numbers[:, : -vectors.shape[1]], texts, method)
     index = KeyIndex(keys)
     return ItemFile(ids, index, titles, featurizer, numbers, columns, preview, cells, digest, role)
-
-
-def titles_in_log(
-    frame: Frame, roles: Roles, config: DataConfig, spellings: Spellings
-) -> ItemFile | None:
-    """Each item's commonest title, if an event log has a column of them. They are no attributes."""
-    free = [name for name in roles.unused(frame.names) if name not in flagged(frame, config)]
-    title = _title_column(frame, free, ItemsConfig()) if frame.named else None
-    if roles.item is None or title is None or not frame.column(title).is_text:
-        return None
-    ids = respell(to_ids(frame.column(roles.item)), spellings.get(roles.item))
-    rows = pa.table({"id": ids, "title": to_text(frame.column(title))}).drop_null()
-    pairs = rows.group_by(["id", "title"]).aggregate([([], "count_all")])
-    pairs = pairs.sort_by([("count_all", "descending"), ("title", "ascending")])
-    ids, titles, counts = (column.combine_chunks() for column in pairs.columns)
-    keys, firsts = np.unique(keys_of(ids), return_index=True)
-    # A customer's name or a review's title differs between the rows of an item.
-    repeats, agreeing = len(rows) - len(keys), counts.to_numpy()[firsts].sum() - len(keys)
-    if repeats < ENOUGH or agreeing < 0.9 * repeats:
-        return None
-    columns = {"id": roles.item, "title": title, "ignored": []}
-    ids, titles = ids.take(firsts), titles.take(firsts)
-    return ItemFile(ids, KeyIndex(keys), titles, None, None, columns, [], pa.table({}), None)
 
 
 def _text_columns(
@@ -248,7 +224,7 @@ def _id_columns(frame: Frame, id_name: str, role: str) -> list[str]:
     return names.candidates(role, frame.names)
 
 
-def _title_column(frame: Frame, free: list[str], config: ItemsConfig) -> str | None:
+def find_title_column(frame: Frame, free: list[str], config: ItemsConfig) -> str | None:
     if config.title_col is not None:
         return find_column(frame, config.title_col, "items.title_col")
     if not frame.named:

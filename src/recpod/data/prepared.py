@@ -10,7 +10,9 @@ from typing import Any
 import pyarrow.parquet
 
 from recpod.config import build
+from recpod.data.attributes import titles
 from recpod.data.fingerprint import fingerprint
+from recpod.data.items import ItemFile
 from recpod.data.kinds import Content, Summary, kind_of
 from recpod.errors import RecpodError
 from recpod.fs.mirror import local_copy
@@ -30,8 +32,10 @@ GUARDS = ("skip_bad", "max_expansion")
 
 
 class Prepared:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_temporary: bool = False) -> None:
         self.folder = folder
+        holds_scratch = not is_temporary and os.access(folder, os.W_OK)
+        self._scratch = folder if holds_scratch else Path(tempfile.gettempdir())
         try:
             self.manifest = manifest = json.loads((folder / PREPARED).read_bytes())
             if (manifest["format"], manifest["key_scheme"]) != (FORMAT, KEY_SCHEME):
@@ -54,9 +58,8 @@ class Prepared:
 
     def content(self) -> Content:
         """The data. It is read once here, to check it against its fingerprint."""
-        scratch = self.folder if os.access(self.folder, os.W_OK) else Path(tempfile.gettempdir())
         try:
-            content = self.kind.open(self.folder, self.roles, self.config, scratch)
+            content = self.kind.open(self.folder, self.roles, self.config, self._scratch)
             is_intact = (
                 content.fingerprint() == self.summary["fingerprint"]
                 and fingerprint(content.order) == self.manifest["order"]
@@ -71,6 +74,12 @@ class Prepared:
         if REJECTS not in self.manifest["files"]:
             return ()
         return rejects.from_table(pyarrow.parquet.read_table(self.folder / REJECTS))
+
+    def titles(self) -> ItemFile | None:
+        if titles.FILE not in self.manifest["files"]:
+            return None
+        counts = pyarrow.parquet.read_table(self.folder / titles.FILE)
+        return titles.commonest_titles(counts, self.roles)
 
     def merge_settings(self, config: DataConfig) -> DataConfig:
         """`config` with the settings that the folder was read by, which it may repeat or omit."""
@@ -143,12 +152,14 @@ class Prepared:
         return RecpodError(f"{self.folder} is damaged: {why}. Copy it or prepare it again.")
 
 
-def find(data: object) -> list[Prepared]:
-    """The prepared folders that DATA names, if it names nothing else.
-
-    One on object storage is copied to this machine.
-    """
+def folders_in(data: object) -> list[Path]:
+    """The prepared folders that DATA names, if it names nothing else."""
     names: Any = data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(name, str | os.PathLike) and is_prepared(name) for name in names):
         return []
-    return [Prepared(local_copy(Path(name).expanduser())) for name in names]
+    return [Path(name).expanduser() for name in names]
+
+
+def find(data: object) -> list[Prepared]:
+    """Those folders, opened. One on object storage is copied to this machine."""
+    return [Prepared(local_copy(folder)) for folder in folders_in(data)]

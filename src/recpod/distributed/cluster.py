@@ -104,6 +104,13 @@ class Cluster:
         return [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
 
 
+def unseen_folder(folder: object) -> RecpodError:
+    return RecpodError(
+        f"A node of the cluster cannot see {folder}. Give --out a folder that every node has "
+        "mounted, or one on object storage."
+    )
+
+
 def _run(
     function: Callable[..., Any], environment: dict[str, str], *arguments: Any
 ) -> tuple[Any, str | None]:

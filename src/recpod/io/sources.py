@@ -110,14 +110,16 @@ def listed(data: object, part: Part = "log") -> list[File | Frame]:
     return inputs
 
 
-def shared_files(data: object) -> list[File]:
-    """The files of DATA, by names that hold on any machine that has them mounted."""
-    files = []
-    for source in listed(for_other_machines(data)):
-        if isinstance(source, Frame) or not source.is_file():
-            raise RecpodError("With --ray, DATA must be files that every node can read.")
-        files.append(source)
-    return files
+def shared_files(data: object) -> list[tuple[File, str]]:
+    files: list[Any] = listed(data)
+    if any(isinstance(file, Frame) or not file.is_file() for file in files):
+        raise RecpodError("With --ray, DATA must be files that every node can read.")
+    return by_shared_names(files)
+
+
+def by_shared_names(files: Iterable[File]) -> list[tuple[File, str]]:
+    """Each file by a name that holds on any machine that has it mounted, and as it was given."""
+    return [(file if isinstance(file, Url) else file.absolute(), str(file)) for file in files]
 
 
 def for_other_machines(data: Any) -> Any:

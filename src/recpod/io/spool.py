@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from recpod.errors import RecpodError
-from recpod.keys.mapped import release
+from recpod.keys.mapped import is_mapped, release
 
 PART = 1 << 20
 """Entries at a time."""
@@ -55,6 +55,13 @@ def spooled(scratch: Scratch, dtype: DTypeLike, parts: Iterable[np.ndarray]) -> 
     for part in parts:
         spool.append(part)
     return spool.finish()
+
+
+def moved(scratch: Scratch, array: np.ndarray) -> np.ndarray:
+    """A large array, moved out of memory."""
+    if not scratch or array.size < PART or is_mapped(array):
+        return array
+    return spooled(scratch, array.dtype, [array]).reshape(array.shape)
 
 
 def zeros(scratch: Scratch, dtype: DTypeLike, count: int) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The position of a key in an array, and the distinct values of a batch."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from recpod.kernel_cache import frozen, kernel
@@ -23,6 +25,10 @@ class KeyIndex:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "KeyIndex":
+        """The same index, with its arrays where `move` puts them."""
+        return KeyIndex(move(self.keys), move(self._index))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """int32 positions in the shape of `keys`; -1 for a key that is absent."""

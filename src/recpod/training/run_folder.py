@@ -71,6 +71,12 @@ class RunFolder:
     def keeps(self) -> bool:
         return self.keepers[self.hosts.rank] == self.hosts.rank
 
+    def is_shared(self) -> bool:
+        """Whether every host sees the same folder. It makes the folder."""
+        if not self._is_object_storage:
+            self._find_keepers()
+        return not any(self.keepers)
+
     def existing_record(self) -> dict[str, Any] | None:
         """The record of the run that any host has here, or None if the folder is free."""
         return next(filter(None, self.hosts.gather("reading the run", self._local_record())), None)

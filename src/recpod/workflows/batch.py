@@ -1,5 +1,6 @@
 """Batch output: a model's results for all of a run's users, or for all of a file's rows."""
 
+import functools
 import itertools
 import json
 import re
@@ -11,13 +12,16 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet
 
-from recpod.distributed.cluster import connected
+from recpod.distributed.cluster import connected, unseen_folder
 from recpod.errors import RecpodError
 from recpod.fs.folder import Folder, open_folder
+from recpod.fs.objects import Url
 from recpod.io.output import check_target, write_rows
 from recpod.io.readers.files import File, stamp
-from recpod.io.sources import Share, shares_of
+from recpod.io.sources import Share, for_other_machines, shared_files, shares_of
 from recpod.messages import showing_logs
+from recpod.tasks.predictor import BatchRequest
+from recpod.workflows.histories import active_users
 
 FINISHED = "_SUCCESS"
 _BEGUN = "_started_recpod"
@@ -53,19 +57,66 @@ def batch_output(
     return kept
 
 
-class SpreadBatch(NamedTuple):
+def all_lists(lists: Iterator[pa.Table], columns: Sequence[str], out: Path | None) -> Any:
+    """The path of the file `out`, or without one a table."""
+    parts = batch_output(lists, columns, out, keep=False)
+    return out or pa.concat_tables(parts)
+
+
+class ListSource(NamedTuple):
+    """A function that gives a model which recommends, and its arguments."""
+
+    load: Callable[..., Any]
+    run: Any
+    items: Any
+    settings: Any
+    histories: str | None
+
+
+def lists_on_ray(
+    address: str, source: ListSource, call: str, request: BatchRequest, out: Any
+) -> Path | str:
+    """Returns the folder `out`, or on object storage its URL."""
+    folder, run, place = _folder_for_ray(out), for_other_machines(source.run), source.histories
+    if place and "://" not in place:
+        place = str(for_other_machines(place))
+    if call == "score_batch":
+        request = request._replace(active_users=active_users(Path(run), place))
+    items = for_other_machines(source.items)
+    load = functools.partial(source.load, run, items, source.settings, place)
+    _write_on_ray(address, _SpreadBatch(load, call, request), folder)
+    return str(url) if (url := Url.of(folder)) else folder
+
+
+def predictions_on_ray(
+    address: str, load: Callable[[Any], Any], run: Any, request: BatchRequest, out: Any
+) -> int:
+    """Returns the number of rows."""
+    files = [file for file, _ in shared_files(request.data)]
+    load_run = functools.partial(load, for_other_machines(run))
+    batch = _SpreadBatch(load_run, "score_batch", request, files)
+    return _write_on_ray(address, batch, _folder_for_ray(out))
+
+
+def _folder_for_ray(out: Any) -> Path:
+    if out is None:
+        raise RecpodError("--ray is for output to a folder: give --out, and for lists --all.")
+    return Path(for_other_machines(out))
+
+
+class _SpreadBatch(NamedTuple):
     """Batch output that any node can make a share of."""
 
     load: Callable[[], Any]
     """Gives the model."""
     call: str
     """Its method that takes the request."""
-    request: Any
+    request: BatchRequest
     files: Sequence[File] = ()
     """Those to score, if the request has data."""
 
 
-def batch_output_on_ray(address: str, batch: SpreadBatch, out: Path) -> int:
+def _write_on_ray(address: str, batch: _SpreadBatch, out: Path) -> int:
     """Write a folder of Parquet files, named in the order of the rows. Returns the rows' count."""
     folder = open_folder(out)
     _check_folder(folder)
@@ -95,7 +146,7 @@ def _check_folder(folder: Folder) -> None:
 
 
 class _Job(NamedTuple):
-    batch: SpreadBatch
+    batch: _SpreadBatch
     out: Path
     token: str
 
@@ -107,10 +158,7 @@ _loaded: dict[str, Any] = {}
 def _write_share(job: _Job, source_and_share: tuple[int, Share]) -> int:
     (source, share), batch, folder = source_and_share, job.batch, open_folder(job.out)
     if not folder.has(_BEGUN):
-        raise RecpodError(
-            f"A node of the cluster cannot see {folder}. Give --out a folder that every node has "
-            "mounted, or one on object storage."
-        )
+        raise unseen_folder(folder)
     request = batch.request._replace(share=share)
     if batch.files:
         request = request._replace(data=batch.files[source])

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from recpod.config import Sections, build
 from recpod.data.attributes.text import NO_TEXT
+from recpod.data.attributes.titles import titles_in_log
 from recpod.data.dataset import Dataset, load_dataset
 from recpod.data.holdout.reading import read_test_file
-from recpod.data.items import ItemFile, read_items, titles_in_log
+from recpod.data.items import ItemFile, read_items
 from recpod.errors import RecpodError
 from recpod.io.settings import FIRST_RULES, DataConfig, ItemsConfig, UsersConfig
 from recpod.models.registry import find_model

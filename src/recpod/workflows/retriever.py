@@ -62,7 +62,7 @@ class Retriever:
         ]
         if goals:
             asked["goals"] = goals
-        liked = [] if prepared.find(data) else self._liked()
+        liked = [] if prepared.folders_in(data) else self._liked()
         return sections | {"data": inherited | UNDATED | {"goals": liked} | asked}
 
     def _liked(self) -> list[str]:

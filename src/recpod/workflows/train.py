@@ -39,6 +39,7 @@ from recpod.training.step import Stepper, TrainedModel
 from recpod.training.stopping import StopRequest
 from recpod.training.warm_start.source import WARM_STATE, SourceRun
 from recpod.workflows.job import TrainingJob, make_job
+from recpod.workflows.parsing import shared_out
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ def train(
     """Nothing is written until the data and every setting have been checked."""
     with StopRequest().listening() as stop, hosts.together(), contextlib.ExitStack() as stack:
         hardware, run = hardware_settings(sections), RunFolder(out, hosts)
-        job = inputs.job(sections, run.existing_record())
+        earlier = run.existing_record()
+        job = inputs._replace(data=shared_out(inputs.data, run)).job(sections, earlier)
         record = job.record
         facts = {"the model": record["model"], "data with the fingerprint": record["fingerprint"]}
         facts |= {"--profile": profiled} | settings_by_name(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from recpod.data.attributes.titles import count_titles
 from recpod.data.events.columns import ITEMS, USERS, column_types, event_schema, parse_events
 from recpod.data.events.log import EventLog
 from recpod.data.events.reading import check_ids, check_not_empty, shape_log
@@ -27,12 +28,14 @@ class EventPiece(NamedTuple):
     ids: dict[str, pa.Array]
     hashed: dict[str, Hashed]
     values: dict[str, np.ndarray]
+    titles: pa.Table | None
 
 
 def convert_events(head: Head, frame: Frame) -> tuple[EventPiece, Dropped]:
     ids, values, dropped = parse_events(frame, head.roles, head.config, head.spellings)
     hashed = {name: Hashed.of(text) for name, text in ids.items()}
-    return EventPiece(ids, hashed, values), dropped
+    titles = count_titles(frame, head.roles, head.title, head.spellings) if head.title else None
+    return EventPiece(ids, hashed, values, titles), dropped
 
 
 class EventWriter:

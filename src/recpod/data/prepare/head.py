@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
+from recpod.data.attributes.titles import title_column
+from recpod.data.expected import Expected
 from recpod.errors import RecpodError
 from recpod.io import sources
 from recpod.io.cells.id_normalization import (
@@ -13,7 +16,7 @@ from recpod.io.cells.id_normalization import (
     feature_spellings,
     has_points,
 )
-from recpod.io.evidence.assign import assign_roles, with_rating_scale
+from recpod.io.evidence.assign import with_rating_scale
 from recpod.io.evidence.sample import empty_columns, sample_of_pieces
 from recpod.io.filters import ignored_columns, passing_rows
 from recpod.io.frame import Frame
@@ -34,6 +37,9 @@ class Head(NamedTuple):
     spellings: Spellings
     respelled: bool
     """Whether the sample has ids that are read otherwise than they are written."""
+    expected_names: tuple[str, ...] = ()
+    title: str | None = None
+    """The column of the items' titles, if they are to be kept."""
 
     @property
     def source(self) -> str:
@@ -41,27 +47,41 @@ class Head(NamedTuple):
 
 
 def read_head(
-    inputs: Sequence[File | Frame], config: DataConfig, piece_bytes: int, to_the_end: bool
+    inputs: Sequence[File | Frame],
+    config: DataConfig,
+    piece_bytes: int,
+    to_the_end: bool,
+    expected: Expected | None = None,
 ) -> Head:
-    """With `to_the_end`, it reads all of the data to find the columns that begin late."""
-    pieces = (piece for source in inputs for piece in sources.pieces(source, config, piece_bytes))
-    sample = sample_of_pieces((piece.read() for piece in pieces), to_the_end)
+    """With `to_the_end`, it reads all of the data to find the columns that begin late.
+
+    Data that is read for one run has that run's `expected`, and keeps its titles.
+    """
+    known = expected or Expected()
+    pieces = (sources.pieces(source, config, piece_bytes, known.names) for source in inputs)
+    sample = sample_of_pieces((piece.read() for piece in chain.from_iterable(pieces)), to_the_end)
     empty = empty_columns(sample)
     try:
-        roles = assign_roles(sample, config)
+        roles = known.roles_in(sample, config)
     except RecpodError:
         if to_the_end or not (empty or len(inputs) > 1):
             raise
-        return read_head(inputs, config, piece_bytes, to_the_end=True)
+        return read_head(inputs, config, piece_bytes, True, expected)
     config = with_rating_scale(config, sample, roles)
     entities = entity_spellings(sample, roles, config)
-    decimals = decimal_spellings(passing_rows(sample, roles, config), roles)
+    if known.spellings is None:
+        decimals = decimal_spellings(passing_rows(sample, roles, config), roles)
+        spellings = decimals | entities | feature_spellings(sample, roles, config)
+    else:
+        spellings = entities | known.spellings
     return Head(
         header=replace(sample, table=sample.table.schema.empty_table(), locate=str, rejects=()),
         roles=roles,
         config=config,
         ignored=ignored_columns(sample, roles, config),
         filled=None if to_the_end else set(sample.names).difference(empty),
-        spellings=decimals | entities | feature_spellings(sample, roles, config),
+        spellings=spellings,
         respelled=any(has_points(sample.column(name)) for name in entities),
+        expected_names=known.names,
+        title=title_column(sample, roles, config) if expected else None,
     )

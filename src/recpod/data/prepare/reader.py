@@ -148,7 +148,8 @@ class Reader(Generic[T]):
 
     def _tasks(self, first: Place, stop: int | None = None) -> Generator[_Task, None, None]:
         for source in range(first[0], stop or len(self._inputs)):
-            pieces = sources.pieces(self._inputs[source], self._config, self._piece_bytes)
+            names = self._head.expected_names
+            pieces = sources.pieces(self._inputs[source], self._config, self._piece_bytes, names)
             for number, piece in enumerate(pieces):
                 if number == 0:  # it is read here, so that columns are matched once, and in order
                     piece = piece._replace(read=partial(replace, piece.read()))

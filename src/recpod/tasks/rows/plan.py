@@ -243,8 +243,10 @@ class RowPlan(TrainingPlan):
         rows, train, source = self._rows, self.split.train, self.setup.source
         item_column, user_column = self._item_column, self._user_column
         min_count, retire = self.data.min_count or 1, self.train.retire
+        files = (item_column, self.setup.dataset.items), (user_column, self.setup.dataset.users)
+        joined = [column for column, file in files if file]
         self.keys, self._warm_state, all_keys = fit_vocabularies(
-            self._transforms, rows, train, min_count, source, retire, (item_column, user_column)
+            self._transforms, rows, train, min_count, source, retire, joined
         )
         before = source.warm_state if source else {}
         if source and source.learned_everything:
@@ -259,7 +261,12 @@ class RowPlan(TrainingPlan):
             keys, example = all_keys[user_column], self._example(user_column, "user")
             self._users = JoinedItems.of(file, user_column, self.keys[user_column], keys, example)
             self.notes.append(describe_users(file, keys))
-        self._vocabularies = {table: KeyIndex(keys) for table, keys in self.served_keys.items()}
+        self._vocabularies = {
+            table: KeyIndex(keys).moved(self._moved) for table, keys in self.served_keys.items()
+        }
+
+    def _moved(self, array: np.ndarray) -> np.ndarray:
+        return spool.moved(self._rows.scratch, array)
 
     def _example(self, column: str, role: str) -> str | None:
         """An id of a column that a file is to be joined to."""
@@ -278,7 +285,9 @@ class RowPlan(TrainingPlan):
         )
         tables = [table for table, pooling in transforms.tables.items() if not pooling]
         penalties = [
-            penalty_shares(train.table_penalty, rows, RESERVED_ROWS + len(self.keys[table]))
+            self._moved(
+                penalty_shares(train.table_penalty, rows, RESERVED_ROWS + len(self.keys[table]))
+            )
             for table, rows in zip(tables, one_hot.T, strict=True)
             if train.table_penalty
         ]

@@ -144,7 +144,7 @@ class RowPredictor(Predictor[Packed]):
     def read_other_data(self, data: Any, settings: Settings) -> OtherData:
         """New rows are all scored. Of the data that it was trained on, only the test rows are."""
         config, roles = reading_config(self.bundle, settings), self.roles
-        if prepared.find(data):
+        if prepared.folders_in(data):
             dataset = load_dataset(data, config, "rows", roles, self._spellings)
             rows, summary = dataset.content, dataset.summary
         else:

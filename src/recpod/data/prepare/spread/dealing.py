@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recpod.data.attributes import titles
 from recpod.data.events.columns import ITEMS, TIMES, USERS
 from recpod.data.prepare.events import EventPiece
 from recpod.data.prepare.spread.exchange import dealt, joined
@@ -28,6 +29,9 @@ def make_store(plan: Plan) -> Store:
         may_be_new = [_may_be_new(remembered, *map(frozen, p.hashed[USERS])) for p in pieces]
         texts = (p.ids[USERS].filter(mask) for p, mask in zip(pieces, may_be_new, strict=True))
         write("user_ids", ({"id": text.cast(pa.large_string())} for text in texts))
+        if plan.head.title:
+            counts = titles.summed(piece.titles for piece in pieces)
+            write("titles", [{name: counts[name].combine_chunks() for name in counts.column_names}])
         item_places, item_count = _store_items(plan, write, pieces)
         is_shuffled = plan.head.config.ties == "shuffle" and TIMES in pieces[0].values
         parts = [

@@ -7,7 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 
+from recpod.data.attributes import titles
 from recpod.data.events.columns import ITEMS, USERS, column_types, event_schema
 from recpod.data.events.k_core import Thinning, are_rare, check_some_left
 from recpod.data.events.log import fingerprinted
@@ -104,6 +107,8 @@ def finish(
         "item ids": functools.partial(_write_ids, ITEMS, new_items, shaping.is_used),
         STARTS: functools.partial(_write_starts, [f"{part}.lengths" for part in parts]),
     }
+    if head.title:
+        assemblers["titles"] = functools.partial(_write_titles, [f"{n}.titles" for n in names])
     sizes, digests = assembly.assemble(job, exchange, assemblers | others)
     digested = [
         "user ids",
@@ -165,6 +170,14 @@ def _write_starts(parts: Sequence[str], exchange: Exchange, target: Exchange) ->
             yield (ends := ends[-1] + lengths.cumsum())
 
     return assembly.write_array(target, STARTS, starts())
+
+
+def _write_titles(parts: Sequence[str], exchange: Exchange, target: Exchange) -> Assembled:
+    counts = (pa.table(section) for part in parts for section in exchange.read(part))
+    total = functools.reduce(lambda *pair: titles.summed(pair), counts)
+    with target.create(titles.FILE, durable=True) as file:
+        pyarrow.parquet.write_table(total, file)
+        return Assembled({titles.FILE: file.tell()})
 
 
 def _write_ids(

@@ -12,7 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from recpod.data.prepare.grouping import placed
-from recpod.errors import RecpodError
+from recpod.distributed.cluster import unseen_folder
 from recpod.fs import atomic
 from recpod.fs.objects import Url
 from recpod.kernel_cache import frozen, kernel
@@ -58,10 +58,7 @@ class Exchange:
 
     def check_shared(self) -> None:
         if isinstance(self.folder, Path) and not self.folder.is_dir():
-            raise RecpodError(
-                f"A node of the cluster cannot see {self.folder}. Give --out a folder that every "
-                "node has mounted, or one on object storage."
-            )
+            raise unseen_folder(self.folder)
 
     def read_bytes(self, name: str) -> bytes | None:
         file = self.folder / name

@@ -10,8 +10,9 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from recpod.data.expected import Expected
 from recpod.data.kinds import Summary, kind_of
 from recpod.data.prepare import folder, reader
 from recpod.data.prepare.budget import Budget
@@ -35,27 +36,28 @@ _Write = Callable[[File, File], dict[str, Any]]
 """Given a working folder and one for the final files, it returns the manifest."""
 
 
+class Reading(NamedTuple):
+    """The files, and how to read them."""
+
+    files: Sequence[tuple[File, str]]
+    """Each by a name that holds on every machine, and as the user named it."""
+    config: DataConfig
+    task_bytes: int
+    expected: Expected | None = None
+
+
 def prepare_on(
     connect: Connect, data: object, out: File, config: DataConfig, budget: Budget
 ) -> Summary:
     """`budget` is that of one task."""
     check_settings(config)
-    inputs = sources.shared_files(data)
-    identity = folder.identity_of(inputs, config)
+    reading = Reading(sources.shared_files(data), config, budget.free)
+    identity = folder.identity_of([file for file, _ in reading.files], config)
     assert identity
-    as_given = dict(zip(map(str, inputs), map(str, sources.listed(data)), strict=True))
 
     def write(working: File, target: File) -> dict[str, Any]:
         with connect() as workers:
-            job = functools.partial(
-                _write, inputs, as_given, config, budget, workers, Exchange(target)
-            )
-            try:
-                manifest = job(working / "first", to_the_end=False)
-            except reader.LateColumnError as error:
-                log.info(f"Column {error.args[0]!r} begins late. Reading again to take it in.")
-                manifest = job(working / "searched", to_the_end=True)
-        return manifest | {"source": identity}
+            return write_files(reading, workers, working, target) | {"source": identity}
 
     if isinstance(out, Url):
         return _in_objects(out, identity, write)
@@ -97,17 +99,21 @@ def _in_objects(out: Url, identity: str, write: _Write) -> Summary:
     return summary
 
 
-def _write(
-    inputs: Sequence[File],
-    as_given: dict[str, str],
-    config: DataConfig,
-    budget: Budget,
-    workers: Workers,
-    target: Exchange,
-    working: File,
-    to_the_end: bool,
+def write_files(reading: Reading, workers: Workers, working: File, target: File) -> dict[str, Any]:
+    """Write the final files into `target`, and return their manifest."""
+    attempt = functools.partial(_attempt, reading, workers, Exchange(target))
+    try:
+        return attempt(working / "first", to_the_end=False)
+    except reader.LateColumnError as error:
+        log.info(f"Column {error.args[0]!r} begins late. Reading again to take it in.")
+        return attempt(working / "searched", to_the_end=True)
+
+
+def _attempt(
+    reading: Reading, workers: Workers, target: Exchange, working: File, to_the_end: bool
 ) -> dict[str, Any]:
-    head = read_head(inputs, config, reader.PIECE_BYTES, to_the_end)
+    inputs, config = [file for file, _ in reading.files], reading.config
+    head = read_head(inputs, config, reader.PIECE_BYTES, to_the_end, reading.expected)
     kind = kind_of(head.roles)
     kind.check_settings(head.roles, config)
     if isinstance(working, Path):
@@ -117,12 +123,13 @@ def _write(
     plan = segments.Plan(
         inputs, head, Exchange(working), reader.PIECE_BYTES, stages.convert, stages.make_store, {}
     )
-    plan = segments.sized(plan, sizes, workers.cores, budget.free)
+    plan = segments.sized(plan, sizes, workers.cores, reading.task_bytes)
     parsed, tally = segments.parse(plan, sizes, workers), Tally()
     for segment in parsed:
         tally.add(segment.tally)
     others: dict[str, assembly.Assembler] = {}
     if rejected := [f"{segment.name}.rejects" for segment in parsed if segment.tally.rejected]:
+        as_given = {str(file): name for file, name in reading.files}
         others["rejects"] = functools.partial(assembly.write_rejects, rejected, as_given)
     result = stages.finish(
         plan, parsed, assembly.Finish(workers, target, tally.checked(head)), others
