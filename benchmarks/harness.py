@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+RELEASE = "f9ebbbd"
 AS_IN_PAPERS = {"every_row": True, "guests": False}
 """The `data.` settings by which every event of a known user is a target."""
 KEEP_HEAP = (
@@ -40,6 +41,16 @@ def run_side(python: str, script: str, job: dict[str, Any]) -> dict[str, Any]:
     result = json.loads(done.stdout.splitlines()[-1])
     print(f"{script}: {result}", file=sys.stderr)
     return result
+
+
+def released_source() -> Path:
+    """A folder for `PYTHONPATH` that has release 0.1.0. It is kept, with its compiled kernels."""
+    folder = HERE.parent / ".venv-peers-release"
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=HERE.parent)
+        folder.mkdir()
+        subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    return folder / "src"
 
 
 def find_data(folder: str, pattern: str) -> Path:

@@ -15,6 +15,8 @@ import numba
 import numpy as np
 import xxhash
 from numba.core import caching
+from numba.core.runtime import rtsys
+from numba.cpython import hashing  # noqa: F401  # it names symbols that cached code may need
 
 _PACKAGE = Path(__file__).parent
 # Python's own parser would be several times slower, in every process that starts.
@@ -96,6 +98,12 @@ class _NamedBySource(caching.CompileResultCacheImpl):
 
 class _Cache(caching.FunctionCache):
     _impl_class = _NamedBySource
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's own first loads all of its compiler, which takes longer than a command."""
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with contextlib.suppress(OSError):  # a full disk must not fail the kernel's caller

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from recpod.ops.cpu import calling
 from recpod.ops.dropout import Dropout
 from recpod.ops.interaction import interaction, plain_interaction
 from recpod.ops.norms import l2_normalize, layer_norm
@@ -147,3 +148,15 @@ def test_vectors_are_summed_by_row(device):
         assert (unique[len(wanted) :] == NO_ROW).all()
 
     check()
+
+
+def failing_kernel(thread, threads, numbers, out):
+    raise ArithmeticError(f"thread {thread} of {threads}")
+
+
+def test_an_error_in_a_kernel_is_raised_by_its_program(monkeypatch):
+    monkeypatch.setattr(calling, "failing_kernel", failing_kernel, raising=False)
+    monkeypatch.setattr(failing_kernel, "__module__", calling.__name__)
+    program = jax.jit(lambda x: calling.call(failing_kernel, [(2,)], x, threads=1))
+    with pytest.raises(Exception, match="ArithmeticError: thread 0 of 1"):
+        jax.block_until_ready(program(np.ones(2, np.float32)))

@@ -29,6 +29,7 @@ from recpod.inference.tensors import Tensors
 from recpod.keys.ids import keys_of
 from recpod.models.registry import MODELS
 from recpod.models.weights import AbstractModel
+from recpod.ops.cpu import calling
 from recpod.ops.target import Target, targeting
 from recpod.store import Tiers
 from recpod.tasks.histories.sides import SIDES
@@ -331,7 +332,7 @@ def test_its_gradient_lowers_for_a_v6e_in_bfloat16(name):
     with mesh, targeting(Target("tpu", "kernel")):
         traced = jax.jit(jax.grad(loss, (0, 1))).trace(model, vectors)
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert "callback" not in text
+    assert "callback" not in text and calling.TARGET not in text
     assert ("tpu_custom_call" in text) == name.startswith("hstu")
 
 

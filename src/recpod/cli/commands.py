@@ -328,7 +328,7 @@ def rank(
     as_json: options.Json = False,
 ) -> None:
     """Order candidates for a user, by a model trained with --action. For rows, use predict."""
-    options.tune_process()
+    options.tune_process(for_scoring=True)
     numbers = [
         int(text) if text.strip().isdecimal() else -1 for text in options.listed(actions) or ()
     ]
@@ -354,7 +354,7 @@ def predict(
     settings: options.Set = None,
 ) -> None:
     """Write each row's probability, in input order."""
-    options.tune_process()
+    options.tune_process(for_scoring=True)
     result = api.predict(run, data, out=out, settings=parse_assignments(settings), ray=ray)
     print(f"Wrote {result if ray else len(result):,} probabilities to {out}.")
 

@@ -66,7 +66,7 @@ def recommend(
 ) -> None:
     """Recommend items for a user, a history, or all users."""
     _check_out(all_users, out)
-    options.tune_process()
+    options.tune_process(for_scoring=True)
     result = api.recommend(
         run,
         user=user,
@@ -110,7 +110,7 @@ def similar(
 ) -> None:
     """List the items that go with an item or a basket, or with each item."""
     _check_out(all_items, out)
-    options.tune_process()
+    options.tune_process(for_scoring=True)
     result = api.similar(
         run,
         options.listed("\n".join(item)) if item else None,
@@ -161,10 +161,10 @@ def _weight(text: str) -> tuple[str, float]:
 
 
 def _ids(flags: list[str] | None) -> list[str] | None:
-    from recpod.data.id_lists import read_id_list
-
     if not flags:
         return None
+    from recpod.data.id_lists import read_id_list
+
     ids = []
     for text in flags:
         is_file = text.startswith("@")

@@ -1,6 +1,7 @@
 """The entry point: the process's set-up, and how errors end it."""
 
 import contextlib
+import gc
 import resource
 import sys
 
@@ -23,3 +24,5 @@ def main() -> None:
     except (RecpodError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1 if isinstance(error, TrainingDivergedError) else 2)
+    finally:
+        gc.freeze()  # or Python would spend a while taking JAX apart before it exits

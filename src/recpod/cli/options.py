@@ -93,10 +93,13 @@ def listed(text: str | None) -> list[str] | None:
     return [field for row in csv.reader(text.splitlines(), skipinitialspace=True) for field in row]
 
 
-def tune_process() -> None:
+def tune_process(for_scoring: bool = False) -> None:
     from recpod.hardware.allocator import keep_heap
+    from recpod.hardware.start_up import start_quickly
 
     keep_heap()
+    if for_scoring:
+        start_quickly()
 
 
 def columns(context: Context) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """What the tasks that predict a yes or a no share: checks, metrics and baselines."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import scipy.optimize
-import scipy.sparse
-import scipy.special
+import scipy
 
 from recpod.errors import RecpodError
 from recpod.evaluation.comparison import AUC, SINGLE_CASES, Comparison

@@ -16,11 +16,11 @@ from recpod.distributed.devices import AXES, COPIED, SPLIT, Devices
 from recpod.embedding.backend import EmbeddingBackend, InitialRows, Rows, TableState
 from recpod.embedding.choice import find_backend
 from recpod.errors import TooLargeError
+from recpod.hardware.cores import usable_cores
 from recpod.hardware.rules import choose
 from recpod.hardware.settings import HardwareConfig
 from recpod.messages import size_text
 from recpod.models.weights import AbstractModel, named_weights
-from recpod.ops.cpu.calling import cores
 from recpod.ops.target import Target, targeting
 from recpod.schema import Feature, TableShape
 from recpod.training.compiling import check_batch, compile_step, device_bytes
@@ -170,7 +170,7 @@ class Stepper(Generic[Model]):
         """A CPU needs its cores for the step, and the other back ends prepare batches in order."""
         if self.devices.platform == "cpu" or self.hardware.embedding != "sharded":
             return 1
-        return max(min(cores() - 1, _INPUT_THREADS), 1)
+        return max(min(usable_cores() - 1, _INPUT_THREADS), 1)
 
     @functools.cached_property
     def _packer(self) -> BatchPacker[DeviceBatch]:

@@ -16,6 +16,7 @@ from recpod.distributed.cluster import connected, unseen_folder
 from recpod.errors import RecpodError
 from recpod.fs.folder import Folder, open_folder
 from recpod.fs.objects import Url
+from recpod.hardware.start_up import start_quickly
 from recpod.io.output import check_target, write_rows
 from recpod.io.readers.files import File, stamp
 from recpod.io.sources import Share, for_other_machines, shared_files, shares_of
@@ -166,6 +167,7 @@ def _write_share(job: _Job, source_and_share: tuple[int, Share]) -> int:
     with showing_logs(quiet=True):
         if job.token not in _loaded:
             _loaded.clear()
+            start_quickly()
             _loaded[job.token] = batch.load()
         tables = getattr(_loaded[job.token], batch.call)(request)
         for number, table in zip(itertools.count(share.number, share.among), tables):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.special
+import scipy
 
 from recpod.data.events.log import EventLog
 from recpod.data.rows.labelled import BLOCK, LabelledRows

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack
+import scipy
 from threadpoolctl import ThreadpoolController
 
 from recpod.config import bounded
@@ -72,6 +72,7 @@ def _solve_in_place(gram: np.ndarray, config: EASEConfig) -> np.ndarray:
     """What having each item (the row) adds to the score of each other item (the column)."""
     penalty = config.penalty or _PENALTIES.values[_PENALTIES.first]
     np.fill_diagonal(gram, gram.diagonal() + np.float32(penalty))
+    lapack = scipy.linalg.lapack  # it loads the BLAS that is limited below
     # On a busy machine, BLAS threads spin while they wait for each other and take far longer.
     with _thread_pools().limit(limits=1, user_api="blas"):
         # The transpose is in Fortran's order, so LAPACK makes no copy.

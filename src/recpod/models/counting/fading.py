@@ -1,10 +1,12 @@
 """Counts in which old events fade, and what the models that weight a history by recency share."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from recpod.config import bounded
 from recpod.errors import RecpodError

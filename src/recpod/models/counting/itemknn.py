@@ -1,10 +1,12 @@
 """Item-based nearest neighbours by cosine (Sarwar et al. 2001; Deshpande and Karypis 2004)."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from recpod.config import bounded
 from recpod.kernel_cache import frozen, kernel

@@ -1,7 +1,9 @@
 """A first-order Markov chain: what most often followed the last item, and then what is popular."""
 
+from __future__ import annotations
+
 import numpy as np
-import scipy.sparse
+import scipy
 
 from recpod.models.base import FittedModel, History, Interactions, ModelConfig, Weights
 from recpod.models.counting.popularity import tie_breaks

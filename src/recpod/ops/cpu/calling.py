@@ -3,7 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import json
+import math
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -13,8 +16,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 from jax.typing import DTypeLike
+
+from recpod.ops.cpu import ffi
+
+TARGET = "recpod_kernel"
 
 
 def call(
@@ -23,24 +29,49 @@ def call(
     *inputs: jax.Array,
     dtype: DTypeLike = jnp.float32,
     threads: int | None = None,
-) -> list[jax.Array]:
+) -> Sequence[jax.Array]:
     """The arrays of `shapes`, as `kernel(thread, threads, *inputs, *outputs)` fills them.
 
-    One call runs on each thread, and does that thread's share of the batch's rows.
+    One call runs on each thread, and does that thread's share of the batch's rows. The program
+    holds the kernel's name, so that must be a function of a module, or a partial one with numbers.
     """
-
-    def run(context: Any, outputs: Any, *buffers: Any) -> None:
-        arrays = [np.asarray(buffer) for buffer in (*buffers, *outputs)]
-        count = threads or max(1, min(cores(), len(arrays[0])))
-        others = [_pool().start(kernel, thread, count, *arrays) for thread in range(1, count)]
-        try:
-            kernel(0, count, *arrays)
-        finally:
-            for other in others:  # XLA frees the buffers as soon as this returns
-                other.result()
-
+    function: Any = getattr(kernel, "func", kernel)
     results = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    return buffer_callback(run, results)(*inputs)
+    arrays: list[Any] = [*inputs, *results]
+    description = [
+        f"{function.__module__}:{function.__name__}",
+        getattr(kernel, "args", ()),
+        threads or max(1, min(cores(), len(inputs[0]))),
+        [(array.shape, array.dtype.name) for array in arrays],
+    ]
+    return jax.ffi.ffi_call(TARGET, results)(*inputs, call=json.dumps(description))
+
+
+@functools.lru_cache(1024)
+def _described(description: bytes) -> tuple[Callable[..., None], int, list[Any]]:
+    name, numbers, threads, arrays = json.loads(description)
+    layouts = [
+        (shape, np.dtype(kind), ctypes.c_char * (math.prod(shape) * np.dtype(kind).itemsize))
+        for shape, kind in arrays
+    ]
+    return functools.partial(pkgutil.resolve_name(name), *numbers), threads, layouts
+
+
+def _run(description: bytes, addresses: list[int | None]) -> None:
+    kernel, threads, layouts = _described(description)
+    arrays = [
+        np.ndarray(shape, dtype, memory.from_address(address) if address else None)
+        for (shape, dtype, memory), address in zip(layouts, addresses, strict=True)
+    ]
+    others = [_pool().start(kernel, thread, threads, *arrays) for thread in range(1, threads)]
+    try:
+        kernel(0, threads, *arrays)
+    finally:
+        for other in others:  # XLA frees the buffers as soon as this returns
+            other.result()
+
+
+ffi.register(TARGET, _run)
 
 
 @functools.cache

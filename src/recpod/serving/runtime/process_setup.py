@@ -12,6 +12,7 @@ from typing import Any
 import uvloop
 
 from recpod.hardware.allocator import keep_heap
+from recpod.hardware.start_up import start_quickly
 
 _SETTLED_THRESHOLD = 10_001
 """New objects between collections, in a process that `settle` has tuned."""
@@ -40,6 +41,7 @@ def _report_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> N
 def tune_process() -> None:
     """Call it before JAX is imported."""
     keep_heap()
+    start_quickly()
     sys.setswitchinterval(0.0005)  # a thread that loads a model holds requests up for this long
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")  # results are awaited at once
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share an accelerator

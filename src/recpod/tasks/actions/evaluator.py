@@ -1,13 +1,14 @@
 """Scoring the actions of held-out events, beside baselines."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
-import scipy.sparse
-import scipy.special
+import scipy
 
 from recpod.data.events.log import EventLog
 from recpod.data.split import Split, history_ends_of
@@ -147,7 +148,7 @@ class ActionEvaluator(Evaluator):
             sides = self.sides.vectors(self.log.side_keys(events, with_context=True), len(events))
         return scorer.of_events(windows, ends - lengths, ends - 1, self._has_times, sides)
 
-    def _logistic(self, split: Split, tested: "ActionEvaluator") -> np.ndarray:
+    def _logistic(self, split: Split, tested: ActionEvaluator) -> np.ndarray:
         """The test logits of a logistic regression for each action."""
         train = sample(split.train, LOGISTIC_ROWS)
         validation = sample(split.validation, LOGISTIC_ROWS)

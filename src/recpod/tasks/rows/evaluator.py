@@ -1,12 +1,13 @@
 """Scoring held-out rows, beside a logistic regression on the same inputs."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse
-import scipy.special
+import scipy
 
 from recpod.data.rows.labelled import LabelledRows
 from recpod.data.rows.transforms import Transforms
@@ -95,7 +96,7 @@ class RowEvaluator(Evaluator):
 
         return self.devices.share_out(len(positions), score) if self.devices else score(slice(None))
 
-    def _logistic(self, split: Split, tested: "RowEvaluator") -> np.ndarray:
+    def _logistic(self, split: Split, tested: RowEvaluator) -> np.ndarray:
         """`[rows, labels]`, with NaN for an amount."""
         train, validation = split.train[-LOGISTIC_ROWS:], sample(split.validation, VALIDATION_ROWS)
         train_design, validation_design = self._design(train), self._design(validation)

@@ -4,8 +4,10 @@ Every run is compared with them. Scoring the catalogue for each case, as those m
 as long as the run's own evaluation, so a kernel visits only the items that a history lifts.
 """
 
+from __future__ import annotations
+
 import numpy as np
-import scipy.sparse
+import scipy
 
 from recpod.data.events.histories import Catalogue, Histories
 from recpod.data.events.log import EventLog

@@ -7,8 +7,7 @@ other candidates, so an item has one score whichever rules chose its rivals.
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.optimize
-import scipy.special
+import scipy
 
 from recpod.evaluation.metrics.ranks import CUTOFF
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import scipy.special
+import scipy
 
 from recpod.data.events.histories import Histories
 from recpod.evaluation.metrics.ranks import MISS

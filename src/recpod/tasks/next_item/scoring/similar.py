@@ -1,12 +1,14 @@
 """The items that go with one item or a basket: those that are chosen in the same visits."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
-import scipy.sparse
+import scipy
 
 from recpod.bundle.format import Bundle
 from recpod.data.events.histories import Histories
@@ -39,7 +41,7 @@ class Neighbours(NamedTuple):
     scores: np.ndarray
 
     @staticmethod
-    def of(events: TrainingEvents, size: int) -> "Neighbours":
+    def of(events: TrainingEvents, size: int) -> Neighbours:
         """Recent baskets count more, and so do small ones."""
         is_start = np.zeros(len(events.items), bool)
         is_start[events.starts[:-1]] = True

@@ -7,7 +7,7 @@ sequence model works out from its attributes.
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy
 
 from recpod.tasks.next_item.batches import TrainingEvents
 
