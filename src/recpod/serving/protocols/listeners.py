@@ -3,12 +3,9 @@
 import asyncio
 import contextlib
 import socket
-import time
-from collections.abc import Generator
 from dataclasses import replace
 
 import grpc
-import uvicorn
 
 from recpod.errors import RecpodError
 from recpod.inference.json_outline import outline_of
@@ -22,8 +19,6 @@ from recpod.serving.protocols.http.app import Application
 from recpod.serving.runtime.worker import STOPPING, Worker
 from recpod.serving.settings import DRAIN_SECONDS, Settings
 
-_BACKLOG = 4096
-_SWEEP_SECONDS = 0.25
 _GRPC_CALL_SECONDS = 0.002
 """The time that each unread gRPC call is assumed to add to the wait of those behind it."""
 
@@ -43,42 +38,28 @@ def with_free_ports(settings: Settings) -> Settings:
     return replace(settings, **ports)
 
 
-class _Uvicorn(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None]:
-        yield  # signals are left to the process that has the server
-
-    async def main_loop(self) -> None:
-        while not self.should_exit:
-            for connection in list(self.server_state.connections):
-                connection.sweep(time.monotonic())  # type: ignore[union-attr]
-            await asyncio.sleep(_SWEEP_SECONDS)
-
-
 class Listeners:
     def __init__(self, worker: Worker, control: ControlCalls) -> None:
         self._worker = worker
         self._control = control
         self._service = Service(worker, control)
-        self._http: dict[_Uvicorn, asyncio.Task[None]] = {}
+        self._http: list[connections.HttpServer] = []
         self._grpc: grpc.aio.Server | None = None
 
     async def open(self, with_metrics: bool) -> None:
         settings = self._worker.settings
-        self._open_http("http", settings.http_port)
+        await self._open_http("http", settings.http_port)
         if with_metrics and settings.metrics_port:
-            self._open_http("metrics", settings.metrics_port, only="metrics")
+            await self._open_http("metrics", settings.metrics_port, only="metrics")
         await self._open_grpc()
         await asyncio.to_thread(_compile_kernels)
 
     async def close(self) -> None:
         """Take no more requests, and answer those under way."""
         self._worker.unready = STOPPING
-        for server in self._http:
-            server.should_exit = True
         self._service.end_streams()
         stopping = [self._grpc.stop(DRAIN_SECONDS)] if self._grpc else []
-        await asyncio.gather(*self._http.values(), *stopping)
+        await asyncio.gather(*(server.close() for server in self._http), *stopping)
 
     async def _open_grpc(self) -> None:
         settings = self._worker.settings
@@ -115,28 +96,12 @@ class Listeners:
         await server.start()
         self._grpc = server
 
-    def _open_http(self, kind: str, port: int, only: str | None = None) -> None:
+    async def _open_http(self, kind: str, port: int, only: str | None = None) -> None:
         settings = self._worker.settings
-        config = uvicorn.Config(
-            Application(self._worker, self._control, only),
-            http=connections.Connection,
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=connections.IDLE_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
-        )
-        config.load()
-        config.ssl = settings.tls()
-        listener = _listen(settings.host, port, kind, shared=settings.workers > 1)
-        server = _Uvicorn(config)
-        self._http[server] = asyncio.create_task(server.serve([listener]))
+        server = connections.HttpServer(Application(self._worker, self._control, only))
+        tls = settings.tls()
+        await server.open(_listen(settings.host, port, kind, shared=settings.workers > 1), tls)
+        self._http.append(server)
 
 
 def _compile_kernels() -> None:
@@ -149,13 +114,13 @@ def _listen(host: str, port: int, kind: str, shared: bool) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, reuse_port=shared
+            (host, port), family=family, backlog=connections.BACKLOG, reuse_port=shared
         )
     except OSError as error:
         raise RecpodError(
             f"Cannot listen on {host} port {port}: {error.strerror}. "
             f"Choose another --host or --{kind}-port."
         ) from None
-    # Accepted sockets inherit this. Without it, each reply's body waits 40 ms behind its headers.
+    # Accepted sockets inherit this. Without it, the end of a long reply can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

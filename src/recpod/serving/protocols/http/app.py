@@ -1,4 +1,4 @@
-"""The HTTP routes, as an ASGI application."""
+"""The HTTP routes."""
 
 import base64
 import functools
@@ -18,13 +18,13 @@ from recpod.serving.control.calls import ControlCalls
 from recpod.serving.protocols import metadata
 from recpod.serving.protocols.access import ADMIN, INFERENCE, OPEN, USERS, authorize
 from recpod.serving.protocols.http import bodies, live, openapi, plain
-from recpod.serving.protocols.http.asgi import Receive, Scope, Send
 from recpod.serving.protocols.http.infer import (
     LENGTH_HEADER,
     decode_json,
     decode_request,
     encode_reply,
 )
+from recpod.serving.protocols.http.request import CallerGoneError, Request
 from recpod.serving.runtime.brake import COST_PER_BYTE, HTTP_COST
 from recpod.serving.runtime.intake import Intake
 from recpod.serving.runtime.worker import Worker
@@ -33,8 +33,8 @@ from recpod.serving.telemetry import metrics
 
 T = TypeVar("T")
 _LENGTH = LENGTH_HEADER.encode()
-_JSON = b"content-type", b"application/json"
-_BINARY = b"content-type", b"application/octet-stream"
+_JSON = b"content-type: application/json\r\n"
+_BINARY = b"content-type: application/octet-stream\r\n" + _LENGTH + b": %d\r\n"
 
 
 class Call(NamedTuple):
@@ -50,7 +50,9 @@ class Call(NamedTuple):
 
 class Reply(NamedTuple):
     body: bytes
-    headers: tuple[tuple[bytes, bytes], ...] = (_JSON,)
+    headers: bytes = _JSON
+    """Whole lines, which never hold a caller's text."""
+    status: int = 200
 
 
 class _Route(NamedTuple):
@@ -114,63 +116,50 @@ class Application:
         self._only = only
         self._route = functools.lru_cache(256)(self._match)
 
-    def intake_for(self, scope: Scope) -> Intake | None:
+    def intake_for(self, request: Request) -> Intake | None:
         """The intake of the model, if this is an authorized request for scores from one."""
         try:
-            _, level, name, version, _, is_scoring = self._route(scope["method"], scope["path"])
+            _, level, name, version, _, is_scoring = self._route(request.method, request.path)
             if not is_scoring:
                 return None
             if self._worker.settings.token:
-                self._authorize(level, dict(scope["headers"]))
+                self._authorize(level, request.headers)
             return self._worker.find(name, version).intake
         except RecpodError:
             return None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        worker = self._worker
-        status = 200
-        held = 0
+    async def answer(self, request: Request) -> Reply:
+        worker, headers, held = self._worker, request.headers, 0
         try:
-            path = scope["path"]
-            if scope["raw_path"].endswith((b"%2F", b"%2f")):  # a slash that is part of an id
-                path += "/"
-            handler, level, name, version, user, _ = self._route(scope["method"], path)
-            headers = dict(scope["headers"])
+            handler, level, name, version, user, _ = self._route(request.method, request.path)
             self._authorize(level, headers)
             bodies.check_size(int(headers.get(b"content-length", 0)))
-            chunks = []
-            more_body = scope["method"] == "POST"
-            while more_body:
-                message = await receive()
-                if message["type"] != "http.request":
-                    return
-                chunk, more_body = message["body"], message["more_body"]
-                chunks.append(chunk)
-                held += len(chunk)
-                worker.hold(len(chunk))
+            while request.method == "POST":
+                added, held = request.size - held, request.size
+                worker.hold(added)
                 bodies.check_size(held)
-            body = b"".join(chunks)
-            chunks = []
+                if request.is_whole:
+                    break
+                await request.more()
+            body, request.chunks = b"".join(request.chunks if held else ()), []
             encoding = headers.get(b"content-encoding", b"identity").lower()
             if encoding != b"identity":
                 deadline = time.monotonic() + worker.settings.deadline
                 body = await worker.readers.read(deadline, bodies.decompress, body, encoding)
                 held += len(body)
                 worker.hold(len(body))
-            reply = await handler(Call(name, version, user, headers, body, scope.get("arrived")))
-            if not isinstance(reply, Reply):
-                reply = Reply(msgspec.json.encode(reply))
+            reply = await handler(Call(name, version, user, headers, body, request.arrived))
+            return reply if isinstance(reply, Reply) else Reply(msgspec.json.encode(reply))
+        except CallerGoneError:
+            raise
         except Exception as error:
-            status, cause = explain(error)
-            reply = _error_reply(status, cause)
+            reply = error_reply(*explain(error))
         finally:
             worker.hold(-held)
-        if status == 503:
-            body, chunks = b"", []  # they no longer count as held
+        if reply.status == 503:
+            body, request.chunks = b"", []  # they no longer count as held
             await worker.brake.wait(HTTP_COST + COST_PER_BYTE * min(held, LARGE_BODY))
-        reply_headers = (*reply.headers, (b"content-length", b"%d" % len(reply.body)))
-        await send({"type": "http.response.start", "status": status, "headers": reply_headers})
-        await send({"type": "http.response.body", "body": reply.body})
+        return reply
 
     def _match(self, method: str, path: str) -> _Route:
         methods = []
@@ -218,11 +207,11 @@ class Application:
 
         def encode(request: InferRequest, result: Result) -> Reply:
             body, length = encode_reply(served.name, served.version, request, result)
-            headers = (_BINARY, (_LENGTH, b"%d" % length)) if length else (_JSON,)
+            headers = _BINARY % length if length else _JSON
             if accepted := call.headers.get(b"accept-encoding"):
                 body, encoding = bodies.compress(body, accepted)
                 if encoding:
-                    return Reply(body, (*headers, (b"content-encoding", encoding)))
+                    return Reply(body, b"%bcontent-encoding: %b\r\n" % (headers, encoding))
             return Reply(body, headers)
 
         decode = functools.partial(
@@ -292,9 +281,8 @@ class Application:
 
     async def _metrics(self, call: Call) -> Reply:
         text = await self._control.metrics()
-        return Reply(
-            text.encode(errors="replace"), ((b"content-type", metrics.CONTENT_TYPE.encode()),)
-        )
+        header = f"content-type: {metrics.CONTENT_TYPE}\r\n"
+        return Reply(text.encode(errors="replace"), header.encode())
 
     async def _openapi(self, call: Call) -> object:
         return openapi.document()
@@ -337,8 +325,6 @@ class Application:
         return {"items": await self._control.withdrawn(call.name)}
 
 
-def _error_reply(status: int, cause: str) -> Reply:
+def error_reply(status: int, cause: str) -> Reply:
     body = msgspec.json.encode({"error": cause.encode(errors="replace").decode()})
-    if status == 401:
-        return Reply(body, (_JSON, (b"www-authenticate", b"Bearer")))
-    return Reply(body)
+    return Reply(body, _JSON + (b"www-authenticate: Bearer\r\n" if status == 401 else b""), status)

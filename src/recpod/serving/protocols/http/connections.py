@@ -1,62 +1,178 @@
-"""uvicorn's HTTP connection, with the limits that it lacks, and a way into a model's intake."""
+"""HTTP/1.1 connections, on httptools' parser.
+
+An ASGI server would cost twice what scoring a row does. It also cannot refuse a request unread, and
+has no limit on the time that one may take to arrive.
+"""
 
 import asyncio
 import functools
+import http
 import socket
+import ssl
 import struct
 import sys
 import time
+import urllib.parse
+from collections import deque
+from typing import Any
 
 import httptools
-import msgspec
-from uvicorn.protocols.http.httptools_impl import (
-    STATUS_LINE,
-    HttpToolsProtocol,
-    RequestResponseCycle,
-)
 
-from recpod.serving.protocols.http.app import Application
+from recpod.serving.protocols.http.app import Application, Reply, error_reply
 from recpod.serving.protocols.http.infer import LENGTH_HEADER
+from recpod.serving.protocols.http.request import CallerGoneError, Headers, Request
 from recpod.serving.runtime.intake import OVERLOADED
+from recpod.serving.settings import DRAIN_SECONDS
 
 MAX_HEAD = 64 << 10
 """Bytes of a request's line and headers."""
 _LONG_HEAD = f"A request's headers may have {MAX_HEAD >> 10} KiB."
+_NOT_HTTP = "This is not an HTTP/1.1 request. gRPC has a port of its own."
 MAX_CONNECTIONS = 16_384
+BACKLOG = 4096
 TRANSFER_SECONDS = 30
 """For a request to arrive, and for its reply to be taken."""
 IDLE_SECONDS = 620
 """Longer than the usual load balancers keep a connection, so that they are the ones to close it."""
+_SWEEP_SECONDS = 0.25
+_UNASKED_BYTES = 1 << 16
+"""So much of a body is read before the application asks for it."""
 _LENGTH_HEADER = LENGTH_HEADER.encode()
 _SILENCE = struct.Struct("52xI")
 """In Linux's `tcp_info`, the milliseconds since data last came."""
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in http.HTTPStatus}
 
 
-class Connection(HttpToolsProtocol):
+class HttpServer:
     """One sweep over all connections keeps time, which is cheaper than a timer for each request."""
 
-    _head_bytes: int | None = 0
-    """What has come of a request's line and headers, or None once they are complete."""
-    _read_deadline = _write_deadline = 0.0
-    """By `time.monotonic`, or 0 for none."""
-    _skipping = False
-    """Whether the request that is being parsed is header_lines from the application."""
-    _socket: socket.socket | None = None
+    def __init__(self, app: Application) -> None:
+        self.app, self.loop = app, asyncio.get_running_loop()
+        self.connections: set[Connection] = set()
+        self.answering: set[asyncio.Task[None]] = set()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._read_deadline = time.monotonic() + IDLE_SECONDS
+    async def open(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._server = await self.loop.create_server(
+            lambda: Connection(self), sock=listener, ssl=tls, backlog=BACKLOG
+        )
+        self._sweeping = asyncio.create_task(self._sweep())
+
+    async def close(self) -> None:
+        """Take no more requests, and answer those under way."""
+        self._server.close()
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while (self.connections or self.answering) and time.monotonic() < deadline:
+            for connection in list(self.connections):
+                connection.wind_down()
+            await asyncio.sleep(0.02)
+        for task in (self._sweeping, *self.answering):
+            task.cancel()
+        for connection in list(self.connections):
+            connection.transport.abort()
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            for connection in list(self.connections):
+                connection.sweep(time.monotonic())
+
+
+class Connection(asyncio.Protocol):
+    """It answers its requests one at a time, in order. The parser calls the methods named `on_`."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, server: HttpServer) -> None:
+        self._server, self._parser = server, self._new_parser()
+        self._socket: socket.socket | None = None
+        self._url, self._headers, self._head_size = b"", Headers(), 0
+        self._unparsed_head = 0
+        """The bytes that have come since the last request's end, until the next has its headers."""
+        self._arriving: Request | None = None
+        self._current: Request | None = None
+        self._waiting: deque[Request] = deque()
+        self._read_deadline = self._write_deadline = 0.0
+        """By `time.monotonic`, or 0 for none."""
+        self._last_answer = time.monotonic()
+        self._is_paused = False
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self._server.connections.add(self)
         raw = transport.get_extra_info("socket")
         if sys.platform == "linux" and raw:
             self._socket = socket.socket(raw.family, raw.type, raw.proto, raw.fileno())
-        if len(self.connections) > MAX_CONNECTIONS:
+        if len(self._server.connections) > MAX_CONNECTIONS:
             self._refuse(503, f"The worker has {MAX_CONNECTIONS:,} connections already.")
 
-    def connection_lost(self, exc: Exception | None) -> None:
+    def connection_lost(self, error: Exception | None) -> None:
+        self._server.connections.discard(self)
         if self._socket:
             self._socket.detach()  # the transport closes the descriptor
-            self._socket = None
-        super().connection_lost(exc)
+        if self._arriving:
+            self._arriving.wake(caller_has_gone=True)
+        self._socket = self._parser = self._arriving = None
+        self._waiting.clear()
+
+    def data_received(self, data: bytes) -> None:
+        if self._arriving is None:
+            self._unparsed_head += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(400, _NOT_HTTP)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._read_without_upgrade(data[upgrade.args[0] :])
+        if self._unparsed_head > MAX_HEAD:
+            self._refuse(431, _LONG_HEAD)
+        elif (self._arriving or self._unparsed_head or self._url) and not self._read_deadline:
+            self._read_deadline = time.monotonic() + TRANSFER_SECONDS
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving is None:  # or it is a trailer
+            self._headers[name.lower()] = value.rstrip(b" \t")
+            self._head_size += len(name) + len(value)
+
+    def on_headers_complete(self) -> None:
+        parser, self._unparsed_head = self._parser, 0
+        if self._head_size + len(self._url) > MAX_HEAD:
+            self._refuse(431, _LONG_HEAD)
+        if parser.should_upgrade() or self.transport.is_closing():
+            return
+        method, path = parser.get_method().decode(), _path_of(self._url)
+        keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
+        self._arriving = Request(method, path, self._headers, keep_alive, self._ask_for_more)
+        self._url, self._headers, self._head_size = b"", {}, 0
+        self._waiting.append(self._arriving)
+        if self._current or self._write_deadline:
+            self._pause_reading()
+        else:
+            self._take_next()
+
+    def on_body(self, chunk: bytes) -> None:
+        request = self._arriving
+        if request and not request.is_answered:
+            request.chunks.append(chunk)
+            request.size += len(chunk)
+            if request.size > _UNASKED_BYTES:
+                self._pause_reading()
+            request.wake()
+
+    def on_message_complete(self) -> None:
+        if request := self._arriving:
+            self._arriving, self._read_deadline, request.is_whole = None, 0.0, True
+            request.wake()
+
+    def pause_writing(self) -> None:
+        self._write_deadline = time.monotonic() + TRANSFER_SECONDS
+
+    def resume_writing(self) -> None:
+        self._write_deadline = 0.0
+        if not self._current:
+            self._take_next()
 
     def silence(self) -> float:
         """Seconds since data last came, even if it then waited to be accepted or read."""
@@ -65,134 +181,139 @@ class Connection(HttpToolsProtocol):
         tcp_info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENCE.size)
         return float(_SILENCE.unpack(tcp_info)[0]) / 1000
 
-    def start(self, cycle: RequestResponseCycle) -> None:
-        super()._start_asgi_task(cycle, self.app)
+    def start(self, request: Request) -> None:
+        self._server.answering.add(task := self._server.loop.create_task(self._answer(request)))
+        task.add_done_callback(self._server.answering.discard)
 
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Application) -> None:  # type: ignore[override]
-        if intake := app.intake_for(cycle.scope):  # type: ignore[arg-type]
-            intake.add(_Unread(self, cycle))
-        else:
-            self.start(cycle)
-
-    def data_received(self, data: bytes) -> None:
-        before = self._head_bytes
-        if before == 0:
-            self._read_deadline = time.monotonic() + TRANSFER_SECONDS
-        self._head_bytes = None if before is None else before + len(data)
-        self._unset_keepalive_if_required()
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserError:
-            self.send_400_response("")
-        except httptools.HttpParserUpgrade as upgrade:
-            self._read_without_upgrade(data[upgrade.args[0] :])
-        if (self._head_bytes or 0) > MAX_HEAD:
-            self._refuse(431, _LONG_HEAD)
-
-    def on_headers_complete(self) -> None:
-        self._skipping = self.parser.should_upgrade()
-        # `_head_bytes` may include some of the body, so it only says when to measure.
-        if (self._head_bytes or 0) > MAX_HEAD and self._measure_head() > MAX_HEAD:
-            self._skipping = True
-            self._refuse(431, _LONG_HEAD)
-        if self._skipping:
-            return
-        self._head_bytes = None
-        self._read_deadline = self._read_deadline or time.monotonic() + TRANSFER_SECONDS
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        self._read_deadline = 0.0
-        if not self._skipping:
-            super().on_message_complete()
-
-    def on_body(self, body: bytes) -> None:
-        if not self._skipping:
-            super().on_body(body)
-
-    def pause_writing(self) -> None:
-        self._write_deadline = time.monotonic() + TRANSFER_SECONDS
-        super().pause_writing()
-
-    def resume_writing(self) -> None:
-        self._write_deadline = 0.0
-        super().resume_writing()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(400, "This is not an HTTP/1.1 request. gRPC has a port of its own.")
+    def send(self, request: Request, reply: Reply) -> bool:
+        """Returns False if the caller has gone."""
+        request.is_answered, request.chunks, self._current = True, [], None
+        if self.transport.is_closing():
+            return False
+        # A caller that waits for leave to send its body may now send it, or may not.
+        keep_alive = request.keep_alive and (request.is_whole or b"expect" not in request.headers)
+        self._write(reply, keep_alive, with_body=request.method != "HEAD")
+        self._last_answer = time.monotonic()
+        self._take_next()
+        return True
 
     def sweep(self, now: float) -> None:
         if 0 < self._write_deadline < now:
             self.transport.abort()
         elif 0 < self._read_deadline < now:
             self._refuse(408, f"The request did not arrive within {TRANSFER_SECONDS} seconds.")
+        elif not (self._current or self._read_deadline) and now > self._last_answer + IDLE_SECONDS:
+            self.transport.close()
 
-    def _measure_head(self) -> int:
-        return len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+    def wind_down(self) -> None:
+        if self._current:
+            self._current.keep_alive = False
+        else:
+            self.transport.close()
+
+    async def _answer(self, request: Request) -> None:
+        try:
+            self.send(request, await self._server.app.answer(request))
+        except CallerGoneError:
+            pass
+        except BaseException:
+            self.transport.abort()
+            raise
+
+    def _take_next(self) -> None:
+        if self._write_deadline or self.transport.is_closing():
+            return
+        if self._waiting:
+            self._current = request = self._waiting.popleft()
+            if intake := self._server.app.intake_for(request):
+                intake.add(_Unread(self, request))
+            else:
+                self.start(request)
+        if self._is_paused and not self._waiting:
+            self._resume_reading()
+
+    def _ask_for_more(self) -> None:
+        if self.transport.is_closing():
+            raise CallerGoneError
+        headers = self._current.headers if self._current else {}
+        if headers.pop(b"expect", b"").lower() == b"100-continue":
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._resume_reading()
+
+    def _pause_reading(self) -> None:
+        if not (self._is_paused or self.transport.is_closing()):
+            self._is_paused = True
+            self.transport.pause_reading()
+
+    def _resume_reading(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self.transport.resume_reading()
+
+    def _new_parser(self) -> Any:
+        parser = httptools.HttpRequestParser(self)
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)  # what follows is ignored
+        return parser
 
     def _read_without_upgrade(self, unparsed: bytes) -> None:
         """Java's client and `curl --http2` offer HTTP/2, and the parser then skips the body."""
-        header_lines = [b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
-        if len(header_lines) == len(self.headers):
-            self.send_400_response("")
+        if self._headers.pop(b"upgrade", None) is None:
+            self._refuse(400, _NOT_HTTP)
             return
-        request_line = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
-        self.parser = httptools.HttpRequestParser(self)
-        self.data_received(b"".join([request_line, *header_lines, b"\r\n", unparsed]))
+        lines = [b"%b %b HTTP/1.1\r\n" % (self._parser.get_method(), self._url)]
+        lines += [b"%b: %b\r\n" % pair for pair in self._headers.items()]
+        self._parser, self._url, self._headers, self._head_size = self._new_parser(), b"", {}, 0
+        self.data_received(b"".join([*lines, b"\r\n", unparsed]))
 
     def _refuse(self, status: int, message: str) -> None:
         if not self.transport.is_closing():
-            self.transport.write(_error_reply(status, message, keep_alive=False))
+            self._write(error_reply(status, message), keep_alive=False)
+
+    def _write(self, reply: Reply, keep_alive: bool, with_body: bool = True) -> None:
+        closing = b"" if keep_alive else b"connection: close\r\n"
+        line, body = _STATUS_LINES[reply.status], reply.body if with_body else b""
+        parts = line, reply.headers, len(reply.body), closing, body
+        self.transport.write(b"%b%bcontent-length: %d\r\n%b\r\n%b" % parts)
+        if not keep_alive:
             self.transport.close()
+
+
+@functools.lru_cache(256)
+def _path_of(url: bytes) -> str:
+    raw = httptools.parse_url(url).path.decode("ascii")
+    ends_in_id = raw.endswith(("%2F", "%2f"))  # a route's own last slash is optional
+    return urllib.parse.unquote(raw) + ("/" if ends_in_id else "")
 
 
 class _Unread:
     """A request in an intake."""
 
-    def __init__(self, connection: Connection, cycle: RequestResponseCycle) -> None:
-        self._connection = connection
-        self._cycle = cycle
-        self._seen = time.monotonic()
+    __slots__ = ("_connection", "_request", "_seen")
+    _REFUSAL = error_reply(503, OVERLOADED)
+
+    def __init__(self, connection: Connection, request: Request) -> None:
+        self._connection, self._request, self._seen = connection, request, time.monotonic()
 
     @property
     def size(self) -> int:
-        return len(self._cycle.body)
+        return self._request.size
 
     def may_have_timeout(self) -> bool:
-        cycle = self._cycle
-        json_bytes = None
-        for name, value in cycle.scope["headers"]:
-            if name == b"content-encoding":
-                return True
-            if name == _LENGTH_HEADER and value.isdigit() and len(value) < 10:
-                json_bytes = int(value)
-        return cycle.more_body or cycle.body.find(b"timeout", 0, json_bytes) >= 0
+        request = self._request
+        if b"content-encoding" in request.headers or not request.is_whole:
+            return True
+        length = request.headers.get(_LENGTH_HEADER, b"")
+        json_bytes = int(length) if length.isdigit() and len(length) < 10 else None
+        return b"".join(request.chunks).find(b"timeout", 0, json_bytes) >= 0
 
     def arrived(self) -> float:
         return min(self._seen, time.monotonic() - self._connection.silence())
 
     def start(self, arrived: float) -> None:
-        if not self._cycle.more_body:  # or its time counts from when the rest has come
-            self._cycle.scope["arrived"] = arrived  # type: ignore[typeddict-unknown-key]
-        self._connection.start(self._cycle)
+        if self._request.is_whole:  # or its time counts from when the rest has come
+            self._request.arrived = arrived
+        self._connection.start(self._request)
 
     def refuse(self) -> bool:
         """One write and no task, which is a fraction of what the application's refusal costs."""
-        cycle = self._cycle
-        cycle.response_started = cycle.response_complete = True
-        if cycle.transport.is_closing():
-            return False
-        cycle.transport.write(_error_reply(503, OVERLOADED, cycle.keep_alive))
-        if not cycle.keep_alive:
-            cycle.transport.close()
-        cycle.on_response()
-        return True
-
-
-@functools.cache
-def _error_reply(status: int, message: str, keep_alive: bool) -> bytes:
-    body = msgspec.json.encode({"error": message})
-    head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
-    closing = b"" if keep_alive else b"connection: close\r\n"
-    return STATUS_LINE[status] + head + closing + b"\r\n" + body
+        return self._connection.send(self._request, self._REFUSAL)
