@@ -38,22 +38,22 @@ def memory_of(processes: Sequence[int]) -> int:
 
 
 def run(arguments: list, out: Path, nodes: RayNodes | None, watches_memory: bool = False) -> dict:
-    """The whole command's seconds, and the most memory that any one machine had in use."""
+    """The whole command's seconds, and the most memory that each machine had in use."""
     shutil.rmtree(out, ignore_errors=True)
     os.sync()
     arguments = [*map(str, arguments), "--out", str(out)]
     command = nodes.recpod(*arguments) if nodes else [*ALONE, *arguments]
-    began, peak = time.perf_counter(), 0
+    began, peaks = time.perf_counter(), [0] * (nodes.count if nodes else 1)
     with subprocess.Popen(command, env=nodes and nodes.environment, stdout=sys.stderr) as process:
         while watches_memory and process.poll() is None:
             machines = map(nodes.processes, range(nodes.count)) if nodes else [[process.pid]]
             for _ in range(5):
                 machines = list(machines)
-                peak = max(peak, *map(memory_of, machines))
+                peaks = list(map(max, peaks, map(memory_of, machines)))
                 time.sleep(0.1)
     if process.returncode:
         sys.exit(f"{command} failed.")
-    return {"seconds": time.perf_counter() - began, "peak_bytes": peak}
+    return {"seconds": time.perf_counter() - began, "peak_bytes": peaks}
 
 
 def by_nodes(arguments: list, alone: Path, rounds: int, is_same: Callable[[Path], bool]) -> dict:
@@ -105,7 +105,8 @@ def memory(folder: Path, arguments: argparse.Namespace) -> dict:
     if not same_files(folder / "alone", folder / "spread"):
         sys.exit("On four nodes, the result differs.")
     ids = {name: manifests[0]["summary"][name] for name in ("users", "items")}
-    return ids | {"one": one, "four": four, "share": four["peak_bytes"] / one["peak_bytes"]}
+    shares = [peak / one["peak_bytes"][0] for peak in four["peak_bytes"]]
+    return ids | {"one": one, "four": four, "shares": shares}
 
 
 def main() -> None:

@@ -1,21 +1,18 @@
 """The entry point: the process's set-up, and how errors end it."""
 
-import contextlib
 import gc
-import resource
 import sys
 
 from recpod.cli.commands import app
 from recpod.distributed.membership import stopped_status
 from recpod.errors import RecpodError, TrainingDivergedError, TrainingStoppedError
+from recpod.hardware.open_files import allow_open_files
 from recpod.messages import printable
 
 
 def main() -> None:
     """Exits 2 for a mistake by the user, 1 for a failure, and 130 when interrupted."""
-    with contextlib.suppress(ValueError, OSError):  # each mapped table holds files open
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_open_files()
     try:
         app(prog_name="recpod")
     except TrainingStoppedError as stop:

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import queue
-import resource
 import signal
 import subprocess
 import threading
@@ -17,6 +16,7 @@ from subprocess import PIPE
 from typing import Any
 
 from recpod.errors import RecpodError
+from recpod.hardware.open_files import allow_open_files
 from recpod.pod.hosts import Host, cause_in
 from recpod.pod.on_host.start import MARK
 
@@ -56,7 +56,7 @@ class Links:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._tunnels = threading.Semaphore(_TUNNELS_AT_ONCE)
         sources = [(_SCRIPTS / f"{name}.py").read_text() for name in ("start", script)]
-        _allow_open_files(3 * len(hosts))
+        allow_open_files()
         for rank, host in hosts.items():
             try:
                 if host.is_tunnelled:
@@ -182,17 +182,6 @@ def raise_any(errors: list[str]) -> None:
     if errors:
         more = f" And {len(errors) - _MOST_ERRORS} more." if len(errors) > _MOST_ERRORS else ""
         raise RecpodError(" ".join(errors[:_MOST_ERRORS]) + more)
-
-
-def _allow_open_files(count: int) -> None:
-    """A shell's usual limit of 256 or 1,024 is too low for the pipes to a large pod."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = count + 256
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _is_last(reply: Reply) -> bool:

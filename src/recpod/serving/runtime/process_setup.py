@@ -1,10 +1,8 @@
 """The event loop; and settings for a process that only serves, which a library call never makes."""
 
 import asyncio
-import contextlib
 import gc
 import os
-import resource
 import sys
 from collections.abc import Coroutine
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 import uvloop
 
 from recpod.hardware.allocator import keep_heap
+from recpod.hardware.open_files import allow_open_files
 from recpod.hardware.start_up import start_quickly
 
 _SETTLED_THRESHOLD = 10_001
@@ -45,9 +44,7 @@ def tune_process() -> None:
     sys.setswitchinterval(0.0005)  # a thread that loads a model holds requests up for this long
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")  # results are awaited at once
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share an accelerator
-    with contextlib.suppress(ValueError, OSError):
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_open_files()
 
 
 def settle() -> None:

@@ -53,11 +53,11 @@ class RankingScorer:
         at_once = BATCH_SIZES[-1] if len(self._missing) > _MANY_TABLES else _ROWS_AT_ONCE
         for first in range(0, count, at_once):
             part = slice(first, first + at_once)
-            part_logits = logits[part]
+            rows, part_logits = packed.take(part), logits[part]
             padded_blocks = blocks(len(part_logits), BATCH_SIZES, _SLACK)
             spans = [slice(block.start, block.start + size) for block, size in padded_blocks]
-            numbers, vectors, unknown[part] = self.inputs(packed.take(part), spans[-1].stop)
-            history = self.history(packed.take(part), vectors)
+            numbers, vectors, unknown[part] = self.inputs(rows, spans[-1].stop)
+            history = self.history(rows, vectors)
             for span in spans:
                 share = history and RowHistory(*(array[span] for array in history))
                 padded = np.asarray(self._program(numbers[span], vectors[span], share))
