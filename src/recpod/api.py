@@ -384,8 +384,8 @@ def recommend(
 
     if (user is not None or history is not None) == all_users:
         raise RecpodError("Give one of --user, --history and --all.")
-    if out is not None and not all_users:
-        raise RecpodError("--out goes with --all. For one user or history, use --json.")
+    if (out is not None or ray) and not all_users:
+        raise RecpodError("--out and --ray go with --all. For one user or history, use --json.")
     if all_users and (timestamps is not None or request_time is not None):
         raise RecpodError("Times go with --user or --history, not with --all.")
     with showing_logs():
@@ -425,8 +425,8 @@ def similar(
 
     if (item is not None) == all_items:
         raise RecpodError("Give one of --item and --all.")
-    if out is not None and not all_items:
-        raise RecpodError("--out goes with --all. For one item or basket, use --json.")
+    if (out is not None or ray) and not all_items:
+        raise RecpodError("--out and --ray go with --all. For one item or basket, use --json.")
     with showing_logs():
         if ray:
             source = ListSource(_recommender, run, items, settings, _place(histories))
@@ -517,7 +517,7 @@ def predict(
     for Parquet files, and only the number of rows is returned.
     """
     from recpod.tasks.predictor import BatchRequest
-    from recpod.workflows.batch import batch_output, predictions_on_ray
+    from recpod.workflows.batch import batch_output, note_unknown, predictions_on_ray
 
     if ray:
         load_model = functools.partial(_load_for, call="predict")
@@ -528,6 +528,7 @@ def predict(
         model = _load_for(run, "predict")
         results = model.score_batch(BatchRequest(data, settings))
         parts = batch_output(results, model.batch_columns, target, keep=True, data=data)
+        note_unknown(model.unknown_in_batches)
     return model.as_array(parts)
 
 

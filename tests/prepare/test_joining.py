@@ -52,6 +52,17 @@ def test_days_of_rows_are_one_table_in_time_order(tmp_path, small):
     np.testing.assert_array_equal(joined.content.order, whole.content.order)
 
 
+def test_titles_come_from_all_of_the_days(tmp_path):
+    def day(items):
+        users = [f"u{n}" for n in range(100)]
+        return {"user": users, "item": items * 50, "title": [f"The {i}" for i in items] * 50}
+
+    folders = by_day(tmp_path, day(["cup", "pot"]), day(["pot", "jug"]))
+    items = load_dataset(folders, DataConfig()).items
+    titles = dict(zip(items.ids.to_pylist(), items.titles.to_pylist(), strict=True))
+    assert titles == {"cup": "The cup", "pot": "The pot", "jug": "The jug"}
+
+
 def test_they_train_as_one_and_are_left_as_they_were(tmp_path):
     days = by_day(tmp_path / "days", LOG[:200], LOG[200:])
     before = sorted((tmp_path / "days").rglob("*"))

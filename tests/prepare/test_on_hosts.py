@@ -13,6 +13,7 @@ from recpod import RecpodError
 from recpod.data.attributes.titles import titles_in_log
 from recpod.data.dataset import load_dataset
 from recpod.data.prepare import reader
+from recpod.distributed.hosts import Hosts
 from recpod.io.settings import DataConfig
 from recpod.training.run_folder import RunFolder
 from recpod.workflows import parsing
@@ -23,6 +24,8 @@ HOSTS = 3
 
 
 class Host:
+    agree = Hosts.agree
+    name = staticmethod(lambda *ranks: f"host {ranks}")
     count = HOSTS
 
     def __init__(self, rank, barrier, values):
@@ -43,13 +46,14 @@ def shared_at_any_size(monkeypatch, small):
     monkeypatch.setattr(parsing, "LEAST_BYTES", 1)
 
 
-def on_hosts(files, outs, *expected):
+def on_hosts(files, outs, *expected, of_the_last=None):
     barrier, values = threading.Barrier(HOSTS, timeout=60), [None] * HOSTS
 
     def load(rank):
         run = RunFolder(outs[rank % len(outs)], Host(rank, barrier, values))
         data = parsing.shared_out(files[rank % len(files)], run)
-        return load_dataset(data, DataConfig(split="last"), *expected)
+        settings = of_the_last if of_the_last and rank == HOSTS - 1 else {}
+        return load_dataset(data, DataConfig(split="last", **settings), *expected)
 
     with ThreadPoolExecutor(HOSTS) as pool:
         return list(pool.map(load, range(HOSTS)))
@@ -76,7 +80,7 @@ def test_a_log_is_parsed_once_and_keeps_its_titles(tmp_path, monkeypatch, on_obj
     )
     with object_storage("s3", tmp_path) if on_objects else contextlib.nullcontext(tmp_path) as root:
         datasets = on_hosts([file], [out := Path(f"{root}/run")])
-        assert RunFolder(out, parsing.Hosts()).files.names() == []
+        assert RunFolder(out, Hosts()).files.names() == []
     assert_same(datasets, wanted)
     after_the_sample = [place for place in parsed if place[1] > 4]
     assert len(after_the_sample) == len(set(after_the_sample)) > HOSTS
@@ -102,6 +106,25 @@ def test_each_host_reads_alone_unless_all_see_the_same_files_and_folder(tmp_path
         pyarrow.csv.write_csv(shop_log(), file)
     assert all(dataset.frame for dataset in on_hosts(files, [tmp_path / "run"]))
     assert all(dataset.frame for dataset in on_hosts(files[:1], [tmp_path / "x", tmp_path / "y"]))
+
+
+def test_hosts_with_other_settings_are_told_so(tmp_path):
+    pyarrow.csv.write_csv(shop_log(), file := tmp_path / "log.csv")
+    with pytest.raises(RecpodError, match=r"data\.min_item_events 3.*the same command"):
+        on_hosts([file], [tmp_path / "run"], of_the_last={"min_item_events": 3})
+
+
+def test_the_run_is_locked_while_they_parse(tmp_path, monkeypatch):
+    pyarrow.csv.write_csv(shop_log(), file := tmp_path / "log.csv")
+    out, write_files = tmp_path / "run", parsing.write_files
+
+    def beside_another_job(*arguments):
+        with pytest.raises(RecpodError, match="Another process"), RunFolder(out, Hosts()).locked():
+            pass
+        return write_files(*arguments)
+
+    monkeypatch.setattr(parsing, "write_files", beside_another_job)
+    assert on_hosts([file], [out])[0].frame is None
 
 
 def test_a_bad_row_is_named_and_the_next_job_removes_the_draft(tmp_path):

@@ -115,6 +115,13 @@ def test_what_only_the_whole_shows_is_refused_alike(message, tmp_path):
     assert re.search(message, both(tmp_path, csv(REFUSED[message])))
 
 
+@pytest.mark.parametrize("agrees", [True, False])
+def test_titles_are_kept_alike_unless_they_differ_from_row_to_row(agrees, tmp_path):
+    rows = (f"u{n % 31},i{n % 7},{n},Tea pot {n % 7 if agrees else n}\n" for n in range(400))
+    files = both(tmp_path, ("user,item,time,title\n" + "".join(rows)).encode())
+    assert ("titles.parquet" in files) == agrees
+
+
 def test_a_repeated_command_parses_only_what_was_left_or_torn(tmp_path, monkeypatch):
     (path := tmp_path / "log.csv").write_bytes(csv(LOG))
     write, names = segments._write, []

@@ -65,7 +65,7 @@ def recommend(
     as_json: options.Json = False,
 ) -> None:
     """Recommend items for a user, a history, or all users."""
-    _check_out(all_users, out)
+    _check_out(all_users and not ray, out)
     options.tune_process(for_scoring=True)
     result = api.recommend(
         run,
@@ -109,7 +109,7 @@ def similar(
     as_json: options.Json = False,
 ) -> None:
     """List the items that go with an item or a basket, or with each item."""
-    _check_out(all_items, out)
+    _check_out(all_items and not ray, out)
     options.tune_process(for_scoring=True)
     result = api.similar(
         run,

@@ -123,7 +123,7 @@ def _from_prepared(
         rejects=tuple(reject for folder in folders for reject in folder.rejects()),
         summary=summary,
         frame=None,
-        items=stored.titles(),
+        items=prepared.titles_in(folders),
     )
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -75,12 +76,6 @@ class Prepared:
             return ()
         return rejects.from_table(pyarrow.parquet.read_table(self.folder / REJECTS))
 
-    def titles(self) -> ItemFile | None:
-        if titles.FILE not in self.manifest["files"]:
-            return None
-        counts = pyarrow.parquet.read_table(self.folder / titles.FILE)
-        return titles.commonest_titles(counts, self.roles)
-
     def merge_settings(self, config: DataConfig) -> DataConfig:
         """`config` with the settings that the folder was read by, which it may repeat or omit."""
         self._check_actions(config.actions)
@@ -150,6 +145,18 @@ class Prepared:
 
     def _damaged(self, why: str) -> RecpodError:
         return RecpodError(f"{self.folder} is damaged: {why}. Copy it or prepare it again.")
+
+
+def titles_in(folders: Sequence[Prepared]) -> ItemFile | None:
+    counts = [
+        pyarrow.parquet.read_table(stored.folder / titles.FILE)
+        for stored in folders
+        if titles.FILE in stored.manifest["files"]
+    ]
+    if not counts:
+        return None
+    total = titles.summed(part.rename_columns(counts[0].column_names) for part in counts)
+    return titles.commonest_titles(total, folders[0].roles)
 
 
 def folders_in(data: object) -> list[Path]:

@@ -88,6 +88,8 @@ class Predictor(abc.ABC, Generic[Content]):
     """How those ids are normalized before they become keys."""
     batch_columns: Sequence[str] = ()
     """Those of its batch output."""
+    unknown_in_batches = 0
+    """How many ids of its batch output had no vector of their own."""
     live: LiveModel | None = None
     """If a server can send it users' events, and new items."""
     open_histories: Callable[[], AbstractContextManager[SentHistories]] | None = None

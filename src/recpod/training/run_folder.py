@@ -101,6 +101,11 @@ class RunFolder:
             f"checkpoint is kept in two, and the results go to {self.hosts.name(0)}."
         ]
 
+    def locked(self) -> contextlib.AbstractContextManager[object]:
+        """Keep other jobs out, where the storage has locks."""
+        busy = f"Another process is training {self.files}. Let it finish."
+        return locked_folder(self.files.local, busy=busy, required=False)
+
     @contextlib.contextmanager
     def claimed(self, record: dict[str, Any]) -> Iterator[None]:
         """Hold the folder for this job, as a new run or as the same run again."""
@@ -110,8 +115,7 @@ class RunFolder:
             ):
                 self._find_keepers()
             if self.keeps:
-                busy = f"Another process is training {self.files}. Let it finish."
-                stack.enter_context(locked_folder(self.files.local, busy=busy, required=False))
+                stack.enter_context(self.locked())
                 if earlier := self._local_record():
                     _check_same_run(self.files, earlier, record)
                 else:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,8 @@ from recpod.io.sources import Share, for_other_machines, shared_files, shares_of
 from recpod.messages import showing_logs
 from recpod.tasks.predictor import BatchRequest
 from recpod.workflows.histories import active_users
+
+log = logging.getLogger(__name__)
 
 FINISHED = "_SUCCESS"
 _BEGUN = "_started_recpod"
@@ -56,6 +59,11 @@ def batch_output(
 
     write_rows(out, parts())
     return kept
+
+
+def note_unknown(ids: int) -> None:
+    if ids:
+        log.info(f"{ids:,} ids were rare or absent in training, and share a vector.")
 
 
 def all_lists(lists: Iterator[pa.Table], columns: Sequence[str], out: Path | None) -> Any:
@@ -101,7 +109,9 @@ def predictions_on_ray(
 
 def _folder_for_ray(out: Any) -> Path:
     if out is None:
-        raise RecpodError("--ray is for output to a folder: give --out, and for lists --all.")
+        raise RecpodError("--ray writes a folder of Parquet files. Name it with --out.")
+    if Path(out).suffix.lower() == ".csv":
+        raise RecpodError(f"--ray writes a folder of Parquet files, not {out}. Name a folder.")
     return Path(for_other_machines(out))
 
 
@@ -130,7 +140,9 @@ def _write_on_ray(address: str, batch: _SpreadBatch, out: Path) -> int:
             count = _SHARES_PER_NODE * cluster.nodes
             jobs = [(0, Share(number, count)) for number in range(count)]
         shared = _Job(batch, out, secrets.token_hex(8))
-        rows = sum(cluster.map(_write_share, shared, jobs, whole_node=True))
+        results = cluster.map(_write_share, shared, jobs, whole_node=True)
+        rows, unknown = map(sum, zip(*results, strict=True))
+    note_unknown(unknown)
     if batch.files and not rows:
         raise RecpodError(f"{batch.files[0]} is empty: it has no rows of data.")
     folder.write(FINISHED, json.dumps({"rows": rows}).encode())
@@ -156,7 +168,8 @@ _loaded: dict[str, Any] = {}
 """In a worker: the model of its latest job, by that job's token."""
 
 
-def _write_share(job: _Job, source_and_share: tuple[int, Share]) -> int:
+def _write_share(job: _Job, source_and_share: tuple[int, Share]) -> tuple[int, int]:
+    """Returns the number of rows, and that of their unknown ids."""
     (source, share), batch, folder = source_and_share, job.batch, open_folder(job.out)
     if not folder.has(_BEGUN):
         raise unseen_folder(folder)
@@ -169,10 +182,11 @@ def _write_share(job: _Job, source_and_share: tuple[int, Share]) -> int:
             _loaded.clear()
             start_quickly()
             _loaded[job.token] = batch.load()
-        tables = getattr(_loaded[job.token], batch.call)(request)
+        model = _loaded[job.token]
+        unknown_before, tables = model.unknown_in_batches, getattr(model, batch.call)(request)
         for number, table in zip(itertools.count(share.number, share.among), tables):
             sink = pa.BufferOutputStream()
             pyarrow.parquet.write_table(table, sink)
             folder.write(f"part-{source:05}-{number:06}.parquet", sink.getvalue().to_pybytes())
             rows += len(table)
-    return rows
+    return rows, model.unknown_in_batches - unknown_before

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
@@ -111,15 +112,19 @@ def _prepared_together(
 ) -> Iterator[prepared.Prepared]:
     """Each host ends with a copy of its own, whose files lose their names once they are open."""
     hosts, root = run.hosts, Url.of(str(run.files)) or run.files.local.absolute()
+    facts = {f"data.{name}": value for name, value in asdict(config).items()}
+    facts["a model that reads"] = expected.kind
+    hosts.agree("reading the data", facts, "Give every host the same command and data.")
     working = root / f".{hosts.gather('naming the draft', secrets.token_hex(6))[0]}{_SUFFIX}"
     result = working / "result"
-    if hosts.rank == 0:
-        _remove_drafts(run)
-    hosts.gather("clearing the drafts")
-    if isinstance(result, Path):
-        result.mkdir(parents=True, exist_ok=True)
-    log.info(f"The {hosts.count} hosts parse DATA between them.")
-    with tempfile.TemporaryDirectory() as local:
+    lock = run.locked() if hosts.rank == 0 else contextlib.nullcontext()
+    with lock, tempfile.TemporaryDirectory() as local:
+        if hosts.rank == 0:
+            _remove_drafts(run)
+        hosts.gather("clearing the drafts")
+        if isinstance(result, Path):
+            result.mkdir(parents=True, exist_ok=True)
+        log.info(f"The {hosts.count} hosts parse DATA between them.")
         reading = Reading(files, config, _TASK_BYTES, expected)
         manifest = write_files(reading, HostWorkers(hosts, Exchange(working)), working, result)
         for name in manifest["files"]:

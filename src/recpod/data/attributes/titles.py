@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 
 from recpod.data.items import ItemFile, find_title_column
 from recpod.io.cells.id_normalization import Spellings
@@ -35,6 +36,19 @@ def title_column(frame: Frame, roles: Roles, config: DataConfig) -> str | None:
     return title if title and frame.column(title).is_text else None
 
 
+def column_to_count(
+    sample: Frame, roles: Roles, config: DataConfig, spellings: Spellings
+) -> str | None:
+    """A column whose rows plainly disagree is left out, since its counts would be as long as it."""
+    title = title_column(sample, roles, config)
+    if title is None:
+        return None
+    counts = count_titles(sample, roles, title, spellings)
+    items = len(counts["id"].unique())
+    repeats = counts["rows"].to_numpy().sum() - items
+    return None if repeats >= ENOUGH and len(counts) - items > repeats / 2 else title
+
+
 def count_titles(frame: Frame, roles: Roles, title: str, spellings: Spellings) -> pa.Table:
     """Each pair of an id and a title, with its number of rows. The second column has its name."""
     ids = respell(to_ids(frame.column(str(roles.item))), spellings.get(str(roles.item)))
@@ -47,6 +61,19 @@ def summed(counts: Iterable[pa.Table]) -> pa.Table:
     pairs = pa.concat_tables(counts)
     sums = pairs.group_by(pairs.column_names[:2]).aggregate([("rows", "sum")])
     return sums.rename_columns(pairs.column_names)
+
+
+def write_counts(counts: Iterable[pa.Table], file: pa.NativeFile) -> None:
+    """Their sum, in the same bytes however it was divided. Few of them are in memory at once."""
+    waiting, rows = list[pa.Table](), 0
+    for part in counts:
+        waiting.append(part)
+        if (rows := rows + len(part)) > 2 * len(waiting[0]):
+            waiting = [summed(waiting)]
+            rows = len(waiting[0])
+    total = summed(waiting)
+    total = total.sort_by([(name, "ascending") for name in total.column_names[:2]])
+    pyarrow.parquet.write_table(total.combine_chunks(), file)
 
 
 def commonest_titles(counts: pa.Table, roles: Roles) -> ItemFile | None:

@@ -1,12 +1,13 @@
 """An event log out of core: its ids are numbered as they come, and its columns spilled."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from recpod.data.attributes.titles import count_titles
+from recpod.data.attributes import titles
 from recpod.data.events.columns import ITEMS, USERS, column_types, event_schema, parse_events
 from recpod.data.events.log import EventLog
 from recpod.data.events.reading import check_ids, check_not_empty, shape_log
@@ -21,6 +22,7 @@ from recpod.keys.ids import collision
 from recpod.keys.numbering import Hashed, KeyClashError, Numbering
 
 _NUMBERED = (USERS, ITEMS)
+_TITLES = "titles.spill"
 _ID_FILES = [f"{name}.{suffix}" for name in _NUMBERED for suffix in ("ends", "text")]
 
 
@@ -34,8 +36,9 @@ class EventPiece(NamedTuple):
 def convert_events(head: Head, frame: Frame) -> tuple[EventPiece, Dropped]:
     ids, values, dropped = parse_events(frame, head.roles, head.config, head.spellings)
     hashed = {name: Hashed.of(text) for name, text in ids.items()}
-    titles = count_titles(frame, head.roles, head.title, head.spellings) if head.title else None
-    return EventPiece(ids, hashed, values, titles), dropped
+    title = head.title
+    counts = titles.count_titles(frame, head.roles, title, head.spellings) if title else None
+    return EventPiece(ids, hashed, values, counts), dropped
 
 
 class EventWriter:
@@ -62,6 +65,9 @@ class EventWriter:
         }
         for name, column in (numbers | piece.values).items():
             self._journal.append(_spill_file(name), column)
+
+        if piece.titles is not None:
+            self._journal.append_table(_TITLES, piece.titles)
 
     def append_prepared(self, log: EventLog) -> None:
         users, items = (
@@ -96,6 +102,12 @@ class EventWriter:
         check_ids(grouped, head.roles, self._config, head.spellings)
         log, summary = shape_log(grouped, head.roles, head.ignored, dropped, self._config)
         write_changes(folder, grouped, log)
+        if head.title:
+            batches = journal.batches(_TITLES)
+            with pa.OSFile(str(folder / titles.FILE), "wb") as file:
+                titles.write_counts(
+                    chain([batches.schema.empty_table()], map(pa.table, batches)), file
+                )
         return log, summary
 
     def _resume_numbering(self, name: str) -> Numbering:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from recpod.data.attributes.titles import title_column
+from recpod.data.attributes.titles import column_to_count
 from recpod.data.expected import Expected
 from recpod.errors import RecpodError
 from recpod.io import sources
@@ -39,7 +39,7 @@ class Head(NamedTuple):
     """Whether the sample has ids that are read otherwise than they are written."""
     expected_names: tuple[str, ...] = ()
     title: str | None = None
-    """The column of the items' titles, if they are to be kept."""
+    """The column of the items' titles."""
 
     @property
     def source(self) -> str:
@@ -55,7 +55,7 @@ def read_head(
 ) -> Head:
     """With `to_the_end`, it reads all of the data to find the columns that begin late.
 
-    Data that is read for one run has that run's `expected`, and keeps its titles.
+    Data that is read for one run has that run's `expected`.
     """
     known = expected or Expected()
     pieces = (sources.pieces(source, config, piece_bytes, known.names) for source in inputs)
@@ -83,5 +83,5 @@ def read_head(
         spellings=spellings,
         respelled=any(has_points(sample.column(name)) for name in entities),
         expected_names=known.names,
-        title=title_column(sample, roles, config) if expected else None,
+        title=column_to_count(sample, roles, config, spellings),
     )

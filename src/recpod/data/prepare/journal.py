@@ -14,7 +14,7 @@ import pyarrow as pa
 from recpod.fs import atomic
 
 _RECORD = "journal.json"
-_LAYOUT = 3
+_LAYOUT = 4
 """Raise this when the working files or the state change, so that older work is thrown away."""
 
 

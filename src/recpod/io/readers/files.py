@@ -76,6 +76,8 @@ def _all_files(name: str | os.PathLike[str]) -> Sequence[File]:
             and runs.isdisjoint(file.parents)
             and is_data(file.relative_to(path).parts)
         ]
+        if not files and any(path.glob(f"*/{PREPARED}")):
+            raise RecpodError(f"{path} holds prepared folders. Name them all, as in {path}/*")
         if not files:
             raise RecpodError(f"The folder {path} holds no data files.")
         return sorted(files, key=_natural)

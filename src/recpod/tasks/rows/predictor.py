@@ -1,6 +1,5 @@
 """A loaded model of labelled rows: an input for each raw column, and `probability` out."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -51,8 +50,6 @@ from recpod.tasks.rows.scoring.packed import Packed
 from recpod.tasks.rows.scoring.requests import RowReader
 from recpod.tasks.rows.scoring.scorer import BATCH_SIZES, RankingScorer
 from recpod.training.warm_start import watermark
-
-log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 1 << 25
 """Of a file that several nodes score, each part of the output is for so much."""
@@ -210,8 +207,7 @@ class RowPredictor(Predictor[Packed]):
 
     def _batch_table(self, packed: Packed) -> pa.Table:
         logits, unknown = self.scorer.score(packed)
-        if unknown.any():
-            log.info(f"{unknown.sum():,} ids were rare or absent in training, and share a vector.")
+        self.unknown_in_batches += int(unknown.sum())
         columns = list(self._goals.values(logits).T.copy())
         if self.has_titles:
             rows, keys = self._items_of(packed)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
 
 from recpod.data.attributes import titles
 from recpod.data.events.columns import ITEMS, USERS, column_types, event_schema
@@ -174,9 +173,8 @@ def _write_starts(parts: Sequence[str], exchange: Exchange, target: Exchange) ->
 
 def _write_titles(parts: Sequence[str], exchange: Exchange, target: Exchange) -> Assembled:
     counts = (pa.table(section) for part in parts for section in exchange.read(part))
-    total = functools.reduce(lambda *pair: titles.summed(pair), counts)
     with target.create(titles.FILE, durable=True) as file:
-        pyarrow.parquet.write_table(total, file)
+        titles.write_counts(counts, file)
         return Assembled({titles.FILE: file.tell()})
 
 

@@ -40,6 +40,8 @@ _UNASKED_BYTES = 1 << 16
 _LENGTH_HEADER = LENGTH_HEADER.encode()
 _SILENCE = struct.Struct("52xI")
 """In Linux's `tcp_info`, the milliseconds since data last came."""
+_PARTING_SECONDS = 2
+"""Closing waits for a caller's last word of TLS, which an idle one never sends."""
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in http.HTTPStatus}
 
 
@@ -170,7 +172,7 @@ class Connection(asyncio.Protocol):
         self._write_deadline = time.monotonic() + TRANSFER_SECONDS
 
     def resume_writing(self) -> None:
-        self._write_deadline = 0.0
+        self._write_deadline, self._last_answer = 0.0, time.monotonic()
         if not self._current:
             self._take_next()
 
@@ -208,8 +210,11 @@ class Connection(asyncio.Protocol):
     def wind_down(self) -> None:
         if self._current:
             self._current.keep_alive = False
-        else:
+        elif not self.transport.is_closing():
             self.transport.close()
+        elif self.transport.get_extra_info("sslcontext") and not self._write_deadline:
+            if time.monotonic() > self._last_answer + _PARTING_SECONDS:
+                self.transport.abort()
 
     async def _answer(self, request: Request) -> None:
         try:
