@@ -4,6 +4,7 @@ import platform
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from recpod.ops import dense
 from recpod.ops.cpu import calling
 from recpod.ops.dropout import Dropout
 from recpod.ops.interaction import interaction, plain_interaction
@@ -58,6 +60,15 @@ def assert_as_without_kernels(function, inputs):
 
 def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 300), st.integers(1, 70), st.integers(1, 70))
+@example(193, 367, 64)
+def test_the_dense_kernel_equals_the_reference(rows, inputs, outputs):
+    arrays = normal(rows, 1, inputs), normal(inputs, outputs), normal(outputs)
+    with mock.patch.object(dense, "_LEAST_PRODUCTS", 0):
+        assert_as_without_kernels(functools.partial(dense.dense_relu, name="layer"), arrays)
 
 
 @pytest.mark.parametrize("norm", [layer_norm, functools.partial(l2_normalize, divisor=0.1)])

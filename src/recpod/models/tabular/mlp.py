@@ -6,7 +6,8 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
+
+from recpod.ops.dense import dense_relu
 
 
 class MLP(nnx.Module):
@@ -18,7 +19,8 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for depth, layer in enumerate(self.layers, 1):
-            x = jax.nn.relu(checkpoint_name(layer(x), f"{self.name}{depth}/output"))
+            assert layer.bias is not None
+            x = dense_relu(x, layer.kernel[...], layer.bias[...], f"{self.name}{depth}/output")
         return x
 
 

@@ -84,19 +84,18 @@ def _fill_bias(buffers: AttentionBuffers, tile: int, key_tile: int, skipped: int
     count = layout.shape[1] - first
     positions, timed = load(layout[POSITION], first, count), load(layout[TIMED], first, count)
     high, low = load(layout[REQUEST], first, count), load(layout[REQUEST + 1], first, count)
+    for row in range(skipped, LANES if len(buffers.by_time) else 0):
+        event = min(key_tile * LANES + row, layout.shape[1] - 1)
+        apart = to_floats(high - layout[TIME, event]) * LOW_SECONDS
+        apart += to_floats(low - layout[TIME + 1, event])
+        level = truncated(log(at_least(at_least(apart, 0 - apart), 1)) / BUCKET_WIDTH)
+        bucket = where(timed > 0, where(level < LAST_BUCKET, level, LAST_BUCKET), UNTIMED_BUCKET)
+        put(buffers.buckets, row, bucket)
     for row in range(skipped, LANES):
         key = key_tile * LANES + row
         key_bias = load(buffers.by_position, LANES + first - key, LANES)
         if len(buffers.by_time):
-            event = min(key, layout.shape[1] - 1)
-            apart = to_floats(high - layout[TIME, event]) * LOW_SECONDS
-            apart += to_floats(low - layout[TIME + 1, event])
-            level = truncated(log(at_least(at_least(apart, 0 - apart), 1)) / BUCKET_WIDTH)
-            bucket = where(
-                timed > 0, where(level < LAST_BUCKET, level, LAST_BUCKET), UNTIMED_BUCKET
-            )
-            put(buffers.buckets, row, bucket)
-            key_bias += gather(buffers.by_time, bucket)
+            key_bias += gather(buffers.by_time, buffers.buckets[row])
         back = lane_numbers() + (first - key)
         put(bias, row, where((back >= 0) & (back <= positions), key_bias, _HIDDEN))
 

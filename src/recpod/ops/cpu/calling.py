@@ -63,12 +63,16 @@ def _run(description: bytes, addresses: list[int | None]) -> None:
         np.ndarray(shape, dtype, memory.from_address(address) if address else None)
         for (shape, dtype, memory), address in zip(layouts, addresses, strict=True)
     ]
-    others = [_pool().start(kernel, thread, threads, *arrays) for thread in range(1, threads)]
+    others = {n: _pool().start(kernel, n, threads, *arrays) for n in range(1, threads)}
     try:
         kernel(0, threads, *arrays)
+        for thread, other in reversed(others.items()):
+            if other.cancel():  # its core is busy, as with the next batch
+                kernel(thread, threads, *arrays)
     finally:
-        for other in others:  # XLA frees the buffers as soon as this returns
-            other.result()
+        for other in others.values():  # XLA frees the buffers as soon as this returns
+            if not other.cancel():
+                other.result()
 
 
 ffi.register(TARGET, _run)

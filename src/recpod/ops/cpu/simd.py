@@ -38,6 +38,9 @@ inlined = numba.njit(**_INNER, forceinline=True)
 
 _BLOCK_ROWS = (8, 4, 2, 1) if REGISTER == 16 else (6, 4, 2, 1)
 """The heights of the blocks of a product that are summed in registers, largest first."""
+_LOG2_E = 1.4426950408889634
+_ROUNDER = 12582912.0
+"""Adding this to a float32 leaves the nearest whole number in its last bits."""
 _FLOAT, _SIZE = ir.FloatType(), ir.IntType(64)
 
 
@@ -81,8 +84,8 @@ def at_least(x: Vector, low: Any) -> Vector:
 @inlined
 def exp(x: Vector) -> Vector:
     """It has float32 accuracy between -80 and 80, and is wrong beyond."""
-    shifted = x * 1.4426950408889634 + 12582912.0  # whose last bits are the nearest whole number
-    whole = shifted - 12582912.0
+    shifted = x * _LOG2_E + _ROUNDER
+    whole = shifted - _ROUNDER
     f = x - whole * 0.693359375 + whole * 2.12194440e-4
     series = 1 / 6 + f * (1 / 24 + f * (1 / 120 + f * (1 / 720)))
     return (1 + f * (1 + f * (0.5 + f * series))) * bits_as_floats((bits_of(shifted) + 127) << 23)
@@ -90,8 +93,17 @@ def exp(x: Vector) -> Vector:
 
 @inlined
 def sigmoid(x: Vector) -> Vector:
-    """It stops at e**-40: much smaller numbers would soon be denormal, and slow."""
-    return 1 / (1 + exp(0 - at_least(where(x > 40, 40, x), -40)))
+    """It is within 1e-6 of itself, and stops at e**-40: denormal numbers would be slow.
+
+    With `-x / log(2)` as a whole number and a rest `f`, `2**f` is about `(even + odd) / (even -
+    odd)`. That fraction shares the sigmoid's own division.
+    """
+    x = at_least(where(x > 40, 40, x), -40)
+    shifted = x * -_LOG2_E + (_ROUNDER + 127)
+    f = x * -_LOG2_E - (shifted - (_ROUNDER + 127))
+    even = f * f + 25.039107
+    below, above = even - f * 8.6778388, even + f * 8.6778388
+    return below / (below + above * bits_as_floats(bits_of(shifted) << 23))
 
 
 @inlined

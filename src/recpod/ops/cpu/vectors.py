@@ -218,6 +218,20 @@ def load(typer: Any, array: Any, offset: Any, count: Any) -> Any:
     return kind(array, types.intp, types.intp), generate
 
 
+def _store_in_pieces(builder: Any, address: Any, count: Any, vector: Any) -> None:
+    """A store for each bit of `count`. AVX2's masked store takes dozens of cycles on AMD."""
+    element = vector.type.element
+    address = builder.bitcast(address, element.as_pointer())
+    count = builder.select(builder.icmp_signed("<", count, count.type(0)), count.type(0), count)
+    while half := vector.type.count // 2:
+        low, high = (shuffle(builder, vector, vector, [*range(n, n + half)]) for n in (0, half))
+        step = builder.and_(count, count.type(half))
+        is_stored = builder.icmp_signed("!=", step, count.type(0))
+        with builder.if_then(is_stored):
+            builder.store(low, builder.bitcast(address, low.type.as_pointer()), align=1)
+        address, vector = builder.gep(address, [step]), builder.select(is_stored, high, low)
+
+
 @intrinsic
 def store(typer: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
     """Write the first `count` lanes of `vector` at a flat `offset` in a contiguous array."""
@@ -230,24 +244,30 @@ def store(typer: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
             with whole:
                 builder.store(value, address, align=1)
             with masked:
-                name = f"llvm.masked.store.{ending}"
-                call_llvm(builder, name, ir.VoidType(), value, address, _INDEX(1), mask)
+                if REGISTER == 16:
+                    name = f"llvm.masked.store.{ending}"
+                    call_llvm(builder, name, ir.VoidType(), value, address, _INDEX(1), mask)
+                else:
+                    _store_in_pieces(builder, address, count, value)
 
     return types.void(array, types.intp, types.intp, _VectorType(array.dtype)), generate
 
 
 @intrinsic
 def gather(typer: Any, table: Any, indices: Any) -> Any:
-    """`table[indices]`, for a table of float32."""
+    """`table[indices]`, for a table of float32 and an array of `LANES` indices."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(table)(context, builder, arguments[0]).data
-        start = repeated(builder, builder.ptrtoint(data, ir.IntType(64)))
-        steps = builder.shl(builder.sext(arguments[1], start.type), start.type([2] * LANES))
-        addresses = builder.inttoptr(builder.add(start, steps), ir.VectorType(data.type, LANES))
-        floats = context.get_value_type(_FLOATS)
-        every_lane = context.get_value_type(_MASK)([1] * LANES)
-        name = f"llvm.masked.gather.v{LANES}f32.v{LANES}p0"
-        return call_llvm(builder, name, floats, addresses, _INDEX(4), every_lane, floats(None))
+        values, places = (
+            context.make_array(kind)(context, builder, array).data
+            for kind, array in zip(signature.args, arguments, strict=True)
+        )
+        vector = context.get_value_type(_FLOATS)(None)
+        for lane in map(_INDEX, range(LANES)):
+            place = builder.load(builder.gep(places, [lane]))
+            vector = builder.insert_element(
+                vector, builder.load(builder.gep(values, [place])), lane
+            )
+        return vector
 
     return _FLOATS(table, indices), generate

@@ -213,8 +213,7 @@ class Connection(asyncio.Protocol):
         elif not self.transport.is_closing():
             self.transport.close()
         elif self.transport.get_extra_info("sslcontext") and not self._write_deadline:
-            if time.monotonic() > self._last_answer + _PARTING_SECONDS:
-                self.transport.abort()
+            self._write_deadline = self._last_answer + _PARTING_SECONDS
 
     async def _answer(self, request: Request) -> None:
         try:
