@@ -11,7 +11,7 @@ pip = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m p
 .PHONY: demo install test test-slow test-tpu test-gpu lint lock proto
 .PHONY: bench-hstu bench-dlrm bench-store bench-serve bench-scaling bench-prepare bench-daily bench-plan bench-gpu
 .PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth bench-classical bench-similar bench-next-days
-.PHONY: bench-goals bench-two-stages bench-ray bench-tune
+.PHONY: bench-goals bench-two-stages bench-ray bench-tune bench-start
 
 demo: install
 	$(BIN)/recpod demo
@@ -89,6 +89,16 @@ bench-store: $(VENV)/redis,rocksdb.stamp $(PEERS)/peers.stamp
 bench-serve: $(VENV)/dev.stamp $(foreach peer,kserve mlserver triton,$(PEERS)-$(peer)/peer.stamp)
 	@test -n "$(DATA)" || { echo "Give DATA=folder, with the Criteo sample, ml-1m.txt and online_retail.csv: see docs/benchmarks.md."; exit 2; }
 	@$(BIN)/python benchmarks/serve.py "$(DATA)" --peers $(PEERS)- $(ARGS)
+
+# The first release needs uvicorn.
+bench-start bench-serve: $(VENV)/uvicorn.installed
+$(VENV)/uvicorn.installed: | $(BIN)/python
+	$(call pip,$(VENV)) uvicorn
+	@touch $@
+
+bench-start: install
+	@test -n "$(DATA)" || { echo "Give DATA=folder, one that holds ml-1m.txt: see docs/benchmarks.md."; exit 2; }
+	@$(BIN)/python benchmarks/start_up.py "$(DATA)" $(ARGS)
 
 bench-scaling: install
 	@$(BIN)/python benchmarks/scaling.py $(DATA) $(ARGS)

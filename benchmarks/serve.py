@@ -11,7 +11,7 @@ from pathlib import Path
 import uvloop
 
 import recpod
-from harness import HERE, find_data
+from harness import HERE, find_data, released_source
 from serve_limits import limits, made_up_files
 from serve_overload import overload
 from serve_rates import SERVERS, rates
@@ -37,11 +37,11 @@ def main() -> None:
     if not SERVER_CORES:
         sys.exit("This needs two cores, one of them for the load generator.")
 
-    def trained(name: str, data: object, *flags: str) -> Path:
+    def trained(name: str, data: object, *flags: str, **environment: str) -> Path:
         run = (arguments.runs / name).absolute()
         if not (run / "metrics.json").exists():
             command = [sys.executable, "-m", "recpod", "train", str(data), "--out", run, *flags]
-            subprocess.run(command, check=True, stdout=sys.stderr)
+            subprocess.run(command, env=os.environ | environment, check=True, stdout=sys.stderr)
         return run
 
     parts, results, runs = arguments.parts, {}, {}
@@ -49,6 +49,8 @@ def main() -> None:
         criteo, movies = (find_data(arguments.data, n) for n in ("sample.tsv*", "ml-1m.txt*"))
         runs["dlrm"] = trained("dlrm", criteo)
         runs["hstu"] = trained("hstu", movies, "--epochs=1", "--set=model.tied=true")
+    if "rates" in parts:
+        released = trained("released", criteo, "--epochs=1", PYTHONPATH=str(released_source()))
     if {"users", "kills"} & set(parts):
         shop = trained("shop", find_data(arguments.data, "online_retail.csv*"))
     second = "swaps" in parts and trained("second", criteo, "--epochs=1", "--seed=1")
@@ -68,7 +70,7 @@ def main() -> None:
         for thread in Path("/proc/self/task").iterdir():
             os.sched_setaffinity(int(thread.name), {LOAD_CORE})
         if "rates" in parts:
-            results["rates"] = uvloop.run(rates(runs, folder, peers, arguments.servers))
+            results["rates"] = uvloop.run(rates(runs, released, folder, peers, arguments.servers))
         if "users" in parts:
             results["users"] = uvloop.run(by_user(shop, shop.with_name("users.sqlite"), folder))
         if "kills" in parts:
@@ -84,12 +86,7 @@ def main() -> None:
                 "actions": trained("actions", events, "--epochs=1", "--action=liked=1"),
             }
             results["limits"] = limits(runs | small, folder)
-    single = results.get("rates", {}).get("by_workload", {}).get("DLRM, 1 rows", {})
-    python = max(
-        (single[kind]["rate"] for kind in ("kserve", "mlserver") if kind in single), default=0
-    )
-    ratio = single["recpod"]["rate"] / python if python and "recpod" in single else None
-    print(json.dumps({"ratio": ratio, **results}))
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import recpod
-from harness import HERE, KEEP_HEAP
+from harness import HERE, KEEP_HEAP, released_source
 
 sys.path.append(str(HERE.parent / "tests"))
 from real_triton import triton_command
@@ -59,7 +59,12 @@ def started(
             )
             if kind == "triton":
                 config.write_text(config.read_text().replace("count: 1", f"count: {workers}"))
-    if kind == "recpod":
+    if kind == "release":
+        environment["PYTHONPATH"] = str(released_source())
+        for name, run in runs.items():
+            export = [sys.executable, "-m", "recpod", "export", run, "--to", folder, "--name", name]
+            subprocess.run(export, env=environment, check=True, stdout=sys.stderr)
+    if kind in ("recpod", "release"):
         command = [sys.executable, "-m", "recpod", "serve", folder, "--workers", workers, *flags]
         command += ["--http-port", ports[0], "--grpc-port", ports[1]]
     elif kind == "triton":

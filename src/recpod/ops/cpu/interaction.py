@@ -12,6 +12,7 @@ from recpod.ops.cpu.simd import (
     thread_share,
     transpose,
 )
+from recpod.ops.cpu.vectors import LANES
 
 
 def forward(thread: int, threads: int, vectors: Array, out: Array) -> None:
@@ -33,7 +34,9 @@ def _forward(vectors: Array, out: Array, right: Array, dots: Array) -> None:
     batch, count, width = vectors.shape
     for row in range(batch):
         transpose(right, vectors[row])
-        product(dots, vectors[row], right)
+        for first in range(0, count, LANES):  # the pairs lie below the diagonal
+            columns = slice(first, first + LANES)
+            product(dots[first:, columns], vectors[row, first:], right[:, columns])
         copy(out[row], 0, vectors[row], 0, width)
         offset = width
         for i in range(1, count):

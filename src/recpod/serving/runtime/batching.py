@@ -28,6 +28,9 @@ _CLOCK_SECONDS = 0.02
 _GATHER_SECONDS = 0.002
 """A batch whose time is mostly fixed waits up to this long to grow as large as the last one. So a
 lone client never waits, nor does a model that gains little from batches."""
+_GROWTH_PAUSE = 0.1
+"""gRPC hands calls over one at a time, so a batch of several also waits for one more. Once that
+was in vain, none does for so many seconds."""
 _SWEEP_SECONDS = 0.02
 _DECAY = 0.8
 """In the estimate of a batch's time, what each batch counts for against the one after it."""
@@ -115,7 +118,8 @@ class Batcher:
         self._running: dict[asyncio.Future[_Outcomes], float] = {}
         """Each batch on a thread, and when it should end."""
         self._dispatch_is_due = False
-        self._last_batch_size = 0
+        self._wanted_batch_size = 0
+        self._grows_from = 0.0
         self._recent_costs = deque([1.0], maxlen=8)
         self._timer: asyncio.TimerHandle | None = None
 
@@ -215,7 +219,9 @@ class Batcher:
         if not self._queue or self._waits_for_more(now):
             return
         if batch := self._take_batch(now):
-            self._last_batch_size = len(batch)
+            if len(batch) < self._wanted_batch_size:
+                self._grows_from = now + _GROWTH_PAUSE
+            self._wanted_batch_size = len(batch) + (len(batch) > 1 and now >= self._grows_from)
             queries = [waiting.query for waiting in batch]
             seconds = self._pace.seconds(sum(query.cost for query in queries))
             if self._backend.computes and seconds <= INLINE_SECONDS:
@@ -234,7 +240,7 @@ class Batcher:
         """
         policy = self.policy
         delay = policy.delay
-        if not delay and len(self._queue) < self._last_batch_size:
+        if not delay and len(self._queue) < self._wanted_batch_size:
             fixed_seconds = self._pace.seconds(cost=0)
             if fixed_seconds > self._pace.seconds(self._queued_cost, batches=0):
                 delay = _GATHER_SECONDS

@@ -1,5 +1,6 @@
 """Inference requests and replies over gRPC, with raw or typed contents."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -23,6 +24,7 @@ from recpod.serving.proto import messages
 from recpod.serving.protocols.parameters import UNSUPPORTED, timeout_seconds
 
 _SMALL_TENSOR = 1024
+_LONGEST_CACHED_HEAD = 1 << 14
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -34,26 +36,54 @@ _CONTENTS_FIELDS = {
     "BYTES": "bytes_contents",
 }
 _Parameters = Mapping[str, messages.Parameter | messages.ControlParameter]
+_Head = tuple[tuple[Header, ...], dict[str, bool], float | None]
+"""A request's layout, outputs and timeout."""
 
 
 def decode_request(message: messages.InferRequest, check: Check | None) -> InferRequest:
     """`check` may refuse a large request before its typed contents are read."""
-    inputs, raw = list(message.inputs), message.raw_input_contents
-    layout = tuple([(t.name, t.datatype, tuple(t.shape[: MAX_RANK + 1])) for t in inputs])
+    inputs, raw, request_id = message.inputs, message.raw_input_contents, message.id
+    if not check and 0 < len(raw) == len(inputs):
+        blobs = raw[:]
+        if len(head := _take_head(message)) <= _LONGEST_CACHED_HEAD:
+            layout, outputs, timeout = _read_cached_head(head)
+        else:
+            layout, outputs, timeout = _read_head(message)
+        return InferRequest(Tensors.joined(layout, blobs), request_id, outputs, True, timeout)
     if len(raw) != len(inputs):
         for tensor in inputs:
             _supported(tensor.parameters)
         if raw:
             raise RecpodError(f"There are {len(inputs)} inputs and {len(raw)} raw_input_contents.")
+    layout, outputs, timeout = _read_head(message)
     if check:
         check(_preview(message, layout))
     blobs = raw[:] if raw else list(map(_typed_bytes, inputs, layout))
-    outputs = {}
+    return InferRequest(Tensors.joined(layout, blobs), request_id, outputs, True, timeout)
+
+
+def _take_head(message: messages.InferRequest) -> bytes:
+    """The message without its id and its raw contents. It loses those contents."""
+    request_id = message.id
+    message.ClearField("raw_input_contents")
+    message.ClearField("id")
+    head = message.SerializeToString()
+    message.id = request_id
+    return head
+
+
+def _read_head(message: messages.InferRequest) -> _Head:
+    layout = tuple([(t.name, t.datatype, tuple(t.shape[: MAX_RANK + 1])) for t in message.inputs])
     for output in message.outputs:
         _supported(output.parameters)
-        outputs[output.name] = True
-    timeout = timeout_seconds(_supported(message.parameters).get("timeout"))
-    return InferRequest(Tensors.joined(layout, blobs), message.id, outputs, True, timeout)
+    outputs = {output.name: True for output in message.outputs}
+    return layout, outputs, timeout_seconds(_supported(message.parameters).get("timeout"))
+
+
+@functools.lru_cache(256)
+def _read_cached_head(text: bytes) -> _Head:
+    """A client's head is often the same from one request to the next."""
+    return _read_head(messages.InferRequest.FromString(text))
 
 
 def encode_reply(
