@@ -1,4 +1,4 @@
-"""The models alone, at their best batch size, on requests that are already read: a side of turns."""
+"""A side of turns: the models alone, at their best batch size, on requests already read."""
 
 import os
 import time

@@ -1,5 +1,6 @@
 """Building blocks for CPU kernels. A tile is a float32 matrix whose rows are each one vector."""
 
+import math
 from typing import Any
 
 import numba
@@ -46,7 +47,7 @@ _FLOAT, _SIZE = ir.FloatType(), ir.IntType(64)
 
 def scratch(*shape: int, dtype: Any = np.float32) -> Array:
     """Zeros that start at a cache line, for a kernel to work in."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     room = np.zeros(size + 16, dtype)
     return room[-room.ctypes.data % 64 // 4 :][:size].reshape(shape)
 

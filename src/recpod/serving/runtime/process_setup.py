@@ -52,7 +52,7 @@ def settle() -> None:
 
     A full collection would otherwise walk all of JAX, for a tenth of a second.
     """
-    gc.collect()
+    gc.collect(1)
     gc.freeze()
     gc.set_threshold(_SETTLED_THRESHOLD)
 
