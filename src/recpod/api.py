@@ -17,6 +17,8 @@ from recpod.fs.mirror import local_copy
 from recpod.fs.objects import Url
 from recpod.inference.live import HISTORY_LENGTH
 from recpod.messages import showing_logs
+from recpod.python_errors import naming_arguments
+from recpod.results import Candidates, Comparison, Result, Scores, Trials
 
 if TYPE_CHECKING:
     from recpod.inference.routes import Id, Rules
@@ -46,6 +48,7 @@ class Columns(TypedDict, total=False):
     ignore_cols: Sequence[str | int] | None
 
 
+@naming_arguments()
 def inspect(
     data: Any,
     *,
@@ -58,7 +61,7 @@ def inspect(
     config: PathLike | None = None,
     settings: Settings = None,
     **columns: Unpack[Columns],
-) -> dict[str, Any]:
+) -> Result:
     """Read `data` as `train` would, and report its rows, its columns' roles and what was dropped.
 
     `where` has conditions such as "rating>=4". `skip_bad` leaves out the rows that cannot be read,
@@ -87,9 +90,10 @@ def inspect(
                 report[f"{kind.role}_file"] = inspect_side_file(dataset, side, reading)
     if target:
         write_rows(target, [as_table(dataset.rejects)])
-    return report
+    return Result(report)
 
 
+@naming_arguments()
 def prepare(
     data: Any,
     out: PathLike,
@@ -104,7 +108,7 @@ def prepare(
     settings: Settings = None,
     quiet: bool = False,
     **columns: Unpack[Columns],
-) -> dict[str, Any]:
+) -> Result:
     """Read data of any size into the folder `out`, which `train` then streams from disk.
 
     It returns what `inspect` does. The same call resumes after a kill. `memory` is a size or a
@@ -131,10 +135,11 @@ def prepare(
             from recpod.distributed.cluster import connected
 
             target = Url.of(out) or Path(out).expanduser().absolute()
-            return prepare_on(lambda: connected(ray), data, target, reading, limits)
-        return job.prepare(data, Path(out).expanduser(), reading, limits)
+            return Result(prepare_on(lambda: connected(ray), data, target, reading, limits))
+        return Result(job.prepare(data, Path(out).expanduser(), reading, limits))
 
 
+@naming_arguments()
 def train(
     data: Any,
     out: PathLike,
@@ -160,7 +165,7 @@ def train(
     profile: bool = False,
     quiet: bool = False,
     **columns: Unpack[Columns],
-) -> dict[str, Any]:
+) -> Scores:
     """Train a model into the folder `out`, and return what its `metrics.json` holds.
 
     The same call on the same data resumes an unfinished run. Any other is refused. Arguments win
@@ -203,9 +208,10 @@ def train(
         recipe, model, sections = presets.under_preset(preset, model, sections)
         data = presets.made_up_data(recipe, sections) if data is None else data
         inputs = RunInputs(data, items, users, test, model)
-        return train_run(inputs, Path(out).expanduser(), sections, hosts, profile)
+        return Scores(train_run(inputs, Path(out).expanduser(), sections, hosts, profile))
 
 
+@naming_arguments()
 def tune(
     data: Any,
     out: PathLike,
@@ -223,7 +229,7 @@ def tune(
     settings: Settings = None,
     quiet: bool = False,
     **columns: Unpack[Columns],
-) -> dict[str, Any]:
+) -> Trials:
     """Search the model's settings on validation data for so many `minutes`, from the defaults on.
 
     The winner's run is `out/best`. The result has its `metrics`, the `best` trial, all `trials`
@@ -243,9 +249,10 @@ def tune(
     sections = gather(config, settings or {}, flags, _column_settings(columns))
     inputs = RunInputs(data, items, users, test, model)
     with showing_logs(quiet):
-        return search.tune(inputs, _path(out), sections, minutes, ray, startup.join())
+        return Trials(search.tune(inputs, _path(out), sections, minutes, ray, startup.join()))
 
 
+@naming_arguments()
 def plan(
     data: Any = None,
     *,
@@ -256,7 +263,7 @@ def plan(
     config: PathLike | None = None,
     settings: Settings = None,
     **columns: Unpack[Columns],
-) -> dict[str, Any]:
+) -> Result:
     """Compile the step that `train` would run, for an accelerator that need not be here.
 
     Without `data` it plans for the preset's own. docs/accelerators.md describes the result.
@@ -268,9 +275,10 @@ def plan(
 
     sections = gather(config, settings or {}, _column_settings(columns))
     with showing_logs():
-        return make_report(PlanRequest(data, model, preset, sections), accelerator, slices)
+        return Result(make_report(PlanRequest(data, model, preset, sections), accelerator, slices))
 
 
+@naming_arguments()
 def doctor() -> dict[str, Any]:
     """Check this machine: versions, permissions, devices, and each kernel against the plain path.
 
@@ -282,6 +290,7 @@ def doctor() -> dict[str, Any]:
         return examine()
 
 
+@naming_arguments()
 def join() -> tuple[int, int]:
     """Join the other hosts that `recpod pod` started, and return this one's rank and their number.
 
@@ -295,9 +304,10 @@ def join() -> tuple[int, int]:
     return hosts.rank, hosts.count
 
 
+@naming_arguments()
 def evaluate(
     run: PathLike, data: Any = None, *, lists: Any = None, settings: Settings = None
-) -> dict[str, Any]:
+) -> Scores:
     """A run's scores beside the baselines', with their protocol and intervals.
 
     Without `data`, these are the scores from training: test is scored once. With it, an event log
@@ -315,13 +325,14 @@ def evaluate(
         raise RecpodError("--lists is scored on the run's own test cases. Leave out DATA.")
     with showing_logs():
         if lists is not None:
-            return score_given_lists(_readable(run), lists, settings)
+            return Scores(score_given_lists(_readable(run), lists, settings))
         if data is None:
-            return stored_scores(_readable(run), settings)
-        return score_other_data(_readable(run), data, settings)
+            return Scores(stored_scores(_readable(run), settings))
+        return Scores(score_other_data(_readable(run), data, settings))
 
 
-def compare(*runs: PathLike) -> dict[str, Any]:
+@naming_arguments()
+def compare(*runs: PathLike) -> Comparison:
     """Each run's test scores, and their paired differences from the first's, with 95% intervals.
 
     Runs on other data or under another protocol are refused.
@@ -333,9 +344,10 @@ def compare(*runs: PathLike) -> dict[str, Any]:
     if len(runs) < 2:
         raise RecpodError("Give two or more runs to compare.")
     with showing_logs():
-        return compare_runs([(str(run), _readable(run)) for run in runs])
+        return Comparison(compare_runs([(str(run), _readable(run)) for run in runs]))
 
 
+@naming_arguments()
 def load(
     path: PathLike, *, tiers: Tiers | None = None, histories: PathLike | None = None
 ) -> Recommender | ActionRanker | Ranker:
@@ -354,6 +366,7 @@ def load(
     return cast("Recommender | ActionRanker | Ranker", model)
 
 
+@naming_arguments()
 def recommend(
     run: PathLike,
     *,
@@ -385,7 +398,9 @@ def recommend(
     if (user is not None or history is not None) == all_users:
         raise RecpodError("Give one of --user, --history and --all.")
     if (out is not None or ray) and not all_users:
-        raise RecpodError("--out and --ray go with --all. For one user or history, use --json.")
+        raise RecpodError(
+            "--out and --ray go with --all. One user's or history's list needs neither."
+        )
     if all_users and (timestamps is not None or request_time is not None):
         raise RecpodError("Times go with --user or --history, not with --all.")
     with showing_logs():
@@ -400,6 +415,7 @@ def recommend(
         return model.recommend(history, user=user, k=k, **times, **rules)
 
 
+@naming_arguments(all="all_items")
 def similar(
     run: PathLike,
     item: Id | Sequence[Id] | None = None,
@@ -426,7 +442,9 @@ def similar(
     if (item is not None) == all_items:
         raise RecpodError("Give one of --item and --all.")
     if (out is not None or ray) and not all_items:
-        raise RecpodError("--out and --ray go with --all. For one item or basket, use --json.")
+        raise RecpodError(
+            "--out and --ray go with --all. One item's or basket's list needs neither."
+        )
     with showing_logs():
         if ray:
             source = ListSource(_recommender, run, items, settings, _place(histories))
@@ -438,6 +456,7 @@ def similar(
         return all_lists(lists, SIMILAR_ITEMS, None if out is None else _path(out))
 
 
+@naming_arguments()
 def import_histories(
     data: Any,
     histories: PathLike,
@@ -471,6 +490,7 @@ def import_histories(
         return import_log(data, reading, os.fspath(histories), Limits(history_length))
 
 
+@naming_arguments()
 def export_histories(histories: PathLike, out: PathLike, *, since: Time | None = None) -> int:
     """Write a server's stored events as a CSV or Parquet log to train on. Returns their number.
 
@@ -484,6 +504,7 @@ def export_histories(histories: PathLike, out: PathLike, *, since: Time | None =
         return export_events(os.fspath(histories), _path(out), since)
 
 
+@naming_arguments()
 def rank(
     run: PathLike,
     candidates: Sequence[Id],
@@ -494,7 +515,7 @@ def rank(
     timestamps: Sequence[Time] | None = None,
     request_time: Time | None = None,
     context: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
+) -> Candidates:
     """Each action's probability for each candidate, as `load(run).rank` gives them.
 
     It is for a model that was trained with `actions`. For labelled rows, use `predict`.
@@ -503,6 +524,7 @@ def rank(
     return _load_for(run, "rank").rank(candidates, history, actions, user=user, **asked)
 
 
+@naming_arguments()
 def predict(
     run: PathLike,
     data: Any,
@@ -532,6 +554,7 @@ def predict(
     return model.as_array(parts)
 
 
+@naming_arguments()
 def export(
     run: PathLike,
     to: PathLike,
@@ -559,6 +582,7 @@ def export(
         return export_version(source, local, target, name, format, quantize, index, delta, force)
 
 
+@naming_arguments()
 def prune(repository: PathLike, *, keep: int = 3, name: str | None = None) -> list[Path | str]:
     """Delete all but the `keep` newest versions of each model, or of `name`. Returns their paths,
     or on object storage their URLs.
@@ -572,6 +596,7 @@ def prune(repository: PathLike, *, keep: int = 3, name: str | None = None) -> li
         return prune_repository(Path(repository).expanduser(), keep, name)
 
 
+@naming_arguments()
 def serve(
     path: PathLike,
     *,
@@ -648,6 +673,7 @@ def serve(
         return Server(Path(path).expanduser(), name, chosen)
 
 
+@naming_arguments()
 def verify(
     run: PathLike,
     url: str | None = None,
@@ -660,7 +686,7 @@ def verify(
     min_recall: float = 1.0,
     token: str | None = None,
     tls_ca: PathLike | None = None,
-) -> dict[str, Any]:
+) -> Result:
     """Replay up to `rows` held-out cases through the server at `url`, against `run`'s scores.
 
     `cases` replaces them with another run's, or with a request log. Without a `url`, the log's own
@@ -677,7 +703,7 @@ def verify(
     with showing_logs():
         folder = _readable(run)
         source = folder if cases is None else _readable(cases)
-        return verification.verify(folder, source, client, name, version, criteria)
+        return Result(verification.verify(folder, source, client, name, version, criteria))
 
 
 def _path(path: PathLike) -> Path:

@@ -9,6 +9,9 @@ from typing import Any
 class RecpodError(Exception):
     """A mistake that the user can put right. The message names the cause and the remedy."""
 
+    with_flags: str | None = None
+    """The message for the command line, once a Python call has put its arguments in the other."""
+
 
 class TrainingDivergedError(RecpodError):
     """The loss or the weights stopped being finite numbers."""

@@ -146,7 +146,7 @@ def test_a_new_item_is_recommended_by_its_attributes_and_a_warm_start_keeps_them
     assert found["history_titles"] == ["Thing 3", "Thing 13"]
 
     warm = gather(None, {"train.warm_start": tmp_path})
-    with pytest.raises(RecpodError, match="was trained with other attributes"):
+    with pytest.raises(RecpodError, match="needs the items' attributes"):
         make_job(LOG, None, warm)
     plan = make_job(LOG, None, warm, items=ITEMS).plan
     first = plan.initial

@@ -16,10 +16,11 @@ def main() -> None:
     try:
         app(prog_name="recpod")
     except TrainingStoppedError as stop:
-        print(stop, file=sys.stderr)
+        print(stop.with_flags or stop, file=sys.stderr)
         sys.exit(stopped_status())
     except (RecpodError, OSError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        message = getattr(error, "with_flags", None) or str(error)
+        print(f"error: {printable(message)}", file=sys.stderr)
         sys.exit(1 if isinstance(error, TrainingDivergedError) else 2)
     finally:
         gc.freeze()  # or Python would spend a while taking JAX apart before it exits

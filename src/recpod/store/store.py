@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 from numpy.typing import ArrayLike
 
 from recpod.errors import RecpodError, import_extra, quote, suggest
+from recpod.python_errors import naming_arguments
 from recpod.store import updates
 from recpod.store.arguments import as_keys
 from recpod.store.arrangement import check_without_disk
@@ -103,6 +104,7 @@ class Store:
             raise RecpodError(f"{name} is open already. Close it before giving tiers or hot keys.")
         return table
 
+    @naming_arguments()
     def add(
         self,
         name: str,

@@ -262,3 +262,21 @@ class WithAttributes:
         weight = nnx.initializers.normal(0.01)(rngs(), self.map_shape)
         setattr(model, self.map_name, nnx.Param(weight))
         return model
+
+
+def other_attributes(earlier_run: str, role: str, had: bool, has: bool) -> RecpodError:
+    """The error of a warm start whose attributes of items or users are not the earlier run's."""
+    if not has:
+        return RecpodError(
+            f"This warm start needs the {role}s' attributes, which {earlier_run} learned from. "
+            f"Give the file again with --{role}s."
+        )
+    if not had:
+        return RecpodError(
+            f"A warm start cannot add attributes of {role}s, and {earlier_run} has none. Leave "
+            f"--{role}s out, or train a new run."
+        )
+    return RecpodError(
+        f"The file of --{role}s has other attributes than {earlier_run} learned from. Give it the "
+        "same columns, or train a new run."
+    )

@@ -22,7 +22,7 @@ from recpod.evaluation.report.sections import Section
 from recpod.models.base import DataStats, ModelConfig, Weights
 from recpod.models.spec import ModelSpec
 from recpod.models.weights import named_weights
-from recpod.tasks.items import MAP_NAMES, JoinedItems, WithAttributes
+from recpod.tasks.items import MAP_NAMES, JoinedItems, WithAttributes, other_attributes
 from recpod.tasks.predictor import Predictor
 from recpod.training.settings import TrainConfig
 from recpod.training.step import Objective, TrainedModel
@@ -218,10 +218,7 @@ class TrainingPlan(abc.ABC):
             old_map, new_map = source.warm_state.get(name), self._attribute_maps.get(role)
             old_shape = None if old_map is None else old_map.shape
             if old_shape != (new_map.map_shape if new_map else None):
-                raise RecpodError(
-                    f"{source.name} was trained with other attributes, or with none. Give "
-                    f"--{role}s and the {role}s. settings as for that run, or train a new one."
-                )
+                raise other_attributes(source.name, role, old_map is not None, bool(new_map))
             if new_map:
                 self.initial = new_map.continued(self.initial, source.warm_state[name])
 

@@ -19,6 +19,11 @@ from recpod.fs.locks import locked_folder
 FORMAT = 1
 _WRITER = "writer"
 _ROLE_FLAG = re.compile(r"data\.(categorical|numeric|multi_hot|ignore)_cols")
+_FILE_FLAGS = {
+    "item_file.fingerprint": "--items file",
+    "user_file.fingerprint": "--users file",
+    "retriever.checksum": "--retriever",
+}
 _FIELDS = {
     RUN: {"model": str, "fingerprint": str, "asked": dict, "settings": dict},
     METRICS: {"model": str, "train": dict},
@@ -189,9 +194,17 @@ def _check_same_run(folder: Folder, earlier: dict[str, Any], wanted: dict[str, A
         raise RecpodError(f"{folder} holds a run on other data, or other columns. {remedy}")
     # The fingerprint shows that the columns have the same roles, by whichever flags.
     names = [name for name in before if not _ROLE_FLAG.fullmatch(name)]
-    changed = [f"{n} is {before[n]}, not {now.get(n)}" for n in names if before[n] != now.get(n)]
-    if changed:
-        raise RecpodError(f"{folder} holds a run whose {'; '.join(changed[:3])}. {remedy}")
+    changed = [name for name in names if before[name] != now.get(name)]
+    if not changed:
+        return
+    asked = {*settings_by_name(earlier["asked"]), *settings_by_name(wanted["asked"])}
+    # The model's and the training's other settings only follow from the data and from these.
+    causes = [n for n in changed if n in asked or not n.startswith(("model.", "train."))]
+    cause = (causes or changed)[0]
+    if flag := _FILE_FLAGS.get(cause):
+        raise RecpodError(f"{folder} holds a run with another {flag}, or with none. {remedy}")
+    there, here = (json.dumps(settings.get(cause)) for settings in (before, now))
+    raise RecpodError(f"{folder} holds a run whose {cause} is {there}, and not {here}. {remedy}")
 
 
 def settings_by_name(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:

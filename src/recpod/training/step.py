@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -124,6 +125,10 @@ class Stepper(Generic[Model]):
         self.seed = config.seed
         self.devices = devices = devices or Devices(hardware=hardware)
         self.choice = choose(devices.accelerator, hardware)
+        self.is_as_usual = (
+            devices.count == 1 and replace(hardware, pad_batch=None) == HardwareConfig()
+        )
+        """Whether it has one device, and no `hardware.` setting was given."""
         self.hardware = hardware = self.choice.settings
         self._large = devices.count > 1 or hardware.tables_on_host
         self.target = Target(devices.platform, hardware.attention or "plain")

@@ -280,8 +280,9 @@ def _learn(
             length = f"{steps:,}"
         else:
             length = f"at most {plan.train.epochs} epochs of {stepper.steps_per_epoch:,}"
-            for line in stepper.describe():
-                log.info(line)
+            if stepper.devices.platform != "cpu" or not stepper.is_as_usual:
+                for line in stepper.describe():
+                    log.info(line)
         log.info(f"Training {job.record['model']} on {stepper.devices.kind}: {length} steps.")
         validate = steps or plan.validate
         state, record, resumed_from = fit(stepper, validate, plan.train, run, stop, review)

@@ -70,7 +70,8 @@ class Worker:
         if self.unready == STARTING:
             raise RefusedError(503, STARTING)
         if versions:
-            cause = f"version {quote(version)} is not among {', '.join(self.versions(name))}."
+            served = ", ".join(self.versions(name))
+            cause = f"has no version {quote(version)} loaded. The loaded versions are: {served}."
         elif name in self._why_unavailable:
             cause = f"has no available versions: {self._why_unavailable[name]}"
         else:

@@ -8,6 +8,8 @@ import numpy as np
 from recpod.errors import RecpodError
 from recpod.inference.routes import Id
 from recpod.inference.tensors import Query, Tensors
+from recpod.python_errors import naming_arguments
+from recpod.results import Candidates
 from recpod.tasks.actions.predictor import ActionPredictor, CandidateLists
 from recpod.tasks.histories.arguments import Time, id_row
 
@@ -15,6 +17,7 @@ from recpod.tasks.histories.arguments import Time, id_row
 class ActionRanker(ActionPredictor):
     """Gives the probability of each action on each candidate. `recpod.load` makes one."""
 
+    @naming_arguments()
     def rank(
         self,
         candidates: Sequence[Id],
@@ -25,7 +28,7 @@ class ActionRanker(ActionPredictor):
         timestamps: Sequence[Time] | None = None,
         request_time: Time | None = None,
         context: Mapping[str, Any] | None = None,
-    ) -> dict[str, Any]:
+    ) -> Candidates:
         """The candidates after a history and its `actions`, or after all of a user's events.
 
         An event's actions are one number: 1 if it met the first condition, plus 2 for the second,
@@ -47,7 +50,7 @@ class ActionRanker(ActionPredictor):
                 item["title"] = title
         items.sort(key=lambda item: -item["probabilities"][0])
         result = {"actions": self.actions, "unknown": parameters["unknown_ids"], "items": items}
-        return result | query.content.unknown_context
+        return Candidates(result | query.content.unknown_context)
 
     def dense_inputs(
         self,

@@ -19,13 +19,12 @@ from recpod.bundle.format import Bundle, Contents
 from recpod.data.dataset import Dataset
 from recpod.data.events.log import EventLog
 from recpod.data.events.windows import StepRandom
-from recpod.errors import RecpodError
 from recpod.io import spool
 from recpod.keys.ids import keys_of
 from recpod.keys.index import KeyIndex
 from recpod.schema import NO_KEY, RESERVED_ROWS, AnyArray
 from recpod.store.table import Table
-from recpod.tasks.items import check_shares_ids, describe_users
+from recpod.tasks.items import check_shares_ids, describe_users, other_attributes
 from recpod.training.step import TrainedModel
 from recpod.training.warm_start.source import SourceRun
 
@@ -135,10 +134,8 @@ class TrainingSides:
         self._values = KeyIndex(self._context_values(events))
         old_map = self._before.get(f"{SIDES}.attributes")
         if source and old_map is not None and len(old_map) != self._numbers.shape[1]:
-            raise RecpodError(
-                f"{source.name} was trained with other attributes of users. Give --users and the "
-                "users. settings as for that run, or train a new one."
-            )
+            had, has = bool(len(old_map)), bool(self._numbers.shape[1])
+            raise other_attributes(source.name, "user", had, has)
 
     @property
     def is_needed(self) -> bool:

@@ -19,6 +19,8 @@ from recpod.io.output import RECOMMENDATIONS, SIMILAR_ITEMS, TITLE
 from recpod.io.sources import Share
 from recpod.io.spool import slices
 from recpod.keys.ids import keys_of
+from recpod.python_errors import naming_arguments
+from recpod.results import Items
 from recpod.tasks.histories.arguments import Time, id_row
 from recpod.tasks.histories.route import CONTEXT, UNKNOWN_CONTEXT
 from recpod.tasks.next_item.live.users import all_users, sent_history
@@ -42,6 +44,7 @@ class Recommender(NextItemPredictor):
     model that has learned them also takes a `context`, and `weights` for its goals.
     """
 
+    @naming_arguments()
     def recommend(
         self,
         history: Sequence[Id] | None = None,
@@ -51,7 +54,7 @@ class Recommender(NextItemPredictor):
         timestamps: Sequence[Time] | None = None,
         request_time: Time | None = None,
         **rules: Unpack[Rules],
-    ) -> dict[str, Any]:
+    ) -> Items:
         """The best `k` items after a history, oldest first, or after all of a user's events.
 
         Times are epoch seconds, ISO 8601 text or datetimes. Without `request_time` the model makes
@@ -74,9 +77,8 @@ class Recommender(NextItemPredictor):
         arrays = self._arguments.to_arrays(history, user, timestamps, request_time)
         return self._one_list(arrays, k, rules)
 
-    def similar(
-        self, items: Id | Sequence[Id], *, k: int = 10, **rules: Unpack[Rules]
-    ) -> dict[str, Any]:
+    @naming_arguments()
+    def similar(self, items: Id | Sequence[Id], *, k: int = 10, **rules: Unpack[Rules]) -> Items:
         """The `k` items that go best with one item or a basket, and never one of those.
 
         The result is as for `recommend`, with the given items as its `history`.
@@ -86,14 +88,17 @@ class Recommender(NextItemPredictor):
         basket = [items] if isinstance(items, str | int | float | np.number) else items
         return self._one_list({"history": id_row("items", basket)} | _SIMILAR, k, rules)
 
+    @naming_arguments()
     def recommend_all(self, k: int = 10, **rules: Unpack[Rules]) -> pa.Table:
         """`user`, `rank` (from 1), `item`, `score` and any `title`, for every user of the run."""
         return pa.concat_tables(self.score_batch(BatchRequest(k=k, rules=rules)))
 
+    @naming_arguments()
     def similar_all(self, k: int = 10, **rules: Unpack[Rules]) -> pa.Table:
         """`item`, `rank` (from 1), `similar`, `score` and any `title`, for every item."""
         return pa.concat_tables(self.similar_batch(BatchRequest(k=k, rules=rules)))
 
+    @naming_arguments()
     def update_items(self, items: Any, settings: Settings = None) -> None:
         """Take titles, attributes and new items from a file or a table, as `train` would read it.
 
@@ -186,9 +191,7 @@ class Recommender(NextItemPredictor):
             log.warning("No item meets the conditions, so every list is empty.")
         return query._replace(filters=self._without_withdrawn(query.state, query.filters))
 
-    def _one_list(
-        self, arrays: dict[str, np.ndarray], k: int, rules: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _one_list(self, arrays: dict[str, np.ndarray], k: int, rules: Mapping[str, Any]) -> Items:
         query = self._query(arrays, k, rules)
         ((outputs, parameters, titles),) = self.run([query])
         pairs = zip(outputs["items"][0].tolist(), outputs["scores"][0].tolist(), strict=True)
@@ -205,7 +208,7 @@ class Recommender(NextItemPredictor):
             result["history_titles"] = history_titles.to_pylist()
             for item, title in zip(result["items"], titles[0], strict=False):
                 item["title"] = title
-        return result
+        return Items(result)
 
     def _as_table(self, owners: pa.Array, lists: ListQuery, names: list[str]) -> pa.Table:
         best, scores = self._top(lists)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from recpod.python_errors import naming_arguments
 from recpod.tasks.predictor import BatchRequest, Settings
 from recpod.tasks.rows.predictor import RowPredictor
 
@@ -11,6 +12,7 @@ from recpod.tasks.rows.predictor import RowPredictor
 class Ranker(RowPredictor):
     """Gives each row's probability. `recpod.load` makes one."""
 
+    @naming_arguments()
     def predict(self, data: Any, *, settings: Settings = None) -> np.ndarray:
         """One float32 probability for each row of `data`, in its order, or one for each label.
 
