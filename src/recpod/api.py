@@ -1,7 +1,16 @@
-"""The Python call behind each command. Each imports what it needs only when it is called.
+"""Many calls share these arguments.
 
-`data` is a file, folder or glob, a `synthetic:` name, a pandas, Polars or Arrow table, or a list
-of these. `settings` maps dotted names to values, as `--set` does. A mistake raises `RecpodError`.
+- `data`, `items`, `users` and `test` take a file, a folder, a glob or a `synthetic:` name. They
+  also take a pandas, Polars or Arrow table, a dict of columns, or a list of any of these.
+- `run` is a folder that `train` wrote, or an exported bundle.
+- `settings` maps dotted names to values, as in `{"train.epochs": 5}`, and `config` is a TOML file
+  of settings. Named arguments override `settings`, which override `config`.
+- `where` keeps only the rows that meet its conditions, such as `["rating>=4"]`. In a call that
+  makes lists, it is one of the `Rules` instead.
+- `skip_bad` leaves out the rows that cannot be read.
+- `ray` spreads the work over [a Ray cluster](docs/ray.md). Give its address, or `"local"`.
+- `quiet` turns off progress messages.
+- An `Id` is text or a number. A `Time` is epoch seconds, ISO 8601 text or a datetime.
 """
 
 from __future__ import annotations
@@ -34,18 +43,31 @@ Settings = Mapping[str, Any] | None
 
 
 class Columns(TypedDict, total=False):
-    """The column flags: each a name, or a position from 0."""
+    """The keyword arguments `**columns`. Give each column by its name, or by its position from 0.
+
+    Columns that you do not name are detected from the data.
+    """
 
     user_col: str | int | None
+    """The column of user ids."""
     item_col: str | int | None
+    """The column of item ids."""
     session_col: str | int | None
+    """The column that identifies a guest's session."""
     time_col: str | int | None
+    """The column of times."""
     label_col: str | int | Sequence[str | int] | None
+    """The column to predict, or a list of them."""
     weight_col: str | int | None
+    """The column that gives each labelled row a weight in training."""
     categorical_cols: Sequence[str | int] | None
+    """Feature columns that hold one id in each cell."""
     numeric_cols: Sequence[str | int] | None
+    """Feature columns that hold numbers."""
     multi_hot_cols: Sequence[str | int] | None
+    """Feature columns that hold several ids in each cell."""
     ignore_cols: Sequence[str | int] | None
+    """Columns to leave out."""
 
 
 @naming_arguments()
@@ -62,12 +84,20 @@ def inspect(
     settings: Settings = None,
     **columns: Unpack[Columns],
 ) -> Result:
-    """Read `data` as `train` would, and report its rows, its columns' roles and what was dropped.
+    """Read `data` as `train` would, and report how it was understood.
 
-    `where` has conditions such as "rating>=4". `skip_bad` leaves out the rows that cannot be read,
-    and so does `rejects`, which lists them in that CSV or Parquet file. Tables of `items` and of
-    `users` are reported under `item_file` and `user_file`. `rows` adds a `preview` of so many rows,
-    as they were understood.
+    `rejects` is a CSV or Parquet file in which to list the rows that cannot be read. It implies
+    `skip_bad`. The result has these keys:
+
+    - `rows`, `first_time` and `last_time` give the size and the time span of the data.
+    - `columns`, `ignored` and `dropped` give the columns' roles and what was left out.
+    - `positives` is present for labelled rows.
+    - `users` and `items` are present for an event log, which may also have `visits`, `guests` and
+      `non_targets`.
+    - `item_file` and `user_file` describe the tables that you gave as `items` and `users`.
+    - `preview` shows as many rows as you asked for with `rows`.
+
+    For example:
 
         recpod.inspect("events.csv", user_col="customer")["users"]
     """
@@ -109,11 +139,12 @@ def prepare(
     quiet: bool = False,
     **columns: Unpack[Columns],
 ) -> Result:
-    """Read data of any size into the folder `out`, which `train` then streams from disk.
+    """Read data of any size into the folder `out`, from which `train` can [stream
+    it](docs/large.md).
 
-    It returns what `inspect` does. The same call resumes after a kill. `memory` is a size or a
-    number of bytes. `actions` are as for `train`. With `ray`, a cluster's address or "local", the
-    work is spread over its cores, and `memory` is that of each.
+    It returns the same keys as `inspect`. If it is killed, repeat the call to resume. `memory` is
+    the most memory to use, as a size or in bytes, and `workers` is the number of threads. With
+    `ray`, `memory` applies to each core. `actions` are as for `train`.
 
         recpod.prepare("logs/*.csv.gz", "prepared/logs", memory="4GB")["rows"]
     """
@@ -166,19 +197,26 @@ def train(
     quiet: bool = False,
     **columns: Unpack[Columns],
 ) -> Scores:
-    """Train a model into the folder `out`, and return what its `metrics.json` holds.
+    """Train a model into the folder `out`, and return the contents of its
+    [`metrics.json`](docs/formats.md).
 
-    The same call on the same data resumes an unfinished run. Any other is refused. Arguments win
-    over `settings`, those over the TOML file `config`, and that over a `preset`, which can do
-    with None for `data`. `profile` first traces some steps. SIGTERM saves, and raises
-    `TrainingStoppedError`. On several hosts, an error ends every process and is not raised.
+    - `model` is a model's name, or a class of your own.
+    - `preset` names a recipe, which your other settings override. With a preset, `data` may be
+      None.
+    - `items` and `users` are tables of attributes.
+    - `test` is data to score on, in place of the end of `data`.
+    - `actions` are conditions such as `["rating>=4"]`, which the model learns to predict for
+      `rank`.
+    - `warm_start` is an earlier run to continue from.
+    - `retriever` is a run whose candidates the model learns to rank. Any `actions` are then its
+      goals.
+    - `refit` ends the run by training on all rows.
+    - `split`, `horizon`, `seen`, `epochs` and `seed` set the settings of the same names.
+    - `profile` first traces some steps, and reports what limits their speed.
 
-    `model` is a name, or a class of your own. `items` and `users` are tables of attributes.
-    `warm_start` is a run to go on from, and `refit` ends by training on all rows. `where` and
-    `skip_bad` are as for `inspect`. `actions` are conditions like those of `where`, for a model
-    that learns to `rank` by them. `test` is data to score on, in place of the end of `data`.
-    `horizon`, such as "14d", is how far ahead the lists are meant to look. `retriever` is a run
-    whose candidates the model learns to rank, and any `actions` are then its goals.
+    Repeat the same call on the same data to resume an unfinished run. A different call on that
+    folder is refused. On SIGTERM, training saves and raises `TrainingStoppedError`. On several
+    hosts, no error is raised: `train` prints the cause and ends every process.
 
         recpod.train("events.csv", "runs/first")["test"]["ndcg@10"]
     """
@@ -230,11 +268,18 @@ def tune(
     quiet: bool = False,
     **columns: Unpack[Columns],
 ) -> Trials:
-    """Search the model's settings on validation data for so many `minutes`, from the defaults on.
+    """[Search for better settings](docs/tuning.md) on the validation data, for the given `minutes`.
 
-    The winner's run is `out/best`. The result has its `metrics`, the `best` trial, all `trials`
-    and each setting's `importance`. The same call resumes after a kill. What `settings` give is
-    not searched. `ray` is a cluster's address, or "local". The rest is as for `train`.
+    The search starts from the defaults, and leaves alone whatever `settings` fixes. The winner's
+    run is `out/best`. If the search is killed, repeat the call to resume. The other arguments are
+    as for `train`. The result has these keys:
+
+    - `metrics` holds the winner's metrics, as `train` returns them.
+    - `best` is the winning trial, with its `settings`, and `trials` lists all trials.
+    - `default_score` is the validation score of the defaults.
+    - `importance` says how much each setting mattered.
+
+    For example:
 
         recpod.tune("events.csv", "tuning/first", minutes=20)["best"]["settings"]
     """
@@ -264,9 +309,10 @@ def plan(
     settings: Settings = None,
     **columns: Unpack[Columns],
 ) -> Result:
-    """Compile the step that `train` would run, for an accelerator that need not be here.
+    """Compile the training step for an accelerator that you need not have, to see whether it fits.
 
-    Without `data` it plans for the preset's own. docs/accelerators.md describes the result.
+    `slices` counts TPU slices, or hosts of GPUs. Without `data`, it plans for the preset's own
+    data. [TPUs and GPUs](docs/accelerators.md#plan-before-you-pay) lists the result's keys.
 
         recpod.plan(preset="dlrm-mlperf", accelerator="v6e-16")["fits"]
     """
@@ -280,9 +326,10 @@ def plan(
 
 @naming_arguments()
 def doctor() -> dict[str, Any]:
-    """Check this machine: versions, permissions, devices, and each kernel against the plain path.
+    """Check this machine's versions, permissions and devices, and test each kernel.
 
-    The result has `passed`, and `checks`: each with `name`, `status`, `found` and `remedy`.
+    The result has `passed` and a list of `checks`. Each check has a `name`, a `status` (`ok`,
+    `note` or `failed`), what it `found`, and a `remedy`.
     """
     from recpod.checks.examination import examine
 
@@ -292,10 +339,11 @@ def doctor() -> dict[str, Any]:
 
 @naming_arguments()
 def join() -> tuple[int, int]:
-    """Join the other hosts that `recpod pod` started, and return this one's rank and their number.
+    """Join the other hosts of a job, and return this host's rank and the number of hosts.
 
-    Call it before using JAX in a program of your own: `jax.devices()` then has all hosts' devices.
-    Alone, it returns `(0, 1)`. `train` calls it itself.
+    Call it in [a program of your own](docs/pod.md#your-own-launcher-or-program) before you use JAX.
+    `jax.devices()` then lists the devices of all hosts. On a single host it returns `(0, 1)`.
+    `train` calls it for you.
     """
     from recpod.distributed import startup
 
@@ -308,15 +356,45 @@ def join() -> tuple[int, int]:
 def evaluate(
     run: PathLike, data: Any = None, *, lists: Any = None, settings: Settings = None
 ) -> Scores:
-    """A run's scores beside the baselines', with their protocol and intervals.
+    """Return a run's scores, score its model on other data, or score another system's lists.
 
-    Without `data`, these are the scores from training: test is scored once. With it, an event log
-    is split as in training and its test part is scored, and new labelled rows are all scored.
+    The result has the `protocol`, the model's `test` scores, those of the `baselines`, and their
+    `intervals`. Without `data`, these are the scores from training, because the test set is scored
+    only once. With `data`, an event log is split as in training and its test part is scored. New
+    labelled rows are all scored.
 
-    `lists` is a file or a table of another system's users and items, which is scored on the test
-    cases of the run's horizon. They must have been made when that horizon began.
+    **Scoring another system's lists.** `lists` are scored on the test cases of the run's horizon.
+    They must have been made at the time `result["horizon"]["from"]`, from earlier events alone.
+    Lists that were made later have seen the answers, and score too high.
 
-        recpod.evaluate("runs/first", lists="present_system.csv")["lead"]["interval"]
+        result = recpod.evaluate("runs/first", lists="present_system.csv")
+        result["given"]["test"]["ndcg@10"]  # the other system
+        result["horizon"]["test"]["ndcg@10"]  # the model
+
+    `lists` takes the same kinds of input as `data`. It needs a user column and an item column,
+    under their usual names or those of the run's log. A cell may hold a whole list of items. Each
+    list is ordered by a `rank` column if there is one, or else by a `score` column with the highest
+    first, or else by the order of the rows. `settings` such as `data.user_col`, `data.item_col` and
+    `data.separator` say how the file is written. The result then has these keys:
+
+    - `model` and `horizon` are as in [`metrics.json`](docs/formats.md), with the scores of the
+      model and its baselines.
+    - `lead` has the model's NDCG@10 as `score`, and that of the lists as `rival_score`. It also has
+      their `difference`, its paired 95% `interval`, and the number of `users`.
+    - `given` has the lists' `test`, `repeat`, `new` and `intervals`, as in `horizon`. Its
+      `ordered_by` names the column that ordered the lists.
+
+    `given` also has these counts:
+
+    - `users_without_list` counts the test users who have no list. Each of them scores 0.
+    - `untested_users` counts the lists' users who are not among the test cases, and `unknown_users`
+      counts those who are not in the run at all. Both kinds are left out.
+    - `unknown_items` counts the distinct items that the run does not know. They keep their places
+      in a list.
+    - `duplicates` counts the repeats of an item within a list. The item counts once, at its best
+      place, and later items move up.
+    - `rows_left_out` counts the rows without a user or an item, and those that `data.skip_bad`
+      skipped.
     """
     from recpod.workflows.evaluate import score_other_data, stored_scores
     from recpod.workflows.given_lists import score_given_lists
@@ -333,9 +411,18 @@ def evaluate(
 
 @naming_arguments()
 def compare(*runs: PathLike) -> Comparison:
-    """Each run's test scores, and their paired differences from the first's, with 95% intervals.
+    """Compare the test scores of several runs with those of the first, case by case.
 
-    Runs on other data or under another protocol are refused.
+    Runs on different data or under different protocols are refused. The result has the `protocol`
+    and a list of `runs`, each with these keys:
+
+    - `run`, `model` and `test` give its folder, its model and its test scores.
+    - `difference` and `intervals` give its paired differences from the first run, with 95%
+      intervals. The first run lacks these keys.
+    - `horizon` is present if the runs scored lists over a horizon. It has the `score`, and the
+      `difference` from the first run with its `interval`.
+
+    For example:
 
         recpod.compare("runs/first", "runs/wider")["runs"][1]["intervals"]["ndcg@10"]
     """
@@ -351,10 +438,16 @@ def compare(*runs: PathLike) -> Comparison:
 def load(
     path: PathLike, *, tiers: Tiers | None = None, histories: PathLike | None = None
 ) -> Recommender | ActionRanker | Ranker:
-    """The model of a finished run or a bundle, which can `recommend`, `rank` or `predict`.
+    """Load the model of a finished run or a bundle, so that you can query it many times.
 
-    `tiers` stand in front of its tables, which are otherwise memory-mapped. A model that recommends
-    also knows the events, items and erasures in a server's `histories`, by default the run's own.
+    A next-item model loads as a `Recommender`, a model of actions as an `ActionRanker`, and a model
+    of labelled rows as a `Ranker`. Each has the attribute `tables`, a dict of read-only `Table`s by
+    column name. An event log's table is called `items`. Use it to read a table's counters or to
+    close it.
+
+    The tables are memory-mapped, unless you put [`tiers`](docs/store.md#tiers) in front of them. A
+    `Recommender` also reads the events, items and erasures in a server's `histories`. By default
+    these are the run's own histories.
     """
     from recpod.tasks import registry
     from recpod.workflows.histories import follow_server
@@ -383,12 +476,14 @@ def recommend(
     ray: str | None = None,
     **rules: Unpack[Rules],
 ) -> Any:
-    """Recommend for one `user` or one `history`, as `load(run).recommend` does, or for `all_users`.
+    """Recommend `k` items for one `user`, for one `history`, or for `all_users`.
 
-    All users' rows go to the CSV or Parquet file `out`, or without it come back as an Arrow table.
-    `items` is a file or a table with today's attributes, which `settings` say how to read.
-    `histories` is as for `load`. With `ray`, a cluster's address or "local", its nodes share the
-    users, and `out` is a new folder for Parquet files.
+    For one user or history, the arguments and the result are those of `Recommender.recommend`. For
+    all users, it writes the CSV or Parquet file `out` and returns its path. Without `out`, it
+    returns an Arrow table. With `ray`, `out` is a new folder for Parquet files.
+
+    `items` is a file or a table with today's attributes, and `settings` say how to read it.
+    `histories` is as for `load`.
 
         recpod.recommend("runs/first", all_users=True, where=["stock>0"], out="mail.csv")
     """
@@ -429,9 +524,10 @@ def similar(
     ray: str | None = None,
     **rules: Unpack[Rules],
 ) -> Any:
-    """The items that go with one `item` or a list of them, as `load(run).similar` gives them.
+    """List the items that go with [one item or a basket](docs/rules.md#similar-items-and-baskets).
 
-    With `all_items`, each item of the catalogue gets a list. The rest is as for `recommend`.
+    The result is that of `Recommender.similar`. With `all_items`, every item in the catalogue gets
+    a list. The other arguments are as for `recommend`.
 
         recpod.similar("runs/first", ["sku-1", "sku-7"], k=5)["items"]
     """
@@ -468,11 +564,12 @@ def import_histories(
     settings: Settings = None,
     **columns: Unpack[Columns],
 ) -> dict[str, int]:
-    """Fill a server's histories from a log, which is read as `train` would read it.
+    """Fill [a server's histories](docs/live.md#where-histories-are-kept) from an event log.
 
-    `histories` is a SQLite file or a Redis URL. Events that are there already are not added again,
-    nor are those of an erased user. The result counts `users`, `added`, `not_added`,
-    `erased_users` and `guest_events`.
+    The log is read as `train` would read it. `histories` is a SQLite file or a Redis URL, and
+    `history_length` is the most events to keep for each user. Events that are already stored are
+    skipped, and so are those of erased users. The result counts the `users`, the events `added` and
+    `not_added`, the `erased_users` and the `guest_events`.
 
         recpod.import_histories("events.csv", "histories.sqlite")["added"]
     """
@@ -492,9 +589,9 @@ def import_histories(
 
 @naming_arguments()
 def export_histories(histories: PathLike, out: PathLike, *, since: Time | None = None) -> int:
-    """Write a server's stored events as a CSV or Parquet log to train on. Returns their number.
+    """Write a server's stored events to a CSV or Parquet log, and return their number.
 
-    With `since`, a time in UTC unless it names a zone, earlier events are left out.
+    Events before `since` are left out. That time is in UTC unless it names a zone.
 
         recpod.export_histories("histories.sqlite", "live.parquet", since="2026-01-31")
     """
@@ -516,9 +613,9 @@ def rank(
     request_time: Time | None = None,
     context: Mapping[str, Any] | None = None,
 ) -> Candidates:
-    """Each action's probability for each candidate, as `load(run).rank` gives them.
+    """Give the probability of each action on each candidate, for a model trained with `actions`.
 
-    It is for a model that was trained with `actions`. For labelled rows, use `predict`.
+    The arguments and the result are those of `ActionRanker.rank`. For labelled rows, use `predict`.
     """
     asked = {"timestamps": timestamps, "request_time": request_time, "context": context}
     return _load_for(run, "rank").rank(candidates, history, actions, user=user, **asked)
@@ -533,10 +630,12 @@ def predict(
     settings: Settings = None,
     ray: str | None = None,
 ) -> Any:
-    """Each row's probability, in input order. `out` also writes them as CSV or Parquet.
+    """Return each row's probability as a float32 array, in the order of the input.
 
-    A model of several labels gives an array of `[rows, labels]`. With `ray`, `out` is a new folder
-    for Parquet files, and only the number of rows is returned.
+    For a model with several labels, the array has the shape `[rows, labels]`. `out` is a CSV or
+    Parquet file that also receives the probabilities, with each row's `title` if the run has
+    titles. With `ray`, `out` is a new folder for Parquet files, and the call returns only the
+    number of rows.
     """
     from recpod.tasks.predictor import BatchRequest
     from recpod.workflows.batch import batch_output, note_unknown, predictions_on_ray
@@ -566,14 +665,19 @@ def export(
     delta: bool = False,
     force: bool = False,
 ) -> Path | str:
-    """Write a run's model as the next version of `name` in the repository `to`. Returns its path,
-    or on object storage its URL.
+    """Write a run's model as the next version of `name` in the repository `to`.
 
-    `quantize` makes the tables' rows int8, and `index` adds an approximate index of the items. What
-    either changes is measured on the run's held-out cases, printed, and kept in the manifest.
-    `delta` writes only the rows that differ from the model's latest version. A model of another
-    task, or with other inputs or outputs than that version, is refused without `force`. So is one
-    that is clearly worse than it or than a baseline, or that has lost much of its items or data.
+    It returns the new version's path, or its URL on object storage.
+
+    - `format` is `recpod`, `triton` for a version that Triton can serve too, or `onnx` for the
+      dense part as ONNX.
+    - `quantize` stores the tables' rows as int8, and `index` adds an approximate index of the
+      items. Their effect is measured on the run's held-out cases, printed, and kept in the
+      manifest.
+    - `delta` writes only the rows that differ from the model's latest version.
+    - `force` skips [the gate](docs/exports.md#the-gate). The gate refuses a model whose task,
+      inputs or outputs differ from the latest version's. It also refuses a model that is clearly
+      worse than that version or a baseline, or that has lost much of its items or data.
     """
     from recpod.exports.version import export_version
 
@@ -584,11 +688,11 @@ def export(
 
 @naming_arguments()
 def prune(repository: PathLike, *, keep: int = 3, name: str | None = None) -> list[Path | str]:
-    """Delete all but the `keep` newest versions of each model, or of `name`. Returns their paths,
-    or on object storage their URLs.
+    """Delete all but the `keep` newest versions of each model, or only of the model `name`.
 
-    A version stays if a server holds it, or if one that started now would serve it. So does one
-    that recpod cannot read, or that holds a file which recpod did not write.
+    It returns the deleted paths, or their URLs on object storage. A version stays if a server holds
+    it, or if a server that started now would serve it. A version also stays if recpod cannot read
+    it, or if it contains a file that recpod did not write.
     """
     from recpod.serving.control.pruning import prune_repository
 
@@ -626,12 +730,15 @@ def serve(
 ) -> Server:
     """Start serving a run, a bundle, a repository or an HPS config, and return once it is ready.
 
-    Port 0 takes a free one. Beside HTTP on 8000, gRPC and metrics have Triton's ports; beside any
-    other, gRPC takes a free one. Tokens default to `RECPOD_TOKEN` and `RECPOD_ADMIN_TOKEN`.
-    `histories` is a SQLite file or a Redis URL for users' events, of which each user keeps
-    `history_length`, and none older than `history_age`, such as "90d". docs/serving.md describes
-    the rest. The server has `url`, `grpc_url`, `metrics_url`, `wait()` and `stop()`, and stops at
-    the end of a `with` block.
+    The arguments match the flags of [`recpod serve`](docs/reference/commands.md#recpod-serve),
+    except for these:
+
+    - `token` and `admin_token` are the tokens themselves. They default to `RECPOD_TOKEN` and
+      `RECPOD_ADMIN_TOKEN`.
+    - `tiers` replaces `--cache`, `--ram` and `--ram-size`.
+    - `hps_config` is the file that `--backend-config` names.
+
+    Port 0 picks a free port. The server stops at the end of a `with` block:
 
         with recpod.serve("runs/first", http_port=0) as server:
             print(server.url)
@@ -687,11 +794,15 @@ def verify(
     token: str | None = None,
     tls_ca: PathLike | None = None,
 ) -> Result:
-    """Replay up to `rows` held-out cases through the server at `url`, against `run`'s scores.
+    """Replay up to `rows` held-out cases through the server at `url`, and compare it with `run`.
 
-    `cases` replaces them with another run's, or with a request log. Without a `url`, the log's own
-    replies are compared. The result has `passed`, `cases`, `largest_difference`, `differences`,
-    `model` and `version`, and for a sequence model `recall`.
+    `cases` takes the cases from another run or from a request log instead. Without a `url`, the
+    replies in that log are compared. A score may differ by `tolerance`, and the server must return
+    the share `min_recall` of the run's best items. `tls_ca` is a certificate to trust.
+
+    The result has `passed`, the `model` and `version` that answered, the number of `cases`, the
+    `largest_difference` and the `differences`. For a sequence model it also has the `recall`, and
+    may have `live_cases_left_out`.
     """
     from recpod.serving.client import Client
     from recpod.serving.settings import token_from

@@ -7,18 +7,18 @@ from typing import Any
 
 
 class RecpodError(Exception):
-    """A mistake that the user can put right. The message names the cause and the remedy."""
+    """A mistake that you can put right. The message names the cause and the remedy."""
 
     with_flags: str | None = None
     """The message for the command line, once a Python call has put its arguments in the other."""
 
 
 class TrainingDivergedError(RecpodError):
-    """The loss or the weights stopped being finite numbers."""
+    """A `RecpodError` that says that a loss, a weight or a score was not finite."""
 
 
 class TrainingStoppedError(RecpodError):
-    """SIGTERM ended a run early. The same command resumes it."""
+    """A `RecpodError` that says that SIGTERM stopped a run. Repeat the call to resume the run."""
 
 
 class WriteError(RecpodError):

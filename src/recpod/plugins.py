@@ -1,4 +1,7 @@
-"""What a model or a loss of your own needs. docs/models.md has the rules, and examples."""
+"""The classes and functions that you need to write a model or a loss of your own.
+
+[Models](docs/models.md#your-own-model-or-loss) has the rules and examples.
+"""
 
 from recpod.models.base import (
     DataStats,

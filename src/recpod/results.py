@@ -1,4 +1,8 @@
-"""What the Python calls return: dicts that a notebook shows as tables, and that become frames."""
+"""Most calls return a dict that can also be viewed as a table.
+
+Index a result like any dict, or convert it with `to_pandas()` or `to_arrow()`. A notebook shows it
+as a table. The result's class decides what the rows are.
+"""
 
 import html
 from collections.abc import Iterator, Mapping
@@ -9,17 +13,14 @@ _SHOWN_ROWS = 40
 
 
 class Result(dict[str, Any]):
-    """A dict that also has a table. A notebook shows that table.
-
-    By default it has a row for each entry.
-    """
+    """The base class of all results. Its table has a row for each entry of the dict."""
 
     def to_pandas(self) -> Any:
-        """The table as a pandas data frame."""
+        """Return the table as a pandas data frame."""
         return self.to_arrow().to_pandas()
 
     def to_arrow(self) -> Any:
-        """The table as an Arrow table, which `polars.from_arrow` takes too."""
+        """Return the table as an Arrow table. `polars.from_arrow` converts that to Polars."""
         import pyarrow as pa
 
         rows = list(self._rows())
@@ -37,14 +38,14 @@ class Result(dict[str, Any]):
 
 
 class Items(Result):
-    """A row for each item of a list, the best first."""
+    """The result of `recommend` and `similar`. It has a row for each item, best first."""
 
     def _rows(self) -> Iterator[Row]:
         return ({"rank": rank, **item} for rank, item in enumerate(self["items"], 1))
 
 
 class Candidates(Items):
-    """A row for each candidate, with a column for each action's probability."""
+    """The result of `rank`. It has a row for each candidate, and a column for each action."""
 
     def _rows(self) -> Iterator[Row]:
         for row in super()._rows():
@@ -53,7 +54,8 @@ class Candidates(Items):
 
 
 class Scores(Result):
-    """A row for each question, model and metric, with the test score and its 95% interval."""
+    """The result of `train` and `evaluate`. It has a row for each question, model and metric, with
+    the test score and its 95% interval."""
 
     def _rows(self) -> Iterator[Row]:
         from recpod.evaluation.lists import QUESTIONS
@@ -85,7 +87,8 @@ class Scores(Result):
 
 
 class Comparison(Result):
-    """A row for each run and metric, with its difference from the first run and that interval."""
+    """The result of `compare`. It has a row for each run and metric, with the difference from the
+    first run and the interval of that difference."""
 
     def _rows(self) -> Iterator[Row]:
         for run in self["runs"]:
@@ -102,7 +105,7 @@ class Comparison(Result):
 
 
 class Trials(Result):
-    """A row for each trial of a search, with its validation score and its settings."""
+    """The result of `tune`. It has a row for each trial, with its validation score and settings."""
 
     def _rows(self) -> Iterator[Row]:
         for trial in self["trials"]:

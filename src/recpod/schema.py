@@ -67,16 +67,21 @@ class Feature:
 
 
 class Layout(NamedTuple):
-    """Where each event of a packed batch sits. Every array starts `[rows, length]`.
+    """The position and time of each slot in a packed batch. Every shape starts `[rows, length]`.
 
-    A row holds several windows end to end. Times are whole seconds, each split into a high and
-    a low int32 on a last axis of two, because JAX would cut an int64 short.
+    A row holds several windows end to end. Times are whole seconds. Each is split into a high and a
+    low part, on a last axis of two int32s, because JAX would truncate an int64. The low part has 16
+    bits.
     """
 
-    positions: AnyArray  # from 0 at the window's oldest event; 0 for padding
+    positions: AnyArray
+    """The slot's position in its window, from 0 at the oldest event. Padding has 0."""
     times: AnyArray
-    request_times: AnyArray  # when the prediction after this event is asked for
-    timed: AnyArray  # whether that moment is known
+    """The time of the slot's event."""
+    request_times: AnyArray
+    """The time at which the prediction after this event is requested."""
+    timed: AnyArray
+    """Whether that request time is known."""
 
 
 class Repeats(NamedTuple):

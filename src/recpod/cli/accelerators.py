@@ -25,12 +25,22 @@ _MEMORY = {
 def plan(
     context: typer.Context,
     accelerator: Annotated[
-        str, Option(metavar="NAME", help="As in v6e-256, tpu7x-64, h100-8, cpu.")
+        str,
+        Option(
+            metavar="NAME",
+            help="The accelerator to plan for, such as v6e-256, tpu7x-64, h100-8 or cpu.",
+        ),
     ],
     data: Annotated[
-        list[str] | None, Argument(metavar="[DATA...]", help="Without it, the preset's own shape.")
+        list[str] | None,
+        Argument(
+            metavar="[DATA...]",
+            help="The data to plan for. Without it, the plan uses the preset's own data.",
+        ),
     ] = None,
-    slices: Annotated[int, Option(metavar="N", help="TPU slices, or hosts of GPUs.")] = 1,
+    slices: Annotated[
+        int, Option(metavar="N", help="The number of TPU slices, or of hosts with GPUs.")
+    ] = 1,
     model: options.Model = None,
     preset: options.Preset = None,
     user_col: options.User = None,
@@ -47,7 +57,10 @@ def plan(
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile the training step for an accelerator that is not here, and see whether it fits."""
+    """Check whether training fits an accelerator.
+
+    It compiles the training step for that accelerator, which this machine need not have.
+    """
     report = api.plan(
         data or None,
         accelerator=accelerator,
@@ -62,7 +75,11 @@ def plan(
 
 
 def doctor(as_json: options.Json = False) -> None:
-    """Check versions, devices and permissions, and run each kernel against the plain path."""
+    """Check that this machine is ready to train.
+
+    It checks versions, devices and permissions, and compares each kernel with its plain
+    implementation.
+    """
     result = api.doctor()
     output.show(result, _doctor_lines, as_json)
     raise typer.Exit(0 if result["passed"] else 1)

@@ -35,15 +35,17 @@ def _root(
         bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """From a log of what users did to a served recommender. Try `recpod demo`."""
+    """Turn a log of what users did into a served recommender. Try `recpod demo`."""
 
 
 @app.command()
 def demo(
-    out: Annotated[Path, Option(metavar="RUN", help="The run's folder.")] = Path("runs/demo"),
+    out: Annotated[Path, Option(metavar="RUN", help="The folder to write the run to.")] = Path(
+        "runs/demo"
+    ),
     epochs: Annotated[int | None, Option(metavar="N", help="The most passes over the log.")] = None,
 ) -> None:
-    """Train on a real grocery log, recommend, and query a server."""
+    """Train and serve a model on a real grocery log."""
     from recpod.cli.demo import run_demo
 
     options.tune_process()
@@ -67,18 +69,23 @@ def inspect(
     items: options.Items = None,
     users: options.Users = None,
     rows: Annotated[
-        int | None, Option(metavar="N", help="Rows to show. By default 5, and none with --json.")
+        int | None,
+        Option(metavar="N", help="How many rows to preview. The default is 5, or 0 with --json."),
     ] = None,
     where: options.Where = None,
     skip_bad: options.SkipBad = False,
     rejects: Annotated[
-        Path | None, Option(metavar="FILE", help="Skip unreadable rows, and list them here.")
+        Path | None,
+        Option(metavar="FILE", help="Skip rows that cannot be read, and list them in this file."),
     ] = None,
     config: options.Config = None,
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show how data is read: its columns' roles, what is dropped, and a few rows."""
+    """Show how recpod reads your data.
+
+    It reports each column's role, the rows that are dropped, and a preview.
+    """
     if rows is None:
         rows = 0 if as_json else 5
     summary = api.inspect(
@@ -100,10 +107,20 @@ def inspect(
 def prepare(
     context: typer.Context,
     data: options.Data,
-    out: Annotated[str, Option(metavar="FOLDER", help="What `train` then takes as its DATA.")],
-    memory: Annotated[str, Option(metavar="SIZE", help="The most memory to use.")] = "2GB",
+    out: Annotated[
+        str, Option(metavar="FOLDER", help="The folder to write. Give it to `train` as DATA.")
+    ],
+    memory: Annotated[
+        str,
+        Option(
+            metavar="SIZE", help="The most memory to use. With --ray, this applies to each core."
+        ),
+    ] = "2GB",
     workers: Annotated[
-        int | None, Option(metavar="N", help="Threads. By default, one for each core, up to 8.")
+        int | None,
+        Option(
+            metavar="N", help="The number of threads. The default is one for each core, up to 8."
+        ),
     ] = None,
     ray: options.Ray = None,
     user_col: options.User = None,
@@ -123,7 +140,11 @@ def prepare(
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Make data that is larger than memory ready to train. Repeating the command resumes it."""
+    """Prepare data that is too large for memory.
+
+    `train` can then stream the data from disk. Repeat the command to resume it after an
+    interruption.
+    """
     from recpod.data.dataset import describe
 
     summary = api.prepare(
@@ -145,10 +166,13 @@ def prepare(
 @app.command()
 def train(
     context: typer.Context,
-    out: Annotated[Path, Option(metavar="RUN", help="The run's folder.")],
+    out: Annotated[Path, Option(metavar="RUN", help="The folder to write the run to.")],
     data: Annotated[
         list[str] | None,
-        Argument(metavar="DATA...", help="Files, folders or globs. A preset can do without."),
+        Argument(
+            metavar="DATA...",
+            help="Files, folders or globs. With --preset, you can leave them out.",
+        ),
     ] = None,
     model: options.Model = None,
     preset: options.Preset = None,
@@ -169,39 +193,57 @@ def train(
     where: options.Where = None,
     skip_bad: options.SkipBad = False,
     warm_start: Annotated[
-        str | None, Option(metavar="RUN", help="Go on from that run, with what is new in DATA.")
+        str | None,
+        Option(
+            metavar="RUN",
+            help="Continue from this earlier run, and train only on the new rows of DATA.",
+        ),
     ] = None,
     retriever: Annotated[
-        str | None, Option(metavar="RUN", help="Learn to rank that run's candidates.")
+        str | None,
+        Option(metavar="RUN", help="Train a second stage that ranks this run's candidates."),
     ] = None,
     refit: Annotated[
-        bool, Option("--refit", help="After scoring, train on all rows. A log split in time does.")
+        bool,
+        Option(
+            "--refit",
+            help="After scoring, train on all rows. This is the default for a next-item log "
+            "that is split by time.",
+        ),
     ] = False,
     split: Annotated[
         Literal["last", "time"] | None,
-        Option(help="Hold out each user's last events, or the latest times."),
+        Option(help="Hold out each user's last events, or the latest stretch of time."),
     ] = None,
     horizon: Annotated[
-        str | None, Option(metavar="TIME", help="How far ahead lists look, such as 14d or 12h.")
+        str | None,
+        Option(metavar="TIME", help="How far ahead a list should look, such as 14d or 12h."),
     ] = None,
     seen: Annotated[
         Literal["exclude", "allow"] | None,
-        Option(help="Whether an item the user had can be recommended."),
+        Option(help="Whether a list may include items that the user has already had."),
     ] = None,
     epochs: Annotated[
         int | None, Option(metavar="N", help="The most passes over the data.")
     ] = None,
     seed: Annotated[
-        int | None, Option(metavar="N", help="Seeds weights, order and sampling.")
+        int | None,
+        Option(
+            metavar="N", help="The seed for the initial weights, the order of batches and sampling."
+        ),
     ] = None,
     profile: Annotated[
-        bool, Option("--profile", help="First trace some steps, and say what limits them.")
+        bool,
+        Option("--profile", help="First trace some steps, and report what limits their speed."),
     ] = False,
     config: options.Config = None,
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train a model and score it beside baselines. Repeating the command resumes it."""
+    """Train a model and score it against baselines.
+
+    Repeat the command to resume an interrupted run.
+    """
     options.tune_process()
     metrics = api.train(
         data or None,
@@ -235,8 +277,13 @@ def train(
 def tune(
     context: typer.Context,
     data: options.Data,
-    out: Annotated[Path, Option(metavar="FOLDER", help="FOLDER/best will be the winner's run.")],
-    minutes: Annotated[float, Option(metavar="N", help="How long to search.")] = 20,
+    out: Annotated[
+        Path,
+        Option(
+            metavar="FOLDER", help="The folder for the search. The best run goes to FOLDER/best."
+        ),
+    ],
+    minutes: Annotated[float, Option(metavar="N", help="How many minutes to search for.")] = 20,
     model: options.Model = None,
     user_col: options.User = None,
     item_col: options.Item = None,
@@ -259,7 +306,10 @@ def tune(
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Search for better settings on validation data. Repeating the command resumes it."""
+    """Search for better settings on the validation data.
+
+    Repeat the command to resume an interrupted search.
+    """
     options.tune_process()
     result = api.tune(
         data,
@@ -284,16 +334,23 @@ def tune(
 def evaluate(
     run: options.Run,
     data: Annotated[
-        list[str] | None, Argument(metavar="[DATA...]", help="Other data to score.")
+        list[str] | None, Argument(metavar="[DATA...]", help="Other data to score the model on.")
     ] = None,
     lists: Annotated[
         str | None,
-        Option(metavar="FILE", help="Another system's lists, to score on the run's test cases."),
+        Option(
+            metavar="FILE",
+            help="A file of another system's lists, to score on the run's test cases.",
+        ),
     ] = None,
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show a run's scores, score its model on other data, or compare it with other lists."""
+    """Show a run's scores, or score other data or lists.
+
+    With DATA, it scores the run's model on that data. With --lists, it compares another system's
+    lists with the model's.
+    """
     options.tune_process()
     metrics = api.evaluate(run, data or None, lists=lists, settings=parse_assignments(settings))
     output.show(metrics, output.scores if lists is None else output.given_lists, as_json)
@@ -301,10 +358,18 @@ def evaluate(
 
 @app.command()
 def compare(
-    runs: Annotated[list[str], Argument(metavar="RUN RUN...", help="The first is the baseline.")],
+    runs: Annotated[
+        list[str],
+        Argument(
+            metavar="RUN RUN...", help="Two or more runs. The others are compared with the first."
+        ),
+    ],
     as_json: options.Json = False,
 ) -> None:
-    """Show how runs' test scores differ, case by case, with intervals."""
+    """Compare the test scores of several runs.
+
+    The runs are compared case by case, and each difference has a 95% interval.
+    """
     output.show(api.compare(*runs), output.comparison, as_json)
 
 
@@ -315,19 +380,26 @@ app.command()(lists.similar)
 @app.command()
 def rank(
     run: options.Run,
-    candidates: Annotated[str, Option(metavar="ID,ID,...", help="The items to put in order.")],
+    candidates: Annotated[str, Option(metavar="ID,ID,...", help="The items to rank.")],
     user: options.UserId = None,
     history: options.History = None,
     actions: Annotated[
         str | None,
-        Option(metavar="N,N,...", help="Each event's: 1 for the first, plus 2 for the second, ..."),
+        Option(
+            metavar="N,N,...",
+            help="A number for each event of --history: 1 if it had the first action, plus 2 "
+            "for the second, 4 for the third, and so on.",
+        ),
     ] = None,
     timestamps: options.Timestamps = None,
     request_time: options.RequestTime = None,
     request_context: options.RequestContext = None,
     as_json: options.Json = False,
 ) -> None:
-    """Order candidates for a user, by a model trained with --action. For rows, use predict."""
+    """Rank candidate items for a user or a history.
+
+    It needs a model that was trained with --action. For labelled rows, use `predict`.
+    """
     options.tune_process(for_scoring=True)
     numbers = [
         int(text) if text.strip().isdecimal() else -1 for text in options.listed(actions) or ()
@@ -353,7 +425,7 @@ def predict(
     ray: options.Ray = None,
     settings: options.Set = None,
 ) -> None:
-    """Write each row's probability, in input order."""
+    """Write the probability of each row, in input order."""
     options.tune_process(for_scoring=True)
     result = api.predict(run, data, out=out, settings=parse_assignments(settings), ray=ray)
     print(f"Wrote {result if ray else len(result):,} probabilities to {out}.")

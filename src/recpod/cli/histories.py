@@ -13,12 +13,15 @@ from recpod.config import parse_assignments
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Fill a server's histories from a log, or write them out as one.",
+    help="Import or export the user histories of a server.",
 )
 At = Annotated[
     str,
     Option(
-        "--at", metavar="FILE|URL", envvar="RECPOD_HISTORIES", help="A SQLite file or a Redis URL."
+        "--at",
+        metavar="FILE|URL",
+        envvar="RECPOD_HISTORIES",
+        help="Where the histories are kept: a SQLite file or a Redis URL.",
     ),
 ]
 
@@ -40,7 +43,10 @@ def import_(
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Add a log's events to the histories. A server may be running, and repeating it is safe."""
+    """Add a log's events to the histories.
+
+    You can import while a server runs. Events that are already stored are skipped.
+    """
     counts = api.import_histories(
         data,
         place,
@@ -57,10 +63,12 @@ def import_(
 @app.command()
 def export(
     place: At,
-    out: Annotated[Path, Option(metavar="FILE", help="A .csv or .parquet file.")],
-    since: Annotated[str | None, Option(metavar="TIME", help="Leave out earlier events.")] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The .csv or .parquet file to write.")],
+    since: Annotated[
+        str | None, Option(metavar="TIME", help="Leave out the events before this time.")
+    ] = None,
 ) -> None:
-    """Write the stored events as a log that `train` takes."""
+    """Write the stored events as a log to train on."""
     print(f"Wrote {api.export_histories(place, out, since=since):,} events to {out}.")
 
 

@@ -14,30 +14,49 @@ if TYPE_CHECKING:
     from recpod.inference.routes import Rules
 
 Out = Annotated[str | None, Option(metavar="FILE", help=options.OUT_HELP)]
-K = Annotated[int, Option("-k", metavar="N", help="How many items.")]
+K = Annotated[int, Option("-k", metavar="N", help="The number of items in a list.")]
 Allow = Annotated[
-    list[str] | None, Option(metavar="IDS|@FILE", help="Choose only among these items.")
+    list[str] | None,
+    Option(
+        metavar="IDS|@FILE", help="Choose only among these items. Give ids with commas, or @FILE."
+    ),
 ]
-Block = Annotated[list[str] | None, Option(metavar="IDS|@FILE", help="Never choose these items.")]
-NewOnly = Annotated[bool, Option("--new-only", help="Leave out what the user has had.")]
+Block = Annotated[
+    list[str] | None,
+    Option(metavar="IDS|@FILE", help="Never choose these items. Give ids with commas, or @FILE."),
+]
+NewOnly = Annotated[
+    bool, Option("--new-only", help="Leave out the items that the user has already had.")
+]
 Where = Annotated[
     list[str] | None,
-    Option(metavar="CONDITION", help="Only items such as 'stock>0' or 'brand=a|b'. Repeatable."),
+    Option(
+        metavar="CONDITION",
+        help="Choose only items that match, as in 'stock>0' or 'brand=a|b'. Repeatable.",
+    ),
 ]
 Cap = Annotated[
     list[str] | None,
-    Option(metavar="NAME=N", help="At most N items of each kind, as in category=3. Repeatable."),
+    Option(
+        metavar="NAME=N",
+        help="Allow at most N items with the same value of an attribute, as in category=3. "
+        "Repeatable.",
+    ),
 ]
 Weights = Annotated[
     list[str] | None,
     Option("--weight", metavar="GOAL=N", help="What a goal is worth, as in bought=5. Repeatable."),
 ]
 Items = Annotated[
-    str | None, Option(metavar="FILE", help="Today's attributes and titles, and any new items.")
+    str | None,
+    Option(metavar="FILE", help="A file with today's attributes and titles, and any new items."),
 ]
 Histories = Annotated[
     str | None,
-    Option(metavar="FILE|URL", help="Use the events and items that a server keeps."),
+    Option(
+        metavar="FILE|URL",
+        help="Also use the events and items that a server keeps in this file or Redis.",
+    ),
 ]
 
 
@@ -46,7 +65,9 @@ def recommend(
     run: options.Run,
     user: options.UserId = None,
     history: options.History = None,
-    all_users: Annotated[bool, Option("--all", help="Every user. Needs --out.")] = False,
+    all_users: Annotated[
+        bool, Option("--all", help="Make a list for every user. It needs --out.")
+    ] = False,
     out: Out = None,
     k: K = 10,
     timestamps: options.Timestamps = None,
@@ -64,7 +85,7 @@ def recommend(
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Recommend items for a user, a history, or all users."""
+    """Recommend items for a user, a history or all users."""
     _check_out(all_users and not ray, out)
     options.tune_process(for_scoring=True)
     result = api.recommend(
@@ -92,9 +113,11 @@ def similar(
     context: Context,
     run: options.Run,
     item: Annotated[
-        list[str] | None, Option(metavar="ID,ID,...", help="One item, or a basket.")
+        list[str] | None, Option(metavar="ID,ID,...", help="One item, or the items of a basket.")
     ] = None,
-    all_items: Annotated[bool, Option("--all", help="Every item. Needs --out.")] = False,
+    all_items: Annotated[
+        bool, Option("--all", help="Make a list for every item. It needs --out.")
+    ] = False,
     out: Out = None,
     k: K = 10,
     allow: Allow = None,
@@ -108,7 +131,7 @@ def similar(
     settings: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the items that go with an item or a basket, or with each item."""
+    """List the items that go with an item or a basket."""
     _check_out(all_items and not ray, out)
     options.tune_process(for_scoring=True)
     result = api.similar(

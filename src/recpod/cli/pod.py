@@ -21,46 +21,77 @@ from recpod.sigterm import on_sigterm
 if TYPE_CHECKING:
     from recpod.pod import Pod
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run on many hosts at once.")
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Run commands and training on many hosts at once.",
+)
 
 _VERBATIM = {"allow_interspersed_args": False}
 """All that follows the command's first word is the command's."""
 Handler = Callable[..., None]
-Command = Annotated[list[str], Argument(metavar="COMMAND...", help="It arrives exactly as typed.")]
+Command = Annotated[
+    list[str],
+    Argument(
+        metavar="COMMAND...", help="The command to run. Each host receives it exactly as typed."
+    ),
+]
 Environment = Annotated[
-    list[str] | None, Option("--env", metavar="NAME=VALUE", help="For every host. Repeatable.")
+    list[str] | None,
+    Option(
+        "--env", metavar="NAME=VALUE", help="Set an environment variable on every host. Repeatable."
+    ),
 ]
-JobName = Annotated[str | None, Argument(metavar="[JOB]", help="A name that `status` shows.")]
-Sync = Annotated[bool, Option("--sync", help="First send what changed in the working tree.")]
+JobName = Annotated[
+    str | None, Argument(metavar="[JOB]", help="The job's name, as `status` shows it.")
+]
+Sync = Annotated[bool, Option("--sync", help="First send the changes in the working tree.")]
 Timeout = Annotated[
-    float | None, Option(metavar="SECONDS", help="End it on every host after this.")
+    float | None,
+    Option(metavar="SECONDS", help="End the job on every host after this many seconds."),
 ]
-Restarts = Annotated[int, Option(metavar="N", help="Start again this often if a host is lost.")]
-Grace = Annotated[float, Option(metavar="SECONDS", min=0, help="To save in, once told to stop.")]
+Restarts = Annotated[
+    int, Option(metavar="N", help="Restart up to this many times if a host is lost.")
+]
+Grace = Annotated[
+    float,
+    Option(
+        metavar="SECONDS", min=0, help="The seconds that a job has to save once it is told to stop."
+    ),
+]
 Name = Annotated[str, Option("--name", metavar="NAME", help="The job's name.")]
-Gpus = Annotated[int, Option(metavar="N", help="On each node.")]
+Gpus = Annotated[int, Option(metavar="N", help="The number of GPUs on each node.")]
 
 
 def _pod(
-    local: Annotated[int | None, Option(metavar="N", help="N processes on this CPU.")] = None,
+    local: Annotated[
+        int | None, Option(metavar="N", help="Use N processes on this machine's CPU as the hosts.")
+    ] = None,
     hosts: Annotated[
-        Path | None, Option(metavar="FILE", help="A host on each line, by ssh.")
+        Path | None, Option(metavar="FILE", help="A file with one ssh host on each line.")
     ] = None,
     tpu: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A TPU, by gcloud. Repeat it for each slice.")
+        list[str] | None,
+        Option(metavar="NAME", help="A TPU to reach through gcloud. Repeat it for each slice."),
     ] = None,
-    zone: Annotated[str | None, Option("--zone", metavar="ZONE", help="The TPU's.")] = None,
+    zone: Annotated[str | None, Option("--zone", metavar="ZONE", help="The TPU's zone.")] = None,
     project: Annotated[
-        str | None, Option("--project", metavar="PROJECT", help="The TPU's.")
+        str | None, Option("--project", metavar="PROJECT", help="The TPU's Google Cloud project.")
     ] = None,
     ssh: Annotated[
         str | None,
-        Option(metavar="TEXT", help="The ssh command, as in 'ssh -i KEY'; or flags for gcloud's."),
+        Option(
+            metavar="TEXT",
+            help="The ssh command for --hosts, as in 'ssh -i KEY', or more flags for gcloud's ssh.",
+        ),
     ] = None,
     folder: Annotated[
-        str | None, Option("--dir", metavar="FOLDER", help="Where commands run on each host.")
+        str | None,
+        Option("--dir", metavar="FOLDER", help="The folder in which commands run on each host."),
     ] = None,
-    python: Annotated[str | None, Option(metavar="PATH", help="The interpreter there.")] = None,
+    python: Annotated[
+        str | None, Option(metavar="PATH", help="The Python interpreter on each host.")
+    ] = None,
     environment: Environment = None,
 ) -> "Pod":
     from recpod.pod import Pod
@@ -121,7 +152,10 @@ def _on_hosts(**context_settings: bool) -> Callable[[Handler], Handler]:
 
 @_on_hosts(**_VERBATIM)
 def run(pod: "Pod", command: Command, sync: Sync = False, timeout: Timeout = None) -> None:
-    """Run a command or a .py file on every host. It fails if any host failed."""
+    """Run a command or a .py file on every host.
+
+    It fails if the command fails on any host.
+    """
     raise typer.Exit(pod.run(command, sync=sync, timeout=timeout))
 
 
@@ -129,15 +163,24 @@ def run(pod: "Pod", command: Command, sync: Sync = False, timeout: Timeout = Non
 def train(
     pod: "Pod",
     arguments: Annotated[
-        list[str], Argument(metavar="DATA... --out RUN ...", help="As for `recpod train`.")
+        list[str],
+        Argument(
+            metavar="DATA... --out RUN ...", help="The arguments and flags of `recpod train`."
+        ),
     ],
     sync: Sync = False,
-    detach: Annotated[bool, Option("--detach", help="Print the job's name, and return.")] = False,
+    detach: Annotated[
+        bool,
+        Option("--detach", help="Print the job's name and return, while the job keeps running."),
+    ] = False,
     restarts: Restarts = 0,
     timeout: Timeout = None,
     grace: Grace = 120,
 ) -> None:
-    """Train on every host. Repeating the command resumes it, on any number of hosts."""
+    """Train on every host.
+
+    Repeat the command to resume the run, on any number of hosts.
+    """
     result = pod.train(
         arguments, sync=sync, detach=detach, restarts=restarts, timeout=timeout, grace=grace
     )
@@ -153,7 +196,7 @@ def sync(
         list[str] | None, Argument(metavar="[PATH]...", help="Ignored or hidden files to send too.")
     ] = None,
 ) -> None:
-    """Send what changed in the working tree."""
+    """Send the changes in the working tree to every host."""
     pod.sync(paths or ())
 
 
@@ -161,11 +204,18 @@ def sync(
 def setup(
     pod: "Pod",
     packages: Annotated[
-        list[str] | None, Option("--with", metavar="PACKAGE", help="Install it too. Repeatable.")
+        list[str] | None,
+        Option("--with", metavar="PACKAGE", help="Another package to install. Repeatable."),
     ] = None,
-    requirements: Annotated[Path | None, Option(metavar="FILE", help="Install these too.")] = None,
+    requirements: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A requirements file with more packages to install."),
+    ] = None,
 ) -> None:
-    """Install uv, and this recpod with the versions that are installed here."""
+    """Install recpod on every host.
+
+    It installs uv, and then this recpod with the package versions that are installed here.
+    """
     print("Installing on every host, which takes a few minutes the first time.", file=sys.stderr)
     pod.setup(packages or (), requirements)
     print("Every host is set up. `recpod pod check` tries them together.")
@@ -173,7 +223,10 @@ def setup(
 
 @_on_hosts()
 def check(pod: "Pod", as_json: options.Json = False) -> None:
-    """Prove that the hosts agree on versions and can complete a collective."""
+    """Check that the hosts can work together.
+
+    They must agree on versions and complete a collective.
+    """
 
     def lines(hosts: list[dict[str, Any]]) -> list[str]:
         versions = ", ".join(f"{name} {version}" for name, version in hosts[0]["versions"].items())
@@ -193,7 +246,7 @@ def check(pod: "Pod", as_json: options.Json = False) -> None:
 
 @_on_hosts()
 def status(pod: "Pod", job: JobName = None, as_json: options.Json = False) -> None:
-    """Show this folder's latest jobs, and each host's state."""
+    """Show this folder's latest jobs, and the state of each host."""
     output.show(pod.status(job), _status_lines, as_json)
 
 
@@ -222,9 +275,11 @@ def _status_lines(records: list[dict[str, Any]]) -> list[str]:
 def logs(
     pod: "Pod",
     job: JobName = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    follow: Annotated[
+        bool, Option("--follow", "-f", help="Keep printing until the job ends.")
+    ] = False,
 ) -> None:
-    """Print what a job printed, by default the latest."""
+    """Print a job's output, by default the latest job's."""
     pod.logs(job, follow=follow)
 
 
@@ -234,10 +289,13 @@ def kill(
     job: JobName = None,
     grace: Grace = 120,
     listing: Annotated[
-        bool, Option("--list", help="End nothing, and list what holds an accelerator.")
+        bool, Option("--list", help="Only list the processes that hold an accelerator.")
     ] = False,
 ) -> None:
-    """End a job's processes, and no others. Training saves first."""
+    """End a job's processes, and no others.
+
+    A training job saves a checkpoint first.
+    """
     if not listing:
         print(f"Ended {pod.kill(job, grace=grace)}.")
         return
@@ -254,13 +312,15 @@ def kill(
 @app.command(context_settings=_VERBATIM)
 def slurm(
     command: Command,
-    nodes: Annotated[int, Option(metavar="N", help="One process runs on each.")],
+    nodes: Annotated[
+        int, Option(metavar="N", help="The number of nodes. One process runs on each.")
+    ],
     gpus: Gpus = 0,
     name: Name = "recpod",
     restarts: Restarts = 0,
     environment: Environment = None,
 ) -> None:
-    """Print a Slurm script that runs a command, such as `recpod train ...`, on every node."""
+    """Print a Slurm script that runs a command on every node."""
     from recpod.pod import slurm_script
 
     script = slurm_script(
@@ -272,24 +332,35 @@ def slurm(
 @app.command(context_settings=_VERBATIM)
 def jobset(
     command: Command,
-    image: Annotated[str, Option("--image", metavar="IMAGE", help="One that has recpod.")],
-    accelerator: Annotated[str | None, Option(metavar="NAME", help="A TPU, as in v6e-16.")] = None,
-    slices: Annotated[int, Option(metavar="N", help="Of that TPU.")] = 1,
+    image: Annotated[
+        str,
+        Option("--image", metavar="IMAGE", help="A container image in which recpod is installed."),
+    ],
+    accelerator: Annotated[
+        str | None, Option(metavar="NAME", help="The TPU to run on, such as v6e-16.")
+    ] = None,
+    slices: Annotated[int, Option(metavar="N", help="The number of TPU slices.")] = 1,
     nodes: Annotated[
-        int | None, Option(metavar="N", help="In place of a TPU, or its hosts.")
+        int | None,
+        Option(
+            metavar="N",
+            help="The number of nodes. With a TPU, it is the number of hosts in a slice.",
+        ),
     ] = None,
     gpus: Gpus = 0,
     name: Name = "recpod",
     restarts: Restarts = 0,
     environment: Environment = None,
     service_account: Annotated[
-        str | None, Option(metavar="NAME", help="The Kubernetes account that the pods run as.")
+        str | None,
+        Option(metavar="NAME", help="The Kubernetes service account that the pods run as."),
     ] = None,
     node_selector: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="A label of the nodes. Repeatable.")
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="A label that the nodes must have. Repeatable."),
     ] = None,
 ) -> None:
-    """Print a Kubernetes JobSet that runs a command, such as `recpod train ...`, on every host."""
+    """Print a Kubernetes JobSet that runs a command on every host."""
     from recpod import pod
 
     manifest = pod.jobset(

@@ -22,16 +22,24 @@ def _file(description: str) -> OptionInfo:
     return Option(metavar="FILE", help=description, show_default=False)
 
 
-TokenFile = Annotated[Path | None, _file("The token for inference, in place of RECPOD_TOKEN.")]
+TokenFile = Annotated[
+    Path | None, _file("Read the inference token from this file instead of RECPOD_TOKEN.")
+]
 
 
 def export(
     run: options.Run,
     to: Annotated[Path, Option(metavar="REPOSITORY", help="The model repository's folder.")],
-    name: Annotated[str, Option("--name", metavar="NAME", help="The model's name there.")],
+    name: Annotated[
+        str, Option("--name", metavar="NAME", help="The model's name in the repository.")
+    ],
     form: Annotated[
         Literal["recpod", "triton", "onnx"],
-        Option("--format", help="For recpod; for Triton too; or the dense part as ONNX."),
+        Option(
+            "--format",
+            help="The format to write. Triton can serve `triton` too, and `onnx` holds the "
+            "dense part of the model.",
+        ),
     ] = "recpod",
     quantize: Annotated[
         Literal["int8"] | None, Option(help="Store the tables' rows in this type.")
@@ -43,10 +51,17 @@ def export(
         bool, Option("--delta", help="Write only the rows that differ from the latest version.")
     ] = False,
     force: Annotated[
-        bool, Option("--force", help="Accept a worse model, or other inputs or outputs.")
+        bool,
+        Option(
+            "--force",
+            help="Export even if the model is worse, or its inputs or outputs have changed.",
+        ),
     ] = False,
 ) -> None:
-    """Write a run's model into a repository as the next numbered version."""
+    """Export a run's model to a model repository.
+
+    The model becomes the repository's next numbered version.
+    """
     with on_sigterm(lambda: sys.exit(128 + signal.SIGTERM)):  # so that its draft is deleted
         version = api.export(
             run, to, name, format=form, quantize=quantize, index=index, delta=delta, force=force
@@ -57,70 +72,116 @@ def export(
 def serve(
     path: Annotated[
         Path,
-        Argument(metavar="RUN|REPOSITORY", help="What to serve. It can also be an HPS config."),
+        Argument(
+            metavar="RUN|REPOSITORY", help="A run, a bundle, a model repository or an HPS config."
+        ),
     ],
     name: Annotated[
         str | None,
-        Option("--name", metavar="NAME", help="A run's model name, or one model of a repository."),
+        Option(
+            "--name",
+            metavar="NAME",
+            help="The name to serve a run under, or the one model to serve from a repository.",
+        ),
     ] = None,
     host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
-    http_port: Annotated[int, Option(metavar="P", help="0 takes a free port.")] = 8000,
+    http_port: Annotated[
+        int, Option(metavar="P", help="The HTTP port. 0 picks a free port.")
+    ] = 8000,
     grpc_port: Annotated[
-        int | None, Option(metavar="P", help="8001 beside HTTP on 8000, and else a free port.")
+        int | None,
+        Option(
+            metavar="P",
+            help="The gRPC port. The default is 8001 if HTTP is on 8000, and otherwise a free "
+            "port.",
+        ),
     ] = None,
     metrics_port: Annotated[
-        int | None, Option(metavar="P", help="8002 beside HTTP on 8000. HTTP has /metrics too.")
+        int | None,
+        Option(
+            metavar="P",
+            help="A separate port for metrics. The default is 8002 if HTTP is on 8000. The "
+            "HTTP port always has /metrics too.",
+        ),
     ] = None,
     model_control_mode: Annotated[
         Literal["none", "explicit", "poll"],
-        Option(help="Load at the start, when asked, or whenever the repository changes."),
+        Option(
+            help="When models load: at the start (none), on request (explicit), or whenever "
+            "the repository changes (poll)."
+        ),
     ] = "none",
     load_model: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Load it at the start, or * for all. Repeatable."),
+        Option(
+            metavar="NAME",
+            help="A model to load at the start in explicit mode, or * for all. Repeatable.",
+        ),
     ] = None,
     poll_seconds: Annotated[
         float,
         Option(
-            "--poll-seconds", "--repository-poll-secs", metavar="S", help="The time between polls."
+            "--poll-seconds",
+            "--repository-poll-secs",
+            metavar="S",
+            help="The seconds between checks of the repository in poll mode.",
         ),
     ] = 2.0,
-    workers: Annotated[int, Option(metavar="N", help="Processes, which share the tables.")] = 1,
+    workers: Annotated[
+        int,
+        Option(
+            metavar="N", help="The number of worker processes. They share the embedding tables."
+        ),
+    ] = 1,
     deadline: Annotated[
-        float, Option(metavar="S", help="The time for a request that sets no timeout.")
+        float,
+        Option(metavar="S", help="The deadline in seconds for a request that sets no timeout."),
     ] = 5.0,
     max_queue: Annotated[
-        int, Option(metavar="N", help="The most that may wait, for each model and worker.")
+        int,
+        Option(metavar="N", help="The most requests that may wait for one model in one worker."),
     ] = 4096,
     cache: store.Cache = None,
     ram: store.Ram = None,
     ram_size: store.RamSize = None,
     backend_config: Annotated[
-        str | None, Option(metavar="hps,ps=FILE", help="The config of the hps back end.")
+        str | None,
+        Option(metavar="hps,ps=FILE", help="The HPS config for models that use the hps back end."),
     ] = None,
     token_file: TokenFile = None,
     admin_token_file: Annotated[
-        Path | None, _file("The token for the admin routes, in place of RECPOD_ADMIN_TOKEN.")
+        Path | None, _file("Read the admin token from this file instead of RECPOD_ADMIN_TOKEN.")
     ] = None,
-    tls_cert: Annotated[Path | None, _file("The certificate's chain, as PEM.")] = None,
-    tls_key: Annotated[Path | None, _file("Its key.")] = None,
-    tls_client_ca: Annotated[Path | None, _file("Admit only clients that this has signed.")] = None,
+    tls_cert: Annotated[
+        Path | None, _file("Serve over TLS with this PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[Path | None, _file("The private key of --tls-cert.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _file("Admit only clients whose certificate this authority has signed.")
+    ] = None,
     request_log: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Write requests and replies here, as Parquet.")
+        Path | None,
+        Option(metavar="FOLDER", help="Log requests and replies to this folder, as Parquet."),
     ] = None,
     log_share: Annotated[
-        float, Option(metavar="X", help="The share of the requests to log.")
+        float, Option(metavar="X", help="The share of requests to log, from 0 to 1.")
     ] = 1.0,
     histories: Annotated[
         str | None,
-        Option(metavar="FILE|URL", help="Where users' events are kept: SQLite, or redis://..."),
+        Option(
+            metavar="FILE|URL", help="Where to keep users' events: a SQLite file or a Redis URL."
+        ),
     ] = None,
     history_length: options.HistoryLength = api.HISTORY_LENGTH,
     history_age: Annotated[
-        str | None, Option(metavar="TIME", help="Delete events that are older, such as 90d.")
+        str | None,
+        Option(metavar="TIME", help="Delete events that are older than this, such as 90d."),
     ] = None,
 ) -> None:
-    """Serve over HTTP and gRPC with the Open Inference Protocol, which Triton's clients speak."""
+    """Serve models over HTTP and gRPC.
+
+    The server speaks plain JSON and the Open Inference Protocol, which Triton's clients use.
+    """
     if backend_config is not None and not backend_config.startswith("hps,ps="):
         raise RecpodError(f"--backend-config takes hps,ps=FILE, not {quote(backend_config)}.")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs each client that fails a handshake
@@ -167,27 +228,37 @@ def verify(
         str | None, Option("--url", metavar="URL", help="The server's HTTP address.")
     ] = None,
     name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The model, if the server has several.")
+        str | None,
+        Option("--name", metavar="NAME", help="The model to check, if the server has several."),
     ] = None,
     version: Annotated[
-        int | None, Option(metavar="N", help="By default the newest served.")
+        int | None,
+        Option(metavar="N", help="The version to check. The default is the newest that is served."),
     ] = None,
     cases: Annotated[
         Path | None,
         Option(
-            metavar="FOLDER", help="Another run, or a model's request log, which needs no --url."
+            metavar="FOLDER",
+            help="Take the cases from another run or from a model's request log. With a log "
+            "and no --url, the logged replies are checked.",
         ),
     ] = None,
     rows: Annotated[int, Option(metavar="N", help="The most cases to replay.")] = 1000,
     tolerance: Annotated[float, Option(metavar="X", help="How much a score may differ.")] = 1e-4,
     min_recall: Annotated[
-        float, Option(metavar="X", help="The share of the best items that must be found.")
+        float,
+        Option(metavar="X", help="The share of the run's best items that the server must return."),
     ] = 1.0,
     token_file: TokenFile = None,
-    tls_ca: Annotated[Path | None, _file("Trust this certificate.")] = None,
+    tls_ca: Annotated[
+        Path | None, _file("Trust this certificate when connecting to the server.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare a server's scores on held-out cases with the run's. Exits 1 if they differ."""
+    """Check that a server gives the same scores as a run.
+
+    It replays held-out cases, and exits with status 1 if the scores differ.
+    """
     result = api.verify(
         run,
         url,
@@ -206,10 +277,12 @@ def verify(
 
 def prune(
     repository: Annotated[Path, Argument(metavar="REPOSITORY", help="The repository's folder.")],
-    keep: Annotated[int, Option(metavar="N", help="How many versions of each model stay.")] = 3,
-    name: Annotated[str | None, Option("--name", metavar="NAME", help="Only this model.")] = None,
+    keep: Annotated[int, Option(metavar="N", help="How many versions of each model to keep.")] = 3,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Prune only this model.")
+    ] = None,
 ) -> None:
-    """Delete old versions, but none that is in use."""
+    """Delete old model versions that are not in use."""
     removed = api.prune(repository, keep=keep, name=name)
     print("\n".join(f"Deleted {path}." for path in removed) or "No version was deleted.")
 

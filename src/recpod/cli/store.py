@@ -20,17 +20,27 @@ if TYPE_CHECKING:
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Embedding tables by key: the parameter server.",
+    help="Manage the parameter server's embedding tables.",
 )
 
 Location = Annotated[str, Argument(metavar="STORE", help="A store's folder, or an HPS config.")]
-Name = Annotated[str, Argument(metavar="MODEL/TABLE", help="The table.")]
-Cache = Annotated[str | None, Option(metavar="SIZE", help="A cache, such as 10% or 2GiB.")]
+Name = Annotated[str, Argument(metavar="MODEL/TABLE", help="The table's name.")]
+Cache = Annotated[
+    str | None, Option(metavar="SIZE", help="The size of each table's cache, such as 10% or 2GiB.")
+]
 Ram = Annotated[
     str | None,
-    Option("--ram", metavar="KIND", envvar="RECPOD_RAM", help="private, shared or a redis:// URL."),
+    Option(
+        "--ram",
+        metavar="KIND",
+        envvar="RECPOD_RAM",
+        help="The RAM tier: private, shared or a redis:// URL.",
+    ),
 ]
-RamSize = Annotated[str | None, Option(metavar="SIZE", help="The RAM tier's capacity.")]
+RamSize = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="The size of the RAM tier. By default it holds all rows."),
+]
 
 
 def tiers_of(
@@ -74,26 +84,43 @@ def import_(
         Argument(metavar="SOURCE", help="HPS or SOK files, RocksDB, a Redis URL or an HPS config."),
     ],
     to: Annotated[Path | None, Option(metavar="STORE", help="The store's folder.")] = None,
-    table: Annotated[str | None, Option(metavar="MODEL/TABLE", help="Its name there.")] = None,
-    width: Annotated[int | None, Option(metavar="N", help="Checked if flags.")] = None,
+    table: Annotated[
+        str | None, Option(metavar="MODEL/TABLE", help="The table's name in the store.")
+    ] = None,
+    width: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="The width that the vectors must have. By default it is inferred."
+        ),
+    ] = None,
     dtype: Annotated[
-        Literal["float32", "float16", "int8"] | None, Option(help="How rows are held.")
+        Literal["float32", "float16", "int8"] | None,
+        Option(help="The type in which rows are stored."),
     ] = None,
     default: Annotated[
-        float | None, Option(metavar="X", help="Fills an absent key's vector.")
+        float | None,
+        Option(metavar="X", help="The value that fills the vector of a key that does not exist."),
     ] = None,
-    disk: Annotated[Literal["files", "rocksdb"] | None, Option(help="Where rows are held.")] = None,
-    key_bytes: Annotated[int | None, Option(metavar="4|8", help="4 for 32-bit keys.")] = None,
+    disk: Annotated[
+        Literal["files", "rocksdb"] | None, Option(help="How rows are stored on disk.")
+    ] = None,
+    key_bytes: Annotated[
+        int | None,
+        Option(metavar="4|8", help="The size of a key in bytes. Give 4 for 32-bit keys."),
+    ] = None,
     from_table: Annotated[
-        str | None, Option(metavar="NAME", help="One of the source's tables.")
+        str | None, Option(metavar="NAME", help="The table to import, if the source has several.")
     ] = None,
     replace: Annotated[
-        bool, Option("--replace", help="Replace a table's rows, and lose its updates.")
+        bool, Option("--replace", help="Replace an existing table's rows, and discard its updates.")
     ] = False,
     ram: Ram = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check a table and copy it into a store, or all the tables of an HPS config."""
+    """Check a table and copy it into a store.
+
+    Given an HPS config, it imports all the config's tables.
+    """
     from recpod.store import plan
 
     flags: dict[str, Any] = {"width": width, "dtype": dtype, "default": default, "disk": disk}
@@ -124,11 +151,16 @@ def info(
     cache: Cache = None,
     ram: Ram = None,
     ram_size: RamSize = None,
-    keys: Annotated[int | None, Option(metavar="N", min=1, help="Keys in a call.")] = None,
+    keys: Annotated[
+        int | None, Option(metavar="N", min=1, help="The number of keys in one lookup.")
+    ] = None,
     verify: Annotated[bool, Option("--verify", help="Also read and check every row.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """A dry run: list the tables, and the memory that opening them would take."""
+    """List the tables, and the memory that they would need.
+
+    It is a dry run, which writes nothing.
+    """
     from recpod.store.tools import planning
 
     with showing_logs():
@@ -142,11 +174,16 @@ def info(
 def get(
     location: Location,
     name: Name,
-    keys: Annotated[list[str], Argument(metavar="KEY...", help="Integers, or ids as text.")],
+    keys: Annotated[
+        list[str], Argument(metavar="KEY...", help="The keys to look up: integers, or ids as text.")
+    ],
     ram: Ram = None,
     as_json: options.Json = False,
 ) -> None:
-    """Print vectors, and whether each key exists. STORE can also be a Redis URL."""
+    """Print the vectors of some keys, and whether each exists.
+
+    STORE can also be a Redis URL.
+    """
     for key in keys:
         if key.startswith("--"):
             raise RecpodError(f"No such option: {key}")
@@ -190,31 +227,49 @@ def update(
         list[Path] | None, Argument(metavar="[DELTA...]", help="Delta files, or folders of them.")
     ] = None,
     table: Annotated[
-        str | None, Option(metavar="MODEL/TABLE", help="For --upsert, --delete and --kafka.")
+        str | None,
+        Option(
+            metavar="MODEL/TABLE", help="The table that --upsert, --delete and --kafka apply to."
+        ),
     ] = None,
     upsert: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Rows to write, as HPS or SOK files.")
+        Path | None,
+        Option(metavar="FOLDER", help="A folder of rows to write, as HPS or SOK files."),
     ] = None,
     delete: Annotated[str | None, Option(metavar="KEY,KEY,...", help="Keys to delete.")] = None,
     version: Annotated[
-        int | None, Option(metavar="N", help="The version that --upsert and --delete make.")
+        int | None, Option(metavar="N", help="The table version that --upsert and --delete create.")
     ] = None,
-    kafka: Annotated[str | None, Option(metavar="BROKERS", help="Apply what Kafka holds.")] = None,
+    kafka: Annotated[
+        str | None, Option(metavar="BROKERS", help="Apply the messages on these Kafka brokers.")
+    ] = None,
     kafka_option: Annotated[
         list[str] | None,
-        Option(metavar="NAME=VALUE", help="For librdkafka, such as for SASL or TLS. Repeatable."),
+        Option(
+            metavar="NAME=VALUE",
+            help="An option for librdkafka, such as for SASL or TLS. Repeatable.",
+        ),
     ] = None,
     kafka_config: Annotated[
-        Path | None, Option(metavar="FILE", help="The same, one on each line. For passwords.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="A file with one librdkafka option on each line. Use it for passwords.",
+        ),
     ] = None,
-    follow: Annotated[bool, Option("--follow", help="Keep reading Kafka.")] = False,
+    follow: Annotated[
+        bool, Option("--follow", help="Keep reading from Kafka after catching up.")
+    ] = False,
     skip_bad: Annotated[
-        bool, Option("--skip-bad", help="Go on past torn messages and gaps.")
+        bool, Option("--skip-bad", help="Skip damaged Kafka messages and gaps instead of stopping.")
     ] = False,
     ram: Ram = None,
     as_json: options.Json = False,
 ) -> None:
-    """Apply delta files, rows, deletions or Kafka's messages. Running servers see them at once."""
+    """Apply delta files, rows, deletions or Kafka messages.
+
+    Running servers see the changes at once.
+    """
     from recpod.store import updates
 
     direct = upsert is not None or delete is not None
@@ -255,7 +310,9 @@ def update(
 @app.command()
 def remove(
     location: Location,
-    name: Annotated[str, Argument(metavar="MODEL[/TABLE]", help="A table, or a whole model.")],
+    name: Annotated[
+        str, Argument(metavar="MODEL[/TABLE]", help="A table, or a model to delete all its tables.")
+    ],
     ram: Ram = None,
 ) -> None:
     """Delete tables from a store, and from its Redis."""
@@ -280,15 +337,20 @@ def bench(
     cache: Cache = None,
     ram: Ram = None,
     ram_size: RamSize = None,
-    keys: Annotated[int, Option(metavar="N", help="Keys in a call.")] = 26624,
-    calls: Annotated[int, Option(metavar="N", help="Calls by each thread.")] = 200,
-    threads: Annotated[int, Option(metavar="N", help="Threads that call at once.")] = 1,
+    keys: Annotated[int, Option(metavar="N", help="The number of keys in one lookup.")] = 26624,
+    calls: Annotated[
+        int, Option(metavar="N", help="The number of lookups that each thread makes.")
+    ] = 200,
+    threads: Annotated[
+        int, Option(metavar="N", help="The number of threads that look up at once.")
+    ] = 1,
     distribution: Annotated[
-        Literal["zipf", "uniform"], Option(help="Zipf 1.2 from the first row down, or uniform.")
+        Literal["zipf", "uniform"],
+        Option(help="How keys are drawn. `zipf` has the exponent 1.2 and favours the first rows."),
     ] = "zipf",
     as_json: options.Json = False,
 ) -> None:
-    """Time lookups of a table's own keys through these tiers."""
+    """Measure how fast a table's keys are looked up."""
     from recpod.store.tools.bench import measure
 
     with _opened(location, tiers_of(cache, ram, ram_size)) as store:

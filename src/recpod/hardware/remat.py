@@ -28,8 +28,11 @@ class Remat:
     """
 
     save: str | None = None
+    """The pattern of the activations to keep on the device."""
     offload: str | None = None
+    """The pattern of the activations to move to host memory."""
     recompute: str | None = None
+    """The pattern of the activations to recompute in the backward pass."""
 
     def __post_init__(self) -> None:
         for action, pattern in self._patterns().items():
@@ -44,7 +47,7 @@ class Remat:
         return ", ".join(f"{action}s {pattern}" for action, pattern in self._patterns().items())
 
     def actions(self, names: Iterable[str]) -> dict[str, Action]:
-        """The action for each name. A pattern that matches none of them is an error."""
+        """Return a dict of each name's action. A pattern that matches no name is an error."""
         names = list(dict.fromkeys(names))
         actions: dict[str, Action] = dict.fromkeys(names, "recompute" if self.save else "save")
         for action, pattern in self._patterns().items():
@@ -58,10 +61,11 @@ class Remat:
         return actions
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, with the same results and gradients. Its arguments are trees of arrays.
+        """Return `function` under this policy, with the same results and gradients.
 
-        Under one `jax.checkpoint`, XLA would fetch and recompute everything at once, and save no
-        memory. So each stretch between kept activations, such as a block, gets one.
+        Its arguments must be trees of arrays. Each stretch between kept activations, such as a
+        block, gets its own `jax.checkpoint`. Under a single one, XLA would fetch and recompute
+        everything at once, and save no memory.
         """
 
         @functools.wraps(function)

@@ -15,11 +15,16 @@ from recpod.inference.live import History
 from recpod.inference.tensors import Header, Result, Tensors, TensorSpec, from_values
 
 Id = str | int | float
-Timeout = Annotated[float, Meta(gt=0, le=86400, description="Seconds to the deadline.")]
-RequestId = Annotated[str, Meta(description="Goes to the reply and the request log.")]
+Timeout = Annotated[float, Meta(gt=0, le=86400, description="The request's deadline, in seconds.")]
+RequestId = Annotated[
+    str, Meta(description="Your id for the request. The reply and the request log repeat it.")
+]
+ModelName = Annotated[str, Meta(description="The name of the model that answered.")]
+ModelVersion = Annotated[str, Meta(description="The version that answered.")]
+EchoedId = Annotated[str, Meta(description="The `id` of the request, if it had one.")]
 Weights = Annotated[
     dict[str, Annotated[float, Meta(ge=-1e12, le=1e12)]],
-    Meta(description="By label or goal, for the sum that orders the items."),
+    Meta(description="The weight of each label or goal in the sum that orders the items."),
 ]
 USER = "user"
 """An input of a model of histories that was trained with a file of users."""
@@ -28,15 +33,22 @@ WITHDRAWN_AT = "withdrawn_at"
 
 
 class Rules(TypedDict, total=False):
-    """How a list is made, as the Python calls take it. See docs/rules.md and docs/goals.md."""
+    """The keyword arguments `**rules`, which [control how a list is made](docs/rules.md#rules)."""
 
     allow: Sequence[Id] | None
+    """Choose only among these items."""
     block: Sequence[Id] | None
+    """Never choose these items."""
     new_only: bool
+    """Leave out the items in the user's history."""
     where: Sequence[str] | None
+    """Conditions on the items' attributes, such as `["stock>0"]`."""
     cap: Mapping[str, int] | None
+    """With `{"category": 3}`, a list has at most three items from one category."""
     context: Mapping[str, Any] | None
+    """The request's [context](docs/features.md#context), for a model that was trained with it."""
     weights: Mapping[str, float] | None
+    """What each [goal](docs/two-stages.md#goals) is worth, as in `{"bought": 5}`."""
 
 
 def id_text(id_: Id) -> str:

@@ -26,10 +26,10 @@ _NO_MARK = Mark(-1, 0)
 
 
 class DeviceCache:
-    """It admits by frequency, follows the table's updates, and is warm when it is made.
+    """A cache of a table's rows on accelerators, as float32.
 
-    `size` is as in `Tiers`, for each copy. Each of `devices` holds a copy, or with `sharded` a
-    part of one. Rows are float32 there.
+    It starts warm, admits keys by frequency, and follows the table's updates. Each of `devices`
+    holds a copy, or with `sharded` a part of one. `size` is the size of one copy, as in `Tiers`.
 
         vectors = DeviceCache(store.table("shop/items"), "10%").lookup(keys)
     """
@@ -65,7 +65,7 @@ class DeviceCache:
         return vectors.reshape(*shape, self.table.width)
 
     def counters(self) -> dict[str, int]:
-        """The keys `requested`, `hit` and `missed`, and the `rows` held of a `capacity`.
+        """Count the keys `requested`, `hit` and `missed`, the `rows` held, and the `capacity`.
 
         `unique` counts the distinct missed keys, which the table's own tiers were asked for.
         """

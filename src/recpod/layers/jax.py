@@ -34,11 +34,13 @@ class Keys(NamedTuple):
     """64-bit keys as two uint32 arrays of one shape."""
 
     high: np.ndarray | jax.Array
+    """The upper 32 bits of each key."""
     low: np.ndarray | jax.Array
+    """The lower 32 bits of each key."""
 
     @classmethod
     def of(cls, keys: ArrayLike) -> "Keys":
-        """From integers or ids on the host."""
+        """Make keys from integers or ids on the host."""
         if isinstance(keys, jax.Array):
             _check_not_cut(keys)
         bits = as_keys(keys).astype(np.uint64)
@@ -49,13 +51,15 @@ class Bags(NamedTuple):
     """Rows of keys, padded to one length: `keys` and `mask` are both `[rows, length]`."""
 
     keys: Keys | ArrayLike
+    """The keys of each row, with padding."""
     mask: np.ndarray | jax.Array
+    """True for a real key, and false for padding."""
 
     @classmethod
     def of(
         cls, rows: Sequence[Sequence[int | str] | np.ndarray], length: int | None = None
     ) -> "Bags":
-        """From a list of lists. Give `length` to keep one shape for `jax.jit`."""
+        """Make bags from a list of lists. Give `length` to keep one shape for `jax.jit`."""
         lengths = np.array([len(row) for row in rows], int)
         longest = lengths.max(initial=0)
         if length is not None and longest > length:

@@ -47,10 +47,10 @@ _OPENING = Mutex("Initialising the parameter server")
 
 
 def Init(*, global_batch_size: int = 1, ps_config_file: str | os.PathLike[str] | Store) -> str:
-    """Load an HPS config, a store's folder or an open `Store`, for layers that name none.
+    """Load an HPS config, a store's folder or an open `Store`, for layers that name no config.
 
-    A later call adds its models, and one with the same config reads it and its files again. There
-    is no limit on a batch, so `global_batch_size` is only checked.
+    A later call adds its models. A later call with the same config reads the config and its files
+    again. Batches have no size limit, so `global_batch_size` is only validated.
     """
     if not isinstance(global_batch_size, int | np.integer) or global_batch_size < 1:
         raise RecpodError(f"global_batch_size must be at least 1, not {quote(global_batch_size)}.")

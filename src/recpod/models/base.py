@@ -26,12 +26,15 @@ class DataStats:
     """The facts about the training data that default settings depend on."""
 
     has_times: bool
+    """Whether the data has times."""
     features: int = 0
-    """The feature columns of labelled rows."""
+    """For labelled rows, the number of feature columns."""
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    """How many events of each history train."""
+    """For an event log, the number of training events in each history."""
     items: int = 0
+    """For an event log, the number of items."""
     seen: Seen = "exclude"
+    """For an event log, the rule for seen items: `exclude` or `allow`."""
 
     @property
     def targets(self) -> int:
@@ -45,18 +48,21 @@ class DataStats:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A model's `model.` settings are the fields of a subclass. This class has none."""
+    """The base class of all `model.` settings. Add yours as the fields of a frozen dataclass."""
 
     def for_data(self, stats: DataStats) -> Self:
-        """A copy in which the settings that were left as None are chosen from the data."""
+        """Override it to return a copy with defaults that depend on the data."""
         return self
 
 
 @dataclass(frozen=True)
 class RankingConfig(ModelConfig):
-    """The `model.` settings of every model of labelled rows."""
+    """The `model.` settings of every `RankingModel`. Any other dataclass works too, if it has a
+    `width` with a default."""
 
     width: int = bounded(16, 1)
+    """The width of every embedding table. Default: 32 for 20,000 to 2M training rows with up to 128
+    columns, and otherwise 16."""
 
 
 class ItemVectors(NamedTuple):
@@ -108,9 +114,10 @@ class SequenceModel(nnx.Module, abc.ABC):
 
 
 class RankingModel(nnx.Module, abc.ABC):
-    """Gives the probability of one labelled row.
+    """The base class of a model that gives the probability of a labelled row.
 
-    If its constructor also takes `labels`, it can learn so many, and returns `[batch, labels]`.
+    Implement `__init__(config, numbers, tables, rngs)` and `__call__`. If the constructor also
+    takes `labels`, the model can learn that many labels, and returns `[batch, labels]`.
     """
 
     history_attention: Callable[[Any], tuple[jax.Array, jax.Array]]
@@ -118,29 +125,34 @@ class RankingModel(nnx.Module, abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, dense: jax.Array, vectors: jax.Array) -> jax.Array:
-        """Logits `[batch]`, from numbers `[batch, n]` and vectors `[batch, tables, width]`."""
+        """Map numbers `[batch, n]` and embeddings `[batch, tables, width]` to logits `[batch]`."""
 
 
 class Interactions(NamedTuple):
-    """The training events, user by user and oldest first, without returns and dislikes.
+    """The training targets that `FittedModel.fit` receives, by user and oldest first.
 
-    Items are numbered from 0.
+    Returns and dislikes are left out.
     """
 
     items: np.ndarray
+    """Each event's item, numbered from 0."""
     seconds: np.ndarray | None
+    """Each event's time in seconds, or None if the log has no times."""
     starts: np.ndarray
     """User `u` has the events from `starts[u]` to `starts[u + 1]`."""
     counts: np.ndarray
-    """Each item's number of events. The most frequent comes first, and the last may have none."""
+    """Each item's number of events, in falling order. An item that was only disliked has 0."""
 
 
 class History(NamedTuple):
-    """One user's events, oldest first. It has at least one."""
+    """The history that `FittedModel.score` receives. It has at least one event."""
 
     items: np.ndarray
+    """The user's items, oldest first."""
     seconds: np.ndarray | None
+    """Each event's time in seconds, or None."""
     request_time: int | None
+    """The time of the request in seconds, or None."""
 
 
 class Grid(NamedTuple):
@@ -159,7 +171,7 @@ class Fitted(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def fit(cls, config: Any, events: Interactions) -> Weights:
-        """All that the model needs later, as arrays of numbers."""
+        """Learn from the events, and return all that `score` needs as a dict of NumPy arrays."""
 
     @classmethod
     def grids(cls, config: Any, events: Interactions) -> dict[str, Grid]:
@@ -173,7 +185,11 @@ class Fitted(abc.ABC):
 
 
 class FittedModel(Fitted):
-    """Scores the whole catalogue after a history, in NumPy."""
+    """The base class of a next-item model without gradients. Implement `fit` and `score` in NumPy.
+
+    `score` finds the arrays that `fit` returned in `self.weights`. Set the class attribute
+    `reads_time = True` to receive a history's times.
+    """
 
     reads_time = False
     """A history is given its times only if this is true."""
@@ -184,8 +200,8 @@ class FittedModel(Fitted):
 
     @abc.abstractmethod
     def score(self, history: History) -> np.ndarray:
-        """A finite score for each item. Higher is better. Several threads may call it at once."""
+        """Return a finite score for each item. Higher is better. It must be thread-safe."""
 
     def score_empty(self) -> np.ndarray | None:
-        """The scores after an empty history. With None, they are the items' numbers of events."""
+        """Override it to score an empty history. With None, items are scored by their counts."""
         return None

@@ -72,9 +72,9 @@ _plugin_losses: dict[str, Loss] = {}
 def register_model(name: str, model: type, config: type | None = None) -> None:
     """Make a model's class known as `--model name` in this process.
 
-    It is a subclass of `Encoder`, `ActionEncoder`, `RankingModel` or `FittedModel`. `config` is
-    the frozen dataclass of its `model.` settings. By default that is the class's `config_class`,
-    or else the usual one for its base class.
+    `model` is a subclass of `Encoder`, `ActionEncoder`, `RankingModel` or `FittedModel`. `config`
+    is the frozen dataclass of its `model.` settings. It defaults to the class's `config_class`, or
+    else to the usual settings of its base class.
     """
     if isinstance(name, str) and name in MODELS:
         raise RecpodError(f"{name} is one of recpod's own models. Choose another name.")
@@ -82,10 +82,10 @@ def register_model(name: str, model: type, config: type | None = None) -> None:
 
 
 def register_loss(name: str, loss: Loss) -> None:
-    """Make a function known as `train.criterion=name`. It returns one loss for each target.
+    """Make a function known as `train.criterion=name`. It must return one loss for each target.
 
-    For a sequence model it takes the targets' logits `[...]` and their rivals' `[..., n]`, with
-    -inf for one that does not compete. For a ranking model it takes logits and labels.
+    For a sequence model, it takes the targets' logits `[...]` and the negatives' logits `[..., n]`,
+    in which a masked negative is -inf. For a ranking model, it takes logits and labels.
     """
     check_name(name)
     if not callable(loss):

@@ -26,7 +26,9 @@ class RerankerConfig(StackConfig):
     """The `model.` settings of `reranker`."""
 
     width: int = bounded(32, 1)
+    """The width of the embeddings and the hidden states."""
     candidates: int = bounded(200, 1, below=10_001)
+    """The number of the retriever's candidates that are ranked."""
 
     def for_data(self, stats: DataStats) -> Self:
         length = min(int(stats.lengths.max()), 24)

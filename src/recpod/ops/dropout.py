@@ -35,14 +35,14 @@ def uniform(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 class Dropout(NamedTuple):
-    """Inverted dropout with a seed for each row of its input. Without seeds it does nothing.
-
-    Each use in a model needs a `salt` of its own.
-    """
+    """Inverted dropout. Call it on an array, as in `drop.at(1)(x)`."""
 
     rate: float
+    """The share of values to drop."""
     seeds: jax.Array | None
+    """A seed for each row of the input. With None, nothing is dropped."""
     salt: int = 0
+    """The number that selects the mask. Each use in a model needs its own."""
 
     @property
     def on(self) -> bool:
@@ -52,7 +52,7 @@ class Dropout(NamedTuple):
         return jnp.where(self.keeps(x.shape), x / (1 - self.rate), 0) if self.on else x
 
     def at(self, salt: int) -> "Dropout":
-        """The dropout for another use inside this one, with a mask of its own."""
+        """Return a dropout with its own mask. Give each use a different salt from 1 to 63."""
         return self._replace(salt=64 * self.salt + salt)
 
     def keeps(self, shape: tuple[int, ...]) -> jax.Array:

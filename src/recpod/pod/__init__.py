@@ -1,4 +1,4 @@
-"""Reaching many hosts, and running on all of them at once. The names in `__all__` are public."""
+"""Run commands and training on [many hosts](docs/pod.md) at once."""
 
 from recpod.pod.kubernetes import jobset
 from recpod.pod.pod import Pod

@@ -49,9 +49,10 @@ def jobset(
     service_account: str | None = None,
     node_selector: Mapping[str, str] | None = None,
 ) -> str:
-    """YAML for `kubectl apply`: `slices` of a TPU `accelerator` on GKE, or `nodes` with `gpus`.
+    """Return a JobSet as YAML, for `kubectl apply`.
 
-    The pods run as `service_account`, on nodes that also have the labels of `node_selector`.
+    It runs on `slices` of a TPU `accelerator` on GKE, or on `nodes` with `gpus`. The pods run as
+    `service_account`, on nodes that also have the labels of `node_selector`.
     """
     import yaml
 

@@ -33,11 +33,18 @@ _FOLLOW_SECONDS = 7 * 86400
 
 
 class Pod:
-    """`local` processes here, the machines of a `hosts` file, or the slices named in `tpu`.
+    """A group of hosts. Choose them with one of `local`, `hosts` and `tpu`.
 
-    Commands run in `folder`: by default the working folder here, and `~/recpod/` and its name on
-    another machine. `python` is the interpreter there, by default the one that `setup` installs.
-    `ssh` is the command that reaches a file's hosts, or more flags for gcloud's.
+    - `local` is a number of processes on this machine.
+    - `hosts` is a file with one ssh host on each line.
+    - `tpu` names one or more TPU slices, in `zone` and `project`.
+    - `ssh` is the command that reaches a file's hosts, or more flags for gcloud's ssh.
+    - `folder` is where commands run. The default is the working folder on this machine, and a
+      folder of the same name under `~/recpod/` on another.
+    - `python` is the interpreter on the hosts. The default is the one that `setup` installs.
+    - `environment` holds variables to set on every host.
+
+    For example:
 
         Pod(local=2).run(["hostname"])
     """
@@ -102,10 +109,12 @@ class Pod:
         grace: float = GRACE_SECONDS,
         timeout: float | None = None,
     ) -> int | str:
-        """`recpod train` with these arguments. Returns its status, or with `detach` the job's name.
+        """Run `recpod train` on every host. Return its exit status, or with `detach` the job's
+        name.
 
-        `sync` first sends the working tree, and the data in it that the arguments name. After a
-        timeout or Ctrl-C, the job has `grace` seconds to save.
+        `sync` first sends the working tree, and the data in it that the arguments name. The job
+        restarts up to `restarts` times if a host is lost. After a timeout or Ctrl-C, it has `grace`
+        seconds to save.
         """
         if restarts < 0:
             raise RecpodError("--restarts must be 0 or more.")
@@ -152,8 +161,10 @@ class Pod:
         raise_any(errors)
 
     def check(self) -> list[dict[str, Any]]:
-        """Each host's `host`, `devices`, their `kind` and `versions`, once all agree on those and
-        have completed a collective."""
+        """Check that the hosts agree on versions and can complete a collective.
+
+        Returns a dict for each `host`, with its `devices`, their `kind`, and its `versions`.
+        """
         facts: dict[int, dict[str, Any]] = {}
         last_lines: dict[int, str] = {}
 
@@ -175,8 +186,11 @@ class Pod:
         return [facts[rank] for rank in sorted(facts)]
 
     def status(self, job: str | None = None) -> list[dict[str, Any]]:
-        """Each process of a job, or of this folder's jobs: its `job`, `rank`, `host`, `command`,
-        when it `started`, whether it is `running`, its exit `status` and its `attempt`."""
+        """Return a dict for each process of a job, or of all this folder's jobs.
+
+        Each has the `job`, `rank`, `host` and `command`, when it `started`, whether it is
+        `running`, its exit `status` and its `attempt`.
+        """
         with showing_logs():
             records = self._records()
         if not job:
@@ -188,7 +202,7 @@ class Pod:
         return [record for record in records if record["job"] == job]
 
     def logs(self, job: str | None = None, *, follow: bool = False) -> None:
-        """Print what a job printed, by default the latest. With `follow`, until it ends."""
+        """Print a job's output, by default the latest job's. `follow` continues until it ends."""
         records = self._one_job(job, running=False)
         names = {record["rank"]: record["host"] for record in records}
         requests: dict[int, dict[str, Any]] = {}
@@ -207,7 +221,8 @@ class Pod:
     def kill(self, job: str | None = None, *, grace: float = GRACE_SECONDS) -> str:
         """End a job, by default the one that runs from this folder, and return its name.
 
-        SIGTERM has training save. What is left after `grace` seconds is killed.
+        The job first gets SIGTERM, on which training saves. Processes that remain after `grace`
+        seconds are killed.
         """
         name: str = self._one_job(job, running=True)[0]["job"]
         request = {"do": "kill", "job": name, "grace": grace}
@@ -216,7 +231,10 @@ class Pod:
         return name
 
     def holders(self) -> list[dict[str, Any]]:
-        """What has an accelerator open: each one's `host`, `pid`, `devices`, `command`, `job`."""
+        """Return a dict for each process that has an accelerator open.
+
+        Each has the `host`, `pid`, `devices`, `command` and `job`.
+        """
         results, errors = self._ask("jobs", {"do": "holders", "devices": ACCELERATORS})
         raise_any(errors)
         with showing_logs():

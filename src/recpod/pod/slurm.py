@@ -16,10 +16,10 @@ def slurm_script(
     restarts: int = 0,
     environment: Mapping[str, str] | None = None,
 ) -> str:
-    """For `sbatch`: one process on each node, which drives all of that node's `gpus`.
+    """Return a script for `sbatch`. It runs one process per node, which uses that node's `gpus`.
 
-    After a lost host, or when its time is nearly up, the job goes back into the queue, at most
-    `restarts` times. It then gets a new allocation, with a new time limit.
+    If a host is lost or the time is nearly up, the job is requeued, at most `restarts` times. It
+    then gets a new allocation, with a new time limit.
     """
     check_job(command, name, {"nodes": nodes, "gpus": gpus, "restarts": restarts})
     options = [f"job-name={name}", f"nodes={nodes}", "ntasks-per-node=1"]

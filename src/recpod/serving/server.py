@@ -26,9 +26,10 @@ _STOP_SECONDS = 120
 
 
 class Server:
-    """Serves from a thread of its own until `stop`. `recpod.serve` makes one.
+    """A running server. `recpod.serve` returns one, and it is also a context manager.
 
-    The thread holds the first worker and the control. Other workers are processes.
+    Its addresses are the attributes `url`, `grpc_url` and `metrics_url`. The first worker and the
+    controller run in a thread of your process. Any other workers are processes.
     """
 
     def __init__(self, path: Path, name: str | None, settings: Settings) -> None:

@@ -1,6 +1,6 @@
-"""The parameter server: embedding tables by key, through a cache, RAM and a disk. It needs no JAX.
+"""The parameter server looks up embeddings by key, through a cache, RAM and a disk.
 
-The names in `__all__` are its public API. docs/store.md is its manual.
+It needs no JAX. [The parameter server](docs/store.md) is its manual.
 """
 
 from recpod.store.delta import write_delta

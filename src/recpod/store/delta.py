@@ -32,9 +32,11 @@ def write_delta(
     *,
     deleted: ArrayLike = NO_KEYS,
 ) -> None:
-    """Write upserts and deletes as version `version` of `table`, for `Store.apply`.
+    """Write upserts and deletes to a file, as version `version` of `table`.
 
-    write_delta("deltas/7.safetensors", "shop/items", 7, keys, vectors, deleted=[42])
+    `Store.apply` applies the file.
+
+        write_delta("deltas/7.safetensors", "shop/items", 7, keys, vectors, deleted=[42])
     """
     keys, deleted = as_keys(keys).ravel(), as_keys(deleted).ravel()
     rows = np.zeros((0, 1))

@@ -17,22 +17,30 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(%|rows?|(?:([kmgt])(i?))?b?)", re.IGNOR
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Tiers:
-    """For each table, in this process. By default lookups read the disk tier directly.
+    """The tiers in front of each table, in this process. By default lookups read the disk tier.
 
-    A size is bytes (an int, or text like "2GiB"), a share of the table's rows at opening (a float,
-    or "10%"), or "5000 rows". docs/store.md describes each field.
+    A size is in bytes (an int, or text like `"2GiB"`), in rows (`"5000 rows"`), or a share of the
+    rows that the table has when it is opened (a float, or `"10%"`).
 
         Tiers(cache="10%", ram="redis://127.0.0.1:6379")
     """
 
     cache: Size | None = None
+    """The size of the cache."""
     ram: str | None = None
+    """The RAM tier: `"private"`, `"shared"` between one user's processes, or a Redis URL."""
     ram_size: Size | None = None
+    """The size of the RAM tier. By default it holds all rows."""
     eviction: Literal["least_used", "oldest", "random"] = "least_used"
+    """Which row a full tier drops. `oldest` means the least recently used."""
     deadline: float = 1.0
+    """The timeout of a Redis request, in seconds."""
     staleness: float = 0.0
+    """How many seconds old a version may be when Redis is the last tier."""
     partitions: int = 8
+    """The number of Redis hashes for a new table."""
     overwrite_redis: bool = False
+    """Whether to replace rows that HPS left in Redis, even if they differ from the disk."""
 
     def __post_init__(self) -> None:
         for name in ("cache", "ram_size"):

@@ -46,9 +46,10 @@ class TableSettings(NamedTuple):
 
 
 class Store:
-    """Tables named `MODEL/TABLE`, in the folder `path`, which any number of processes may open.
+    """A set of tables named `MODEL/TABLE` in the folder `path`. Many processes may open it at once.
 
-    Without a path, tables live in this process's memory, or are read from the Redis of `tiers`.
+    Without a path, tables live in this process's memory, or are read from the Redis of `tiers`. The
+    attribute `feeds` lists the Kafka feeds that were started. A store is also a context manager.
 
         with Store("stores/main", Tiers(cache="10%")) as store:
             table = store.add("shop/items", (keys, vectors))
@@ -67,7 +68,7 @@ class Store:
 
     @classmethod
     def from_hps(cls, config: PathLike | Mapping[str, Any]) -> "Store":
-        """The tables of an HPS `ps_config`, imported if need be, warm, and following its Kafka."""
+        """Open an HPS `ps_config`: import its tables if needed, warm them, and follow its Kafka."""
         return open_config(config)
 
     def __enter__(self) -> Self:
@@ -77,7 +78,7 @@ class Store:
         self.close()
 
     def names(self) -> list[str]:
-        """The name of every table, open or not."""
+        """Return the name of every table, whether or not it is open."""
         if self.directory:
             return self.directory.names()
         if is_redis(self.tiers.ram):
@@ -119,11 +120,15 @@ class Store:
         replace: bool = False,
         tiers: Tiers | None = None,
     ) -> Table:
-        """Import a table, whole or not at all, and open it.
+        """Import a table atomically, and open it.
 
-        `source` is a pair of keys and vectors, a folder of HPS's or SOK's, a RocksDB folder, a
-        Redis URL, or None for an empty table. With `replace`, its rows become the next version of a
-        table that exists, in every process that has it open.
+        - `source` is a pair of keys and vectors, a folder that HPS or SOK wrote, a RocksDB folder,
+          a Redis URL, or None for an empty table. `from_table` picks one of a source's tables.
+        - `width` is checked against the source. An empty table needs it.
+        - `dtype`, `disk` and `key_bytes` say how [the rows are stored](docs/store.md#tables).
+        - `default` fills the vector of a key that does not exist.
+        - `replace` makes these rows the next version of an existing table, in every process that
+          has it open.
         """
         split_name(name)
         if disk not in (None, *DISKS):
@@ -148,7 +153,7 @@ class Store:
         return self.table(name, tiers=tiers)
 
     def remove(self, name: str) -> None:
-        """Delete a table, or all of a model's, from every tier. Other processes let go of it."""
+        """Delete a table, or all tables of a model, from every tier. Other processes release it."""
         known = sorted({*self.names(), *self._open})
         names = [full for full in known if name in (full, full.partition("/")[0])]
         if not names:
@@ -207,7 +212,7 @@ class Store:
         return feed
 
     def close(self) -> None:
-        """Stop its feeds and close its tables. It can open them again."""
+        """Stop the store's feeds and close its tables. You can open the tables again."""
         while self.feeds:
             self.feeds.pop().stop()
         while self._open:

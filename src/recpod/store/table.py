@@ -37,9 +37,10 @@ class TableCounters(TypedDict):
 
 
 class Table:
-    """Vectors by key, through the table's tiers. Any thread may call it.
+    """An embedding table, read through its tiers. `Store.add` and `Store.table` return one.
 
-    Keys are integers of up to 64 bits, or ids as text. `Store.add` and `Store.table` give one.
+    Keys are integers of up to 64 bits, or ids as text. A table has a `name` and a `width`, and
+    `len(table)` counts its rows. It is thread-safe.
     """
 
     def __init__(self, chain: Chain) -> None:
@@ -58,7 +59,7 @@ class Table:
 
     @property
     def version(self) -> int:
-        """0 once imported, and one more for each update."""
+        """The table's version. It is 0 after the import, and each update adds 1."""
         with self.chain.steady() as ledger:
             return ledger.mark.version
 
@@ -75,10 +76,10 @@ class Table:
     def lookup(
         self, keys: ArrayLike, *, max_norm: float | None = None, return_found: bool = False
     ) -> np.ndarray | VectorsAndHits:
-        """float32 vectors of shape `keys.shape + (width,)`. An absent key gets the default.
+        """Return float32 vectors of shape `keys.shape + (width,)`. A missing key gets the default.
 
-        A vector longer than `max_norm` is scaled down to it. With `return_found` the result is
-        a pair, whose second part says which keys exist.
+        A vector longer than `max_norm` is scaled down to that length. With `return_found`, the
+        result is a pair, whose second part says which keys exist.
 
             vectors, hits = table.lookup([7, 2**40], return_found=True)
         """
@@ -127,11 +128,12 @@ class Table:
         max_norm: float | None = None,
         return_found: bool = False,
     ) -> np.ndarray | VectorsAndHits:
-        """One vector for each bag. Bag `i` is `keys[offsets[i]:offsets[i + 1]]`.
+        """Return one vector for each bag. Bag `i` is `keys[offsets[i]:offsets[i + 1]]`.
 
-        Without `offsets`, the last axis of `keys` is the bag. `mean` divides the weighted sum by
-        the sum of the weights, and `sqrtn` by their L2 norm. An absent key adds the default
-        vector. An empty bag, or a zero divisor, gives zeros.
+        `offsets` has one more entry than there are bags. Without it, the last axis of `keys` is the
+        bag. The combiner `mean` divides the weighted sum by the sum of the weights, and `sqrtn`
+        divides it by their L2 norm. A missing key adds the default vector. An empty bag, or a zero
+        divisor, gives zeros.
 
             table.pooled([7, 8, 9], [0, 2, 2, 3], combiner="sum")  # three bags
         """
@@ -151,7 +153,7 @@ class Table:
         return (out, hits.reshape(shape)) if return_found else out
 
     def prefetch(self, keys: ArrayLike) -> Future[None]:
-        """Bring these keys into the first tier, in the background. It waits if 16 are queued."""
+        """Load these keys into the first tier in the background. It blocks if 16 calls wait."""
         flat = self.flat_keys(keys)[0].copy()
         pool, room = _prefetcher(os.getpid())
         if not room.acquire(timeout=PATIENCE):
@@ -169,7 +171,10 @@ class Table:
         return updates.commit(self.chain, updates.checked(self._spec, keys, vectors), version)
 
     def delete(self, keys: ArrayLike, *, version: int | None = None) -> int:
-        """Like `upsert`. A key that does not exist is no error."""
+        """Delete these keys, and return the table's version. `version` is as for `upsert`.
+
+        A key that does not exist is not an error.
+        """
         update = updates.checked(self._spec, NO_KEYS, (), deleted=keys)
         return updates.commit(self.chain, update, version)
 
@@ -185,14 +190,15 @@ class Table:
         return {"requested": requested, "defaulted": defaulted, "tiers": tiers}
 
     def info(self) -> dict[str, Any]:
-        """What the table is, and the `rows`, `capacity` and `bytes` of the tiers in front."""
+        """Describe the table, with the `rows`, `capacity` and `bytes` of the tiers in
+        front of it."""
         with self.chain.steady() as ledger:
             state = {"rows": ledger.count, "version": ledger.mark.version}
             tiers = {tier.name: tier.describe() for tier in self.chain.tiers}
         return {"name": self.name, **state, **self._spec.to_json(), "tiers": tiers}
 
     def close(self) -> None:
-        """Free its memory in this process. What is stored stays."""
+        """Free the table's memory in this process. The stored rows stay."""
         self.chain.close()
 
     def flat_keys(self, keys: ArrayLike) -> tuple[np.ndarray, tuple[int, ...]]:

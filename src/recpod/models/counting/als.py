@@ -29,10 +29,13 @@ _vectorized = cached_njit(nogil=True, error_model="numpy", fastmath={"reassoc", 
 @dataclass(frozen=True)
 class ALSConfig(FadingConfig):
     penalty: float | None = bounded(None, above=0)
+    """The L2 penalty. Default: tuned, from 0.1 to 300."""
     confidence: float = bounded(10.0, 1)
-    """The weight in the loss of an item that the user had. Any other item weighs 1."""
+    """The weight in the loss of an item that the user had. Every other item has the weight 1."""
     width: int = bounded(32, 1)
+    """The number of factors."""
     passes: int = bounded(8, 1)
+    """The number of alternating passes over users and items."""
 
 
 class ALS(FadingModel):

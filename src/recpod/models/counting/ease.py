@@ -28,8 +28,10 @@ _thread_pools = functools.cache(ThreadpoolController)
 @dataclass(frozen=True)
 class EASEConfig(FadingConfig):
     penalty: float | None = bounded(None, above=0)
+    """The L2 penalty. Default: tuned, from 8 to 32,000."""
     max_items: int = bounded(4000, 1)
-    """Only the most frequent items are modelled. Memory grows with the square of this number."""
+    """The model covers only this many of the most frequent items. Its memory grows with the square
+    of this number."""
 
 
 class EASE(FadingModel):

@@ -23,13 +23,15 @@ _MOST_SAMPLED_TIMES = 100_000
 @dataclass(frozen=True)
 class TrendingConfig(ModelConfig):
     half_life_days: float | None = bounded(None, 0)
-    """An event that is this much older counts half as much."""
+    """An event that is this many days older counts half as much. 0 turns this decay off. Default:
+    tuned, among fractions of the log's time span, or 0 if the log has no times."""
 
 
 @dataclass(frozen=True)
 class FadingConfig(TrendingConfig):
     half_life_events: float | None = bounded(None, 0)
-    """An event that is this many places further back in its history counts half as much."""
+    """An event that is this many places further back in its history counts half as much. 0 turns
+    this decay off. Default: tuned, among 0, 64, 16, 4 and 1."""
 
 
 class FadingModel(FittedModel):

@@ -23,10 +23,11 @@ from recpod.models.counting.fading import (
 @dataclass(frozen=True)
 class ItemKNNConfig(FadingConfig):
     neighbours: int = bounded(100, 1)
+    """The number of neighbours that each item keeps."""
     centered: bool | None = None
     """If false, each item of the history adds its cosines to its neighbours' scores. If true, an
-    item's score is the share of users who had it, plus the mean of how far the history exceeds
-    that share for each of its neighbours, weighted by their cosines."""
+    item's score starts from the share of users who had it. The score then adds how far the history
+    exceeds that share for each neighbour, averaged with the cosines as weights. Default: tuned."""
 
 
 class ItemKNN(FadingModel):

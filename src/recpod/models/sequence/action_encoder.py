@@ -25,7 +25,7 @@ NO_DROPOUT = Dropout(0, None)
 
 @dataclass(frozen=True)
 class ActionConfig(StackConfig):
-    """The `model.` settings of every model of actions."""
+    """The `model.` settings of every `ActionEncoder`."""
 
     def for_data(self, stats: DataStats) -> Self:
         """A label says less than a next item does, so a deeper model would learn it by heart."""
@@ -44,7 +44,7 @@ class Tokens(NamedTuple):
 
 
 class ActionEncoder(nnx.Module, abc.ABC):
-    """Gives the logit of each action on an event's item, from the state that `mix` gives it."""
+    """The base class of a model that predicts each action on an item. Implement `mix`."""
 
     reads_time = False
     """Whether its scores depend on times. For a plugin, recpod also tries it out."""
@@ -64,7 +64,7 @@ class ActionEncoder(nnx.Module, abc.ABC):
 
     @abc.abstractmethod
     def mix(self, x: jax.Array, layout: Layout, drop: Dropout) -> jax.Array:
-        """From tokens to states, both `[rows, length, width]`, under `Encoder.mix`'s rules."""
+        """Map tokens to states, both `[rows, length, width]`. The rules of `Encoder.mix` apply."""
 
     def __call__(self, tokens: Tokens, seeds: jax.Array | None = None) -> jax.Array:
         """The logits `[rows, length, actions]` of each event, from its window's earlier ones."""

@@ -18,8 +18,12 @@ class BERT4RecConfig(AttentionConfig):
     """The `model.` settings of `bert4rec`. The mask takes one of `max_length` slots."""
 
     max_length: int | None = bounded(None, 2, below=2**20)
+    """The number of slots for a history, of which the mask takes one. Default: enough for 99% of
+    the histories, up to 200."""
     expansion: int = bounded(2, 1)
+    """The width of a block's inner layers, as a multiple of `model.width`."""
     masked: float = bounded(0.3, above=0, below=1)
+    """The share of events that are masked in training."""
 
     @property
     def masked_share(self) -> float:

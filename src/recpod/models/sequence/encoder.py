@@ -25,9 +25,16 @@ class StackConfig(ModelConfig):
     """The `model.` settings of every model of histories. None is chosen from the data."""
 
     blocks: int | None = bounded(None, 1)
+    """The number of blocks. Default: 4, or 2 for a sparse log. `hstu-rank` has 2 and `reranker` has
+    1."""
     width: int = bounded(64, 1)
+    """The width of the embeddings and the hidden states."""
     max_length: int | None = bounded(None, 1, below=2**20)
+    """The most events of a history that the model reads. Default: enough for 99% of the histories,
+    up to 200. `reranker` reads up to 24."""
     dropout: float | None = bounded(None, 0, below=1)
+    """The dropout rate. Default: 0.2, or 0.35 for a sparse log. For `hstu-rank` and `reranker` it
+    is 0.2 on any log."""
 
     def for_data(self, stats: DataStats) -> Self:
         # Long enough to hold nearly every history whole, and no longer.
@@ -42,11 +49,17 @@ class StackConfig(ModelConfig):
 
 @dataclass(frozen=True)
 class EncoderConfig(StackConfig):
-    """The `model.` settings of every encoder."""
+    """The `model.` settings of every `Encoder`. Give them by name."""
 
     temperature: float | None = bounded(None, above=0)
+    """The softmax temperature. Default: 0.05, or 0.1 if the log is sparse or seen items are
+    allowed."""
     repeat_term: bool | None = None
+    """Whether to add a learned term to the scores of items that the user has had. Default: true if
+    seen items are allowed."""
     tied: bool | None = None
+    """Whether an item has the same embedding as an event and as a candidate. Default: true if the
+    log is sparse or the table is pretrained."""
 
     def for_data(self, stats: DataStats) -> Self:
         return with_defaults(
@@ -70,6 +83,7 @@ class EncoderConfig(StackConfig):
 @dataclass(frozen=True)
 class HeadsConfig(StackConfig):
     heads: int = bounded(2, 1)
+    """The number of attention heads. It must divide `model.width`."""
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -84,10 +98,12 @@ class AttentionConfig(HeadsConfig, EncoderConfig):
 
 
 class Encoder(SequenceModel):
-    """Scores an item by its bias, and by the cosine of its vector with the state that `mix` gives.
+    """The base class of a sequence model that predicts the next item. Implement `mix`.
 
-    With `repeat_term`, the state also weighs what the user already had of the item, so the model
-    can tell a user who restocks from one who explores.
+    An item's score is its bias plus the scaled cosine between its embedding and the state that
+    `mix` returns. With `repeat_term`, the state also weighs the user's earlier events with that
+    item, so the model can tell a user who restocks from one who explores. The attribute `depth` is
+    `config.blocks`.
     """
 
     def __init__(self, config: EncoderConfig, rngs: nnx.Rngs) -> None:
@@ -106,11 +122,11 @@ class Encoder(SequenceModel):
 
     @abc.abstractmethod
     def mix(self, x: jax.Array, layout: Layout, drop: Dropout) -> jax.Array:
-        """From the events' vectors to their states, both `[rows, length, width]`.
+        """Map the events' vectors to their states. Both have the shape `[rows, length, width]`.
 
-        A row holds several users' windows, each from where `layout.positions` is 0. A state must
-        depend on no other window, and on no later event. `drop.at(n)(x)` is dropout, for any `n`
-        from 1 to 63 that has no other use.
+        A row holds several users' windows, and each starts where `layout.positions` is 0. A state
+        must not depend on another window or on a later event. For dropout, call `drop.at(n)(x)`,
+        with a different `n` from 1 to 63 for each use.
         """
 
     def encode_items(self, vectors: jax.Array) -> ItemVectors:

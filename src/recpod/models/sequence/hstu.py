@@ -22,7 +22,10 @@ class HSTUConfig(AttentionConfig):
     """The `model.` settings of `hstu`."""
 
     time_bias: bool | None = None
+    """Whether attention uses the time between events. Default: true if the log has times."""
     shortcut: int | None = bounded(None, 0, below=64)
+    """The number of latest events whose learned, decaying sum is added to the state. Default: 9 if
+    the log is sparse and seen items are excluded, and otherwise 0."""
 
     def for_data(self, stats: DataStats) -> Self:
         # Where items repeat, the shortcut would compete with the repeat term.

@@ -23,6 +23,8 @@ class HSTURankConfig(HeadsConfig, ActionConfig):
     """The `model.` settings of `hstu-rank`."""
 
     time_bias: bool | None = None
+    """Whether attention uses the time between events. An event's time can give away its actions.
+    Default: `false`."""
 
     def for_data(self, stats: DataStats) -> Self:
         """An event's time can give its actions away: a purchase follows its view by seconds."""

@@ -23,7 +23,9 @@ class Mamba4RecConfig(EncoderConfig):
     """The `model.` settings of `mamba4rec`."""
 
     expansion: int = bounded(2, 1)
+    """The width of a block's inner layers, as a multiple of `model.width`."""
     state: int = bounded(16, 1)
+    """The size of the recurrent state of each channel."""
 
 
 class Block(nnx.Module):

@@ -18,6 +18,7 @@ class SASRecConfig(AttentionConfig):
     """The `model.` settings of `sasrec`."""
 
     expansion: int = bounded(2, 1)
+    """The width of a block's inner layers, as a multiple of `model.width`."""
 
 
 class SASRec(Encoder):

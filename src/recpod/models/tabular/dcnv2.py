@@ -17,10 +17,15 @@ class DCNv2Config(RankingConfig):
     """The `model.` settings of `dcnv2`. The bottom MLP ends in `width`, the top one in a logit."""
 
     bottom: tuple[int, ...] = bounded((64,), 1)
+    """The sizes of the hidden layers in the bottom MLP."""
     top: tuple[int, ...] = bounded((256, 64), 1)
+    """The sizes of the hidden layers in the top MLP."""
     cross_layers: int = bounded(2, 0)
+    """The number of cross layers."""
     rank: int = bounded(32, 1)
+    """The rank of each cross layer."""
     linear: bool = True
+    """Whether to add a linear term over the embeddings."""
 
 
 class Cross(nnx.Module):

@@ -22,9 +22,14 @@ class DLRMConfig(RankingConfig):
     """The `model.` settings of `dlrm`. The bottom MLP ends in `width`, the top one in a logit."""
 
     bottom: tuple[int, ...] = bounded((64,), 1)
+    """The sizes of the hidden layers in the bottom MLP."""
     top: tuple[int, ...] = bounded((256, 64), 1)
+    """The sizes of the hidden layers in the top MLP."""
     linear: bool = True
+    """Whether to add a linear term over the embeddings."""
     max_vectors: int | None = bounded(None, 2)
+    """The most vectors whose [pairs are multiplied](docs/models.md#dlrm-and-dcnv2). Default: all of
+    them, or 64 if there are over 128 feature columns."""
 
     def for_data(self, stats: DataStats) -> Self:
         is_wide = stats.features > _WIDE_FEATURES

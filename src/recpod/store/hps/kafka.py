@@ -74,9 +74,9 @@ def parse(spec: TableSpec, payload: bytes | None) -> Update:
 
 
 class Feed:
-    """Follows each table's topic, `hps_et.MODEL.TABLE`. `Store.follow` starts one.
+    """Applies each table's Kafka topic, `hps_et.MODEL.TABLE`. `Store.follow` starts one.
 
-    `error` is what stopped it, if anything has.
+    If an error has stopped the feed, the attribute `error` holds it.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class Feed:
         self.stop()
 
     def counters(self) -> dict[str, int]:
-        """`messages` and `rows` applied here; with `skip_bad`, messages `skipped` and `gaps`."""
+        """Count the `messages` and `rows` applied, and with `skip_bad` the `skipped` and `gaps`."""
         return dict(self._counts)
 
     def catch_up(self, timeout: float = PATIENCE) -> None:
@@ -132,12 +132,13 @@ class Feed:
             time.sleep(0.01)
 
     def wait(self) -> None:
-        """Wait until it stops, and raise `error` if that is why."""
+        """Wait until the feed stops. If an error stopped it, raise that error."""
         self._thread.join()
         if self.error:
             raise self.error
 
     def stop(self) -> None:
+        """Stop the feed and close its connections."""
         self._stopping.set()
         if self._thread.ident:
             self._thread.join(PATIENCE)

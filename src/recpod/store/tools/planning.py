@@ -29,10 +29,11 @@ def plan(
     *,
     keys: int | None = None,
 ) -> dict[str, Any]:
-    """A dry run of opening a store with `tiers`, or an HPS config. It writes nothing.
+    """Report the memory that opening a store with `tiers`, or an HPS config, would take.
 
-    The result has `tables`, each with its `memory` in bytes by place and part, and the `total` of
-    each place: `process`, `shared`, `redis`, `device` and `disk`. A call has `keys` keys.
+    It writes nothing. `keys` is the number of keys in one lookup. The result has `tables`, each
+    with its `memory` in bytes by place and part. It also has the `total` of each place: `process`,
+    `shared`, `redis`, `device` and `disk`.
     """
     if isinstance(path, Mapping) or is_config(path):
         if tiers not in (None, Tiers()):

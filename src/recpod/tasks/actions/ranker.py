@@ -15,7 +15,7 @@ from recpod.tasks.histories.arguments import Time, id_row
 
 
 class ActionRanker(ActionPredictor):
-    """Gives the probability of each action on each candidate. `recpod.load` makes one."""
+    """A loaded model of actions, such as `hstu-rank`. `recpod.load` returns one."""
 
     @naming_arguments()
     def rank(
@@ -29,13 +29,18 @@ class ActionRanker(ActionPredictor):
         request_time: Time | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> Candidates:
-        """The candidates after a history and its `actions`, or after all of a user's events.
+        """Rank candidates after a `history` and its `actions`, or after all the events of a `user`.
 
-        An event's actions are one number: 1 if it met the first condition, plus 2 for the second,
-        4 for the third, and so on. The result has `actions` (the conditions), `unknown` (how many
-        ids share the vector of rare items), and `items`: each an `id` and its `probabilities`, in
-        falling order of the first. A run with titles adds each item's `title`. Times are as for
-        `Recommender.recommend`.
+        Each event's actions are one number: 1 if it met the first condition, plus 2 for the second,
+        4 for the third, and so on. Times are as for `Recommender.recommend`. The result has these
+        keys:
+
+        - `items` lists the candidates, best first by the first action. Each has an `id`, its
+          `probabilities` and, if the run has titles, a `title`.
+        - `actions` lists the conditions, in the order of the probabilities.
+        - `unknown` counts the ids that have no embedding of their own.
+
+        For example:
 
             recpod.load("run").rank(["sku-2", "sku-9"], ["sku-1", "sku-7"], [0, 3])
         """
@@ -63,9 +68,9 @@ class ActionRanker(ActionPredictor):
         request_time: Time | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> dict[str, np.ndarray]:
-        """What the model's ONNX export takes for the arguments of `rank`.
+        """Return the inputs of the model's ONNX export for the arguments of `rank`.
 
-        Its probabilities are `[1, candidates, actions]`, in the order of `candidates`.
+        The export's probabilities are `[1, candidates, actions]`, in the order of `candidates`.
         """
         ids = id_row("candidates", candidates)
         return self._dense_inputs(

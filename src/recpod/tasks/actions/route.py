@@ -9,8 +9,11 @@ from msgspec import Meta
 from recpod.inference.json_outline import Outline
 from recpod.inference.limits import MAX_LENGTH, MAX_LISTED
 from recpod.inference.routes import (
+    EchoedId,
     Id,
     JsonRoute,
+    ModelName,
+    ModelVersion,
     RequestId,
     Timeout,
     about,
@@ -34,36 +37,45 @@ from recpod.tasks.histories.route import (
 
 
 class CandidatesRequest(msgspec.Struct, forbid_unknown_fields=True):
-    candidates: list[Id]
+    candidates: Annotated[list[Id], about("The ids of the items to rank.")]
     history: History
     actions: Annotated[
         list[Annotated[int, Meta(ge=0, le=255)]],
-        about("For each item: 1 for the first action, plus 2 for the second, and so on."),
+        about(
+            "For each item in `history`: 1 for the first action, plus 2 for the second, and so on."
+        ),
     ]
     timestamps: Timestamps = None
     request_time: RequestTime = None
-    user: Annotated[Id | None, about("For a model that was trained with --users.")] = None
+    user: Annotated[
+        Id | None, about("The user's id, for a model that was trained with `--users`.")
+    ] = None
     context: Context = None
     id: RequestId = ""
     timeout: Timeout | None = None
 
 
 class CandidatesReply(msgspec.Struct, omit_defaults=True):
-    model: str
-    version: str
-    probabilities: Annotated[list[list[float]], about("For each candidate, each action's.")]
+    model: ModelName
+    version: ModelVersion
+    probabilities: Annotated[
+        list[list[float]], about("For each candidate, the probability of each action.")
+    ]
     order: Annotated[
         list[int],
-        about("Their positions from 0, best first by the first action. None is withdrawn."),
+        about(
+            "The candidates' positions from 0, best first by the first action. Withdrawn "
+            "items are left out."
+        ),
     ]
-    unknown: Annotated[int, about("Ids that have no vector of their own.")]
-    id: str = ""
+    unknown: Annotated[int, about("The number of ids that have no embedding of their own.")]
+    id: EchoedId = ""
     unknown_context: UnknownContext = None
 
 
 class CandidatesRoute(JsonRoute):
     name = "candidates"
-    summary = "The probability of each action on each candidate, as `recpod rank` gives it."
+    summary = "Give each action's probability for each candidate, as `recpod rank` does."
     request, reply = CandidatesRequest, CandidatesReply
 
     def check(self, members: list[Outline], most_rows: int) -> None:

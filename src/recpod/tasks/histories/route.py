@@ -13,15 +13,22 @@ from recpod.inference.tensors import Header, TensorSpec
 CONTEXT = "context"
 """An input. In a manifest, it lists the names that the input may give values to."""
 READS_USER, UNKNOWN_CONTEXT = "reads_user", "unknown_context"
-UnknownContext = Annotated[int | None, about("Values of the context that training never met.")]
+UnknownContext = Annotated[
+    int | None, about("The number of context values that did not occur in training.")
+]
 Context = Annotated[
     dict[str, str | int | float | bool | None] | None,
-    about("For a model that was trained with context: the request's, by column."),
+    about("The request's context by column, if the model was trained with any."),
 ]
 Seconds = Annotated[int, Meta(ge=-(10**18), le=10**18)]
 History = Annotated[list[Id], about("Item ids, oldest first.")]
-Timestamps = Annotated[list[Seconds] | None, about("Epoch seconds, one for each item.")]
-RequestTime = Annotated[Seconds | None, about("Epoch seconds. It needs timestamps.")]
+Timestamps = Annotated[
+    list[Seconds] | None, about("The time of each item in `history`, in epoch seconds.")
+]
+RequestTime = Annotated[
+    Seconds | None,
+    about("The time of the request, in epoch seconds. A `history` then needs `timestamps`."),
+]
 LONGEST_HISTORY = dict.fromkeys(("history", "timestamps"), MAX_LENGTH)
 
 

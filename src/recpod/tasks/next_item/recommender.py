@@ -36,13 +36,7 @@ _SIMILAR = {"similar": np.ones(1, np.int32)}
 
 
 class Recommender(NextItemPredictor):
-    """Recommends the next items after a history. `recpod.load` makes one.
-
-    Each call takes the same rules. Only the items of `allow` can be chosen, and none of `block`.
-    `new_only` leaves out the history's items. `where` has conditions on the items' attributes, such
-    as "stock>0". With `cap={"category": 3}`, a list has at most three items of one category. A
-    model that has learned them also takes a `context`, and `weights` for its goals.
-    """
+    """A loaded next-item model. `recpod.load` returns one. All its lists take the same `Rules`."""
 
     @naming_arguments()
     def recommend(
@@ -55,15 +49,21 @@ class Recommender(NextItemPredictor):
         request_time: Time | None = None,
         **rules: Unpack[Rules],
     ) -> Items:
-        """The best `k` items after a history, oldest first, or after all of a user's events.
+        """Return the best `k` items after a `history`, or after all the events of a `user`.
 
-        Times are epoch seconds, ISO 8601 text or datetimes. Without `request_time` the model makes
-        no assumption about when it is asked. The result has `history`, `unknown` (how many of its
-        items the model has never seen), `items` (each an `id` and a `score`), and `popular`, which
-        is true when no item was known and the most popular ones are given. `unknown_allow` and
-        `unknown_block` count the ids in those lists that the model has never seen. A run with
-        titles adds `history_titles`, and each item's `title`. A history with `timestamps` is put
-        in their order.
+        Give the history oldest first, or give `timestamps`, by which it is then sorted. Without
+        `request_time`, the model makes no assumption about when it is asked. The result has these
+        keys:
+
+        - `items` lists the items, best first. Each has an `id` and a `score`.
+        - `history` is the history that was used.
+        - `unknown` counts the items of the history that the model has never seen.
+        - `popular` is true if no item was known, so that the list holds the most popular items.
+        - `unknown_allow` and `unknown_block` count the unknown ids in those rules, if you gave
+          them.
+        - `history_titles` is present if the run has titles. Each item then has a `title` too.
+
+        For example:
 
             recpod.load("run").recommend(["sku-1", "sku-7"], k=5, where=["stock>0"])
         """
@@ -79,7 +79,7 @@ class Recommender(NextItemPredictor):
 
     @naming_arguments()
     def similar(self, items: Id | Sequence[Id], *, k: int = 10, **rules: Unpack[Rules]) -> Items:
-        """The `k` items that go best with one item or a basket, and never one of those.
+        """Return the `k` other items that go best with one item or a basket.
 
         The result is as for `recommend`, with the given items as its `history`.
 
@@ -90,19 +90,26 @@ class Recommender(NextItemPredictor):
 
     @naming_arguments()
     def recommend_all(self, k: int = 10, **rules: Unpack[Rules]) -> pa.Table:
-        """`user`, `rank` (from 1), `item`, `score` and any `title`, for every user of the run."""
+        """Return a list for every user. The model must have been loaded from a run.
+
+        The columns are `user`, `rank` (from 1), `item`, `score` and, with titles, `title`.
+        """
         return pa.concat_tables(self.score_batch(BatchRequest(k=k, rules=rules)))
 
     @naming_arguments()
     def similar_all(self, k: int = 10, **rules: Unpack[Rules]) -> pa.Table:
-        """`item`, `rank` (from 1), `similar`, `score` and any `title`, for every item."""
+        """Return the similar items of every item.
+
+        The columns are `item`, `rank` (from 1), `similar`, `score` and, with titles, `title`.
+        """
         return pa.concat_tables(self.similar_batch(BatchRequest(k=k, rules=rules)))
 
     @naming_arguments()
     def update_items(self, items: Any, settings: Settings = None) -> None:
-        """Take titles, attributes and new items from a file or a table, as `train` would read it.
+        """Read [today's attributes and new items](docs/rules.md#changing-stock-and-adding-products)
+        from a file or a table.
 
-        It changes this object and not the run. An item that the file lacks stays as it was.
+        This changes the loaded model, but not the run. An item that the file lacks stays as it was.
 
             model.update_items("stock.csv")
         """
@@ -117,9 +124,9 @@ class Recommender(NextItemPredictor):
         user: Id | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> dict[str, np.ndarray]:
-        """What the model's ONNX export takes to score every item after this history.
+        """Return the inputs of the model's [ONNX export](docs/exports.md#onnx) for this history.
 
-        Its scores are in the order of the bundle's `items.parquet`.
+        The export scores every item, in the order of the bundle's `items.parquet`.
         """
         arrays = self._arguments.to_arrays(history, user, timestamps, request_time)
         arrays |= self._arguments.context_arrays(context)

@@ -11,8 +11,11 @@ from recpod.inference.json_outline import Outline
 from recpod.inference.limits import MAX_LENGTH, MAX_LISTED
 from recpod.inference.live import History
 from recpod.inference.routes import (
+    EchoedId,
     Id,
     JsonRoute,
+    ModelName,
+    ModelVersion,
     RequestId,
     Timeout,
     Weights,
@@ -45,22 +48,28 @@ _LONGEST |= dict.fromkeys(("where", "cap", "context", WEIGHTS), MOST_RULES)
 
 
 class _ListRequest(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    k: Annotated[int, Meta(ge=1, le=MAX_K)] = DEFAULT_K
-    allow: Annotated[list[Id] | None, about("Only these items can be chosen.")] = None
-    block: Annotated[list[Id] | None, about("None of these items is chosen.")] = None
-    new_only: Annotated[bool, about("None of the history's items is chosen.")] = False
-    where: Annotated[list[str] | None, about("Conditions on attributes, as `stock>0`.")] = None
+    k: Annotated[int, Meta(ge=1, le=MAX_K), about("The number of items to return.")] = DEFAULT_K
+    allow: Annotated[list[Id] | None, about("Choose only among these items.")] = None
+    block: Annotated[list[Id] | None, about("Never choose these items.")] = None
+    new_only: Annotated[bool, about("Leave out the items in the history.")] = False
+    where: Annotated[
+        list[str] | None, about("Conditions on the items' attributes, such as `stock>0`.")
+    ] = None
     cap: Annotated[
         dict[str, Annotated[int, Meta(ge=1, le=10**6)]] | None,
-        about("For an attribute, the most items with one value of it."),
+        about("For each attribute, the most items that may share one value."),
     ] = None
     id: RequestId = ""
     timeout: Timeout | None = None
 
 
 class RecommendRequest(_ListRequest):
-    user: Annotated[Id | None, about("Without `history`, this user's stored one is used.")] = None
-    history: Annotated[list[Id] | None, about("Item ids, oldest first.")] = None
+    user: Annotated[
+        Id | None, about("The user whose stored history to use if there is no `history`.")
+    ] = None
+    history: Annotated[list[Id] | None, about("Item ids, oldest first. Give this or `user`.")] = (
+        None
+    )
     timestamps: Timestamps = None
     request_time: RequestTime = None
     context: Context = None
@@ -68,24 +77,29 @@ class RecommendRequest(_ListRequest):
 
 
 class SimilarRequest(_ListRequest):
-    items: Annotated[list[Id], about("One item, or a basket.")]
+    items: Annotated[list[Id], about("One item, or the items of a basket.")]
 
 
 class Item(msgspec.Struct, omit_defaults=True):
-    id: str
-    score: float
-    title: str | None = None
+    id: Annotated[str, about("The item's id.")]
+    score: Annotated[float, about("The item's score. Higher is better.")]
+    title: Annotated[str | None, about("The item's title, if it has one.")] = None
 
 
 class ListReply(msgspec.Struct, omit_defaults=True):
-    model: str
-    version: str
-    items: Annotated[list[Item], about("Best first. Fewer than k if too few are eligible.")]
-    unknown: Annotated[int, about("Items of the history that the model has never seen.")]
-    popular: Annotated[bool, about("No item was known, so the list is of popular items.")]
-    id: str = ""
-    unknown_allow: Annotated[int | None, about("Ids in `allow` that it has never seen.")] = None
-    unknown_block: Annotated[int | None, about("Ids in `block` that it has never seen.")] = None
+    model: ModelName
+    version: ModelVersion
+    items: Annotated[
+        list[Item],
+        about("The items, best first. There are fewer than `k` if too few are eligible."),
+    ]
+    unknown: Annotated[int, about("The number of given items that the model has never seen.")]
+    popular: Annotated[
+        bool, about("True if no item was known, so that the list holds popular items.")
+    ]
+    id: EchoedId = ""
+    unknown_allow: Annotated[int | None, about("The number of unknown ids in `allow`.")] = None
+    unknown_block: Annotated[int | None, about("The number of unknown ids in `block`.")] = None
     unknown_context: UnknownContext = None
 
 
@@ -107,7 +121,7 @@ class _ListRoute(JsonRoute):
 
 class RecommendRoute(_ListRoute):
     name = "recommend"
-    summary = "The best items for a user, or after a history."
+    summary = "Recommend items for a user or a history."
     request = RecommendRequest
 
     def check(self, members: list[Outline], most_rows: int) -> None:
@@ -140,7 +154,7 @@ class RecommendRoute(_ListRoute):
 
 class SimilarRoute(_ListRoute):
     name = "similar"
-    summary = "The items that go with one item, or with a basket."
+    summary = "List the items that go with one item or a basket."
     request = SimilarRequest
 
     def check(self, members: list[Outline], most_rows: int) -> None:

@@ -10,8 +10,11 @@ from recpod.errors import RecpodError, quote, suggest
 from recpod.inference.json_outline import Outline
 from recpod.inference.limits import MAX_BODY, MAX_VALUES, check_bag, check_extra_ids, check_rows
 from recpod.inference.routes import (
+    EchoedId,
     Id,
     JsonRoute,
+    ModelName,
+    ModelVersion,
     RequestId,
     Timeout,
     Weights,
@@ -29,30 +32,42 @@ FIRST_LABEL = "first_label"
 
 
 class RankRequest(msgspec.Struct, forbid_unknown_fields=True):
-    rows: Annotated[list[dict[str, Cell]], about("Raw values by column. null is a missing one.")]
-    context: Annotated[dict[str, Cell], about("Values for every row that lacks them.")] = {}
+    rows: Annotated[
+        list[dict[str, Cell]],
+        about(
+            "Objects of raw values by column. `null` is a missing value, and a multi-hot "
+            "cell is a list."
+        ),
+    ]
+    context: Annotated[
+        dict[str, Cell], about("Values for the columns that rows leave out, such as the user's.")
+    ] = {}
     weights: Weights = {}
     id: RequestId = ""
     timeout: Timeout | None = None
 
 
 class RankReply(msgspec.Struct, omit_defaults=True):
-    model: str
-    version: str
-    probabilities: Annotated[list[float], about("One for each row, in their order.")]
+    model: ModelName
+    version: ModelVersion
+    probabilities: Annotated[
+        list[float], about("Each row's probability, in the order of the request.")
+    ]
     order: Annotated[
         list[int],
-        about("The rows' positions from 0, the best first. None has a withdrawn item."),
+        about("The rows' positions from 0, best first. Withdrawn items are left out."),
     ]
-    unknown: Annotated[int, about("Ids that have no vector of their own.")]
-    id: str = ""
-    labels: Annotated[dict[str, list[float]], about("With several labels, each one's values.")] = {}
+    unknown: Annotated[int, about("The number of ids that have no embedding of their own.")]
+    id: EchoedId = ""
+    labels: Annotated[
+        dict[str, list[float]], about("With several labels, the rows' values for each label.")
+    ] = {}
     scores: Annotated[list[float], about("With `weights`, each row's weighted sum.")] = []
 
 
 class RankRoute(JsonRoute):
     name = "rank"
-    summary = "Each row's probability, as `recpod predict` gives it."
+    summary = "Give the probability of each labelled row, as `recpod predict` does."
     request, reply = RankRequest, RankReply
 
     def check(self, members: list[Outline], most_rows: int) -> None:

@@ -203,6 +203,11 @@ class Application:
         return await self._read(lambda body: decode_json(body, kind), call.body or b"{}")
 
     async def _infer(self, call: Call) -> Reply:
+        """Run a model on [its tensors](docs/serving.md#tritons-protocol), sent as JSON or binary.
+
+        The request has `inputs`, and may have `outputs`, `parameters` and an `id`. The reply has
+        `model_name`, `model_version`, `outputs` and any `parameters`.
+        """
         served = self._worker.find(call.name, call.version)
 
         def encode(request: InferRequest, result: Result) -> Reply:
@@ -249,14 +254,17 @@ class Application:
         return await live.put_items(follower, items)
 
     async def _live(self, call: Call) -> object:
+        """Answers `{"live": true}` as long as the server runs."""
         return {"live": True}
 
     async def _ready(self, call: Call) -> object:
+        """Answers `{"ready": true}` if the server is ready, and otherwise 400."""
         if self._worker.unready:
             raise RecpodError(self._worker.unready)
         return {"ready": True}
 
     async def _model_ready(self, call: Call) -> object:
+        """Answers with the model's `name` and `"ready": true` if it is ready, and otherwise 400."""
         try:
             return {"name": self._worker.find(call.name, call.version).name, "ready": True}
         except RefusedError as error:
@@ -268,29 +276,47 @@ class Application:
         raise RecpodError(cause)
 
     async def _server_metadata(self, call: Call) -> object:
+        """Returns the server's `name`, `version` and `extensions`."""
         return metadata.of_server()
 
     async def _model_metadata(self, call: Call) -> object:
+        """Returns the model's `name`, `versions`, `platform`, `inputs` and `outputs`."""
         return metadata.of_model(self._worker, call.name, call.version)
 
     async def _config(self, call: Call) -> object:
+        """Returns the model's `config.pbtxt` as JSON."""
         return model_config.to_json(self._worker.find(call.name, call.version).config)
 
     async def _statistics(self, call: Call) -> object:
+        """Returns Triton's `model_stats`, summed over the workers.
+
+        If the path names no model, the reply covers all models.
+        """
         return await self._control.statistics(call.name, call.version)
 
     async def _metrics(self, call: Call) -> Reply:
+        """Returns [the metrics](docs/operating.md#metrics) in Prometheus's text format."""
         text = await self._control.metrics()
         header = f"content-type: {metrics.CONTENT_TYPE}\r\n"
         return Reply(text.encode(errors="replace"), header.encode())
 
     async def _openapi(self, call: Call) -> object:
+        """Returns the OpenAPI document of the plain JSON routes."""
         return openapi.document()
 
     async def _index(self, call: Call) -> object:
+        """Lists the repository's models and their versions.
+
+        Each entry has a `name`, and may have a `version`, a `state` and a `reason`. Send `{"ready":
+        true}` to list only the versions that are ready.
+        """
         return await self._control.index((await self._decoded(call, _IndexRequest)).ready)
 
     async def _load(self, call: Call) -> object:
+        """Loads or reloads a model, and answers `{}`.
+
+        The request's `parameters` may have a `config`, and files in base64 under `file:PATH`.
+        """
         request = await self._decoded(call, _ControlRequest)
         parameters: dict[str, object] = dict(request.parameters)
         for name, value in request.parameters.items():
@@ -303,6 +329,7 @@ class Application:
         return {}
 
     async def _unload(self, call: Call) -> object:
+        """Unloads a model, and answers `{}`. The request may have Triton's `parameters`."""
         await self._control.unload(
             call.name, (await self._decoded(call, _ControlRequest)).parameters
         )

@@ -22,8 +22,8 @@ class Events(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class EventsStored(msgspec.Struct):
-    accepted: int
-    duplicates: Annotated[int, about("Events whose `id` their user had already.")]
+    accepted: Annotated[int, about("The number of events that were stored.")]
+    duplicates: Annotated[int, about("The number of events whose `id` was already stored.")]
 
 
 class NewItems(msgspec.Struct, forbid_unknown_fields=True):
@@ -33,19 +33,25 @@ class NewItems(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ItemsStored(msgspec.Struct):
-    accepted: int
-    new: Annotated[int, about("Items that the model was not trained with.")]
-    undescribed: Annotated[int, about("New items whose attributes tell the model nothing.")]
+    accepted: Annotated[int, about("The number of items that were stored.")]
+    new: Annotated[int, about("How many of them the model was not trained with.")]
+    undescribed: Annotated[
+        int, about("How many new items have no attribute that the model can use.")
+    ]
 
 
 class UserEvents(msgspec.Struct):
-    user: str
-    events: Annotated[list[dict[str, Any]], about("Oldest first, as `events` takes them.")]
+    user: Annotated[str, about("The user's id.")]
+    events: Annotated[
+        list[dict[str, Any]], about("The events, oldest first, in the form that `/events` takes.")
+    ]
 
 
 class Erased(msgspec.Struct):
-    user: str
-    erased_events: Annotated[int, about("0 if the server knew nothing of this user.")]
+    user: Annotated[str, about("The user's id.")]
+    erased_events: Annotated[
+        int, about("The number of events erased. It is 0 for an unknown user.")
+    ]
 
 
 def follower_of(served: Served) -> Follower:

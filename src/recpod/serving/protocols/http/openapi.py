@@ -1,29 +1,30 @@
 """The OpenAPI document of the plain JSON routes, made from the types that read and write them."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from recpod.inference.routes import about
 from recpod.serving.protocols import metadata
 from recpod.serving.protocols.http import live, plain
 from recpod.serving.protocols.http.plain import Items
 
 
 class Error(msgspec.Struct):
-    error: str
+    error: Annotated[str, about("The cause of the failure.")]
 
 
 class Withdrawn(msgspec.Struct):
-    name: str
-    withdrawn: int
-    unknown: int
-    saved: bool
+    name: Annotated[str, about("The model's name.")]
+    withdrawn: Annotated[int, about("The number of items that are now withdrawn.")]
+    unknown: Annotated[int, about("The number of given ids that no served version knows.")]
+    saved: Annotated[bool, about("True, because a change that cannot be saved gets 503.")]
 
 
 class RolledBack(msgspec.Struct):
-    name: str
-    versions: list[str]
-    saved: bool
+    name: Annotated[str, about("The model's name.")]
+    versions: Annotated[list[str], about("The versions that are now served.")]
+    saved: Annotated[bool, about("True, because a change that cannot be saved gets 503.")]
 
 
 _MODEL, _VERSION = "/v1/models/{name}", "/v1/models/{name}/versions/{version}"
@@ -46,16 +47,30 @@ _OPERATIONS = [
         for route in plain.ROUTES.values()
         for prefix in (_MODEL, _VERSION)
     ),
-    _Operation(f"{_MODEL}/events", "Store what users did.", live.Events, live.EventsStored),
-    _Operation(_USER, "A user's history.", None, live.UserEvents, "get", "read_user"),
+    _Operation(
+        f"{_MODEL}/events", "Add events to users' histories.", live.Events, live.EventsStored
+    ),
+    _Operation(_USER, "Read a user's history.", None, live.UserEvents, "get", "read_user"),
     _Operation(_USER, "Erase a user's history.", None, live.Erased, "delete", "erase_user"),
-    _Operation(f"{_MODEL}/items", "Add or change items. Admin.", live.NewItems, live.ItemsStored),
-    _Operation(f"{_MODEL}/withdrawn", "The items that no request is given.", None, Items, "get"),
-    _Operation(f"{_MODEL}/withdraw", "Give no request these items. Admin.", Items, Withdrawn),
-    _Operation(f"{_MODEL}/restore", "Undo withdrawing these items. Admin.", Items, Withdrawn),
+    _Operation(
+        f"{_MODEL}/items",
+        "Add new items, or change items' attributes. It is an admin route.",
+        live.NewItems,
+        live.ItemsStored,
+    ),
+    _Operation(f"{_MODEL}/withdrawn", "List the withdrawn items.", None, Items, "get"),
+    _Operation(
+        f"{_MODEL}/withdraw",
+        "Withdraw items from all replies. It is an admin route.",
+        Items,
+        Withdrawn,
+    ),
+    _Operation(
+        f"{_MODEL}/restore", "Bring withdrawn items back. It is an admin route.", Items, Withdrawn
+    ),
     _Operation(
         "/v2/repository/models/{name}/rollback",
-        "Serve an earlier version. Admin.",
+        "Roll back to an earlier version. It is an admin route.",
         plain.Rollback,
         RolledBack,
     ),

@@ -18,7 +18,7 @@ ROUTES = {route.name: route for task in TASKS.values() for route in task.routes}
 
 
 class Items(msgspec.Struct, forbid_unknown_fields=True):
-    items: list[Id]
+    items: Annotated[list[Id], about("Item ids.")]
 
 
 class Rollback(msgspec.Struct, forbid_unknown_fields=True):
