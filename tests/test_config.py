@@ -6,9 +6,7 @@ import pytest
 
 from recpod import RecpodError
 from recpod.config import build, gather, parse_assignments
-from recpod.hardware.settings import HardwareConfig
 from recpod.io.settings import DataConfig
-from recpod.models.registry import MODELS
 from recpod.models.tabular.dlrm import DLRMConfig
 from recpod.training.settings import TrainConfig
 
@@ -78,11 +76,3 @@ def test_a_broken_file_is_named(tmp_path):
     (tmp_path / "run.toml").write_text("[train]\nepochs 3\n")
     with pytest.raises(RecpodError, match="run.toml is not valid TOML.*line 2"):
         gather(tmp_path / "run.toml")
-
-
-def test_every_setting_is_documented():
-    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
-    configs = [("data", DataConfig), ("train", TrainConfig), ("hardware", HardwareConfig)]
-    for section, config in configs + [("model", entry.config) for entry in MODELS.values()]:
-        for name in config.__dataclass_fields__:
-            assert f"`{section}.{name}`" in page

@@ -18,6 +18,7 @@ from recpod.inference.routes import Rules
 from recpod.io.settings import DataConfig, ItemsConfig
 from recpod.layers import jax as jax_layers
 from recpod.models.registry import MODELS
+from recpod.results import Result
 from recpod.serving.protocols.http import app as http
 from recpod.serving.server import Server
 from recpod.tasks.actions.ranker import ActionRanker
@@ -27,12 +28,13 @@ from recpod.training.settings import TrainConfig
 from recpod.workflows.presets import PRESETS
 
 FILE = Path(__file__).with_name("surface.txt")
-PAGE = Path(__file__).parents[2] / "docs/python.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/python.md"
 METHODS = {
     Recommender: "recommend recommend_all similar similar_all update_items dense_inputs",
     ActionRanker: "rank dense_inputs",
     Ranker: "predict dense_inputs",
     Server: "wait stop",
+    Result: "to_pandas to_arrow",
     Remat: "__init__ wrap actions",
     plugins.Encoder: "mix",
     plugins.ActionEncoder: "mix",
@@ -102,11 +104,11 @@ def test_nothing_that_was_promised_is_gone_or_has_become_required():
 def test_all_that_is_public_is_recorded_and_documented():
     assert surface() == recorded()
     page = PAGE.read_text()
-    for name in recpod.__all__:
-        assert f"recpod.{name}" in page
-    methods = " ".join(METHODS.values()).replace("__init__", "").split()
-    for name in (*plugins.__all__, *pod.__all__, *store.__all__, *methods):
-        assert f"{name}(" in page or f"`{name}`" in page
+    names = [f"recpod.{name}" for name in recpod.__all__]
+    names += [*plugins.__all__, *pod.__all__, *store.__all__]
+    for kind, methods in METHODS.items():
+        names += [f"{kind.__name__}.{name}".removesuffix(".__init__") for name in methods.split()]
+    assert [name for name in names if f"# `{name}`\n" not in page] == []
 
 
 if __name__ == "__main__":
