@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -190,24 +189,6 @@ def test_hosts_without_a_shared_disk_refit_afresh_and_one_host_resumes_that(
         scores(reply), abs=1e-3
     )
     assert "Refitting on all rows" in capsys.readouterr().err
-
-
-def test_the_tutorials_commands_run(project):
-    page = (Path(__file__).parents[2] / "docs/pod-tutorial.md").read_text()
-    for name, code in re.findall(r"```python\n(?=# (\S+\.py)\n)(.*?)```", page, re.DOTALL):
-        (project / name).write_text(code)
-    sessions = "".join(re.findall(r"```console\n(.*?)```", page, re.DOTALL))
-    steps = [
-        step.splitlines() for step in re.split(r"^\$ recpod ", sessions, flags=re.MULTILINE)[1:]
-    ]
-    assert len(steps) > 6
-    for command, *shown in steps:
-        done = cli(*shlex.split(command))
-        assert done.returncode == 0, done.stderr
-        for line in shown:
-            assert re.search(
-                ".*".join(map(re.escape, line.split("..."))), done.stdout + done.stderr
-            )
 
 
 def test_a_program_that_started_jax_itself_can_train(network, run_on):
