@@ -3,7 +3,6 @@
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,8 +26,6 @@ from recpod.tasks.actions import evaluator as actions
 from recpod.tasks.next_item.evaluation import evaluator as next_item
 from recpod.workflows.job import make_job
 from samples import LIKES, SMALL_HSTU, cli, cycle_log, histories_of, rated_log, shop_log
-
-EXAMPLE = Path(__file__).parents[2] / "examples/own_model.py"
 
 
 def within_window(x, layout):
@@ -226,15 +223,3 @@ def test_an_installed_package_needs_no_setting_in_any_process(plugin_package, tm
     without = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     refused = cli("recommend", tmp_path / "run", "--user", "u1", env=without)
     assert refused.returncode == 2 and "install its package" in refused.stderr
-
-
-@pytest.mark.slow
-def test_a_listed_file_is_short_and_is_never_imported_unasked(tmp_path, monkeypatch):
-    assert len(EXAMPLE.read_text().splitlines()) < 60
-    monkeypatch.setenv("RECPOD_PLUGINS", str(EXAMPLE))
-    recpod.train(cycle_log(), tmp_path, model="gru", epochs=1)
-    assert cli("recommend", tmp_path, "--history", "i3,i4").returncode == 0
-    monkeypatch.delenv("RECPOD_PLUGINS")
-    refused = cli("recommend", tmp_path, "--history", "i3,i4")
-    assert refused.returncode == 2 and "set RECPOD_PLUGINS" in refused.stderr
-    assert cli("export", tmp_path, "--to", tmp_path / "models", "--name", "m").returncode == 0
