@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --n
 # UV=uv installs with that program, which is much faster. $(1) is the environment.
 pip = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m pip install) --quiet
 
-.PHONY: demo install test test-slow test-tpu test-gpu lint lock proto
+.PHONY: demo install test test-slow test-tpu test-gpu lint lock proto docs reference
 .PHONY: bench-hstu bench-dlrm bench-store bench-serve bench-scaling bench-prepare bench-daily bench-plan bench-gpu
 .PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth bench-classical bench-similar bench-next-days
 .PHONY: bench-goals bench-two-stages bench-ray bench-tune bench-start
@@ -38,6 +38,20 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/dev.stamp
+	$(BIN)/python scripts/reference.py
+
+# Builds the manual as a site in build/site. A broken link or anchor fails it.
+docs: $(VENV)-docs/mkdocs.stamp
+	@rm -rf build/pages && mkdir -p build/pages
+	@tar c --exclude __pycache__ README.md CHANGELOG.md docs examples src/recpod/serving/proto/messages.proto | tar x -C build/pages
+	$(VENV)-docs/bin/mkdocs build
+
+$(VENV)-docs/mkdocs.stamp:
+	$(PYTHON) -m venv $(@D)
+	$(call pip,$(@D)) mkdocs==1.6.1
+	@touch $@
 
 bench-next-days: $(VENV)/dev.stamp $(PEERS)-lists/peer.stamp
 	@test -n "$(DATA)" || { echo "Give DATA=folder, with movietweetings/ratings.dat and online_retail.csv: see docs/benchmarks.md."; exit 2; }

@@ -34,6 +34,7 @@ LONGEST = (
     "cli/test_commands.py",
     "tests/test_devices.py",
     "tests/test_examples.py",
+    "tests/test_guides.py",
     "tests/test_containers.py",
     "tests/test_install.py",
     "tasks/test_behaviour.py",

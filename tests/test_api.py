@@ -111,7 +111,7 @@ def test_output_never_replaces_input(rows_run, rows_file):
     [
         (lambda s, r: recpod.recommend(r, user="u1"), "dlrm model. Use `predict`"),
         (lambda s, r: recpod.predict(s, shop_rows(5)), "hstu model. Use `recommend`"),
-        (lambda s, r: recpod.recommend(s), "one of --user, --history and --all"),
+        (lambda s, r: recpod.recommend(s), "one of `user`, `history` and `all_users=True`"),
         (lambda s, r: recpod.recommend(s, user="nobody"), "no user 'nobody'"),
         (lambda s, r: recpod.recommend(s, user="u1", k=0), "k must be"),
         (lambda s, r: recpod.recommend(s, history="a,b"), "a list of item ids"),

@@ -50,7 +50,7 @@ from recpod.api import (
 )
 from recpod.errors import RecpodError, TrainingDivergedError, TrainingStoppedError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "RecpodError",
     "TrainingDivergedError",

@@ -51,6 +51,11 @@ def only_warnings() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def counted(count: int, noun: str) -> str:
+    """As in `1 row` and `1,200 rows`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def size_text(count: float) -> str:
     """A number of bytes to three digits, as in `1.25 GB`."""
     units = ("B", "kB", "MB", "GB", "TB")

@@ -59,7 +59,7 @@ def in_python_terms(message: str, arguments: dict[str, str]) -> str:
 
 
 def _literal(text: str) -> str:
-    if text.startswith(("'", '"')) or re.fullmatch("0|[1-9][0-9]*", text):
+    if text.startswith(("'", '"')) or re.fullmatch(r"0|[1-9][0-9]*|0\.[0-9]*[1-9]", text):
         return text
     words = {"true": "True", "false": "False", "": "..."}
     return words.get(text) or json.dumps(text, ensure_ascii=False)

@@ -25,7 +25,7 @@ def invoke(*arguments):
 
 @pytest.fixture(autouse=True)
 def _leave_the_allocator_alone(monkeypatch):
-    monkeypatch.setattr("recpod.cli.options.tune_process", lambda: None)
+    monkeypatch.setattr("recpod.cli.options.tune_process", lambda **_: None)
 
 
 def test_inspect_takes_columns_by_name_or_position(tmp_path):
@@ -35,7 +35,7 @@ def test_inspect_takes_columns_by_name_or_position(tmp_path):
     assert summary["columns"] == {"user": "a", "item": "b", "time": "c"}
     assert (summary["rows"], summary["users"], summary["items"]) == (2, 2, 1)
     assert (summary["first_time"], summary["dropped"]) == ("2024-05-01T00:00:00Z", {"no user": 1})
-    assert "Dropped 1 rows: no user." in invoke(*arguments)
+    assert "Dropped 1 row: no user." in invoke(*arguments)
 
 
 def test_scores_are_printed_with_baselines_and_protocol(shop_run):

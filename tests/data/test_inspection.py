@@ -37,11 +37,11 @@ def test_files_of_items_and_of_users_are_matched_with_the_data():
 def test_labelled_rows_are_matched_by_their_column_of_ids():
     rows = {"click": [0, 1], "who": ["a", "b"]}
     users = {"key": ["a", "c"], "age": [30, 41]}
-    with pytest.raises(RecpodError, match="Name it with --user-col"):
+    with pytest.raises(RecpodError, match="Name it with `user_col`"):
         recpod.inspect(rows, users=users)
     report = recpod.inspect(rows, users=users, user_col="who", settings={"users.user_col": "key"})
     assert report["user_file"]["matched"] == 1
-    with pytest.raises(RecpodError, match="--users has none of the ids"):
+    with pytest.raises(RecpodError, match="`users` has none of the ids"):
         recpod.inspect(rows, users=users, user_col="who", settings={"users.user_col": "age"})
 
 

@@ -135,11 +135,11 @@ def test_settings_say_how_the_file_is_written(run, lists, chosen, tmp_path):
     file = tmp_path / "lists.txt"
     rows_of(lists).set_axis(["who", "what", "rank"], axis=1).to_csv(file, sep="!", index=False)
     settings = {"data.separator": "!", "data.user_col": "who"}
-    with pytest.raises(recpod.RecpodError, match="is the item .*--set data.item_col"):
+    with pytest.raises(recpod.RecpodError, match="is the item .*data.item_col"):
         recpod.evaluate(run, lists=file, settings=settings)
     result = recpod.evaluate(run, lists=file, settings=settings | {"data.item_col": 1})
     assert result["given"]["test"] == plain_scores(lists, chosen["test"])
-    with pytest.raises(recpod.RecpodError, match="data.horizon means nothing for --lists"):
+    with pytest.raises(recpod.RecpodError, match="data.horizon means nothing for `lists`"):
         recpod.evaluate(run, lists=file, settings={"data.horizon": "7d"})
 
 
@@ -165,7 +165,7 @@ def test_all_that_is_not_scored_is_counted(run, log, lists, chosen):
 def test_a_row_without_a_rank_stops_it_or_is_skipped(run, lists):
     rows = rows_of(lists).astype({"rank": float})
     rows.loc[5, "rank"] = None
-    with pytest.raises(recpod.RecpodError, match="row 6, column 'rank'.*data.skip_bad=true"):
+    with pytest.raises(recpod.RecpodError, match="row 6, column 'rank'.*data.skip_bad.: True"):
         recpod.evaluate(run, lists=rows)
     result = recpod.evaluate(run, lists=rows, settings={"data.skip_bad": True})
     assert result["given"]["rows_left_out"] == 1
@@ -184,7 +184,7 @@ def test_it_needs_a_run_with_a_horizon_and_no_other_data(run, log, lists, shared
     for path in (untimed, run / "bundle"):
         with pytest.raises(recpod.RecpodError, match="no test cases over a horizon.*--horizon 14d"):
             recpod.evaluate(path, lists=rows_of(lists))
-    with pytest.raises(recpod.RecpodError, match="Leave out DATA"):
+    with pytest.raises(recpod.RecpodError, match="Leave out `data`"):
         recpod.evaluate(run, log, lists=rows_of(lists))
 
 

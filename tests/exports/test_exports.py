@@ -122,7 +122,7 @@ def test_an_index_finds_the_best_items_with_their_exact_scores(tmp_path, seen, s
 @pytest.mark.parametrize(
     ("how", "message"),
     [
-        ({"index": True}, "--index needs a sequence model"),
+        ({"index": True}, "`index=True` needs a sequence model"),
         ({"format": "onnx", "quantize": "int8"}, "holds no tables"),
         ({"format": "triton"}, "has the back end 'recpod'"),
         ({"format": "onxx"}, "Did you mean 'onnx'"),

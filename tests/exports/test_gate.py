@@ -32,7 +32,7 @@ def simple_run(shared_run):
 
 def refusal(run, models, **how):
     before = files_in(models)
-    with pytest.raises(RecpodError, match="(?s)was not exported.*--force") as raised:
+    with pytest.raises(RecpodError, match="(?s)was not exported.*force=True") as raised:
         recpod.export(run, models, "m", **how)
     assert files_in(models) == before
     return str(raised.value)
@@ -66,6 +66,14 @@ def test_a_worse_model_of_any_task_goes_live_only_by_force(name, request, models
     assert old_score == pytest.approx(stored.get("auc") or stored["ndcg@10"], abs=1e-3)
     assert recpod.export(worse, models, "m", force=True).name == "3"
     assert recpod.export(run, models, "m").name == "4"
+
+
+def test_a_run_that_ranks_well_with_wild_probabilities_is_refused(rows_run, models, tmp_path):
+    run = shutil.copytree(rows_run, tmp_path / "wild")
+    metrics = json.loads((run / "metrics.json").read_text())
+    metrics["test"]["logloss"], metrics["intervals"]["test"]["logloss"] = 3.25, [3.0, 3.5]
+    (run / "metrics.json").write_text(json.dumps(metrics))
+    assert "log loss of 3.2500 is above every baseline's" in refusal(run, models)
 
 
 def test_a_run_that_learned_nothing_is_refused_by_its_baseline(rows_run, models, tmp_path):

@@ -282,7 +282,7 @@ def test_a_draft_without_a_lock_is_swept_after_a_day(tmp_path):
 def test_another_signature_needs_force(place, model, export, rows_run):
     export()
     before = model.files()
-    with pytest.raises(RecpodError, match="scores labelled rows.*recommends items.*--force"):
+    with pytest.raises(RecpodError, match="scores labelled rows.*recommends items.*force=True"):
         recpod.export(rows_run, place, "m")
     assert model.files() == before
     recpod.export(rows_run, place, "m", force=True)

@@ -112,7 +112,7 @@ def test_a_workbook_reads_as_the_table_wherever_it_stands_on_its_sheet(tmp_path)
     assert fingerprint(path) == fingerprint(LOG)
 
     workbook(path, Notes=[["made by hand"]], Data=[list(LOG), *zip(*LOG.values(), strict=True)])
-    with pytest.raises(RecpodError, match="has the sheets Notes, Data. Name one with --set data.s"):
+    with pytest.raises(RecpodError, match="has the sheets Notes, Data. Name one with .*data.s"):
         fingerprint(path)
     assert fingerprint(path, sheet="Data") == fingerprint(LOG)
 

@@ -62,7 +62,7 @@ def test_ids_in_scientific_notation_are_refused(rounded, label):
 @pytest.mark.parametrize(("role", "stand_in"), [("user", 0), ("user", -1), ("item", 99999)])
 def test_a_stand_in_that_holds_much_of_the_log_is_questioned(role, stand_in):
     log = LOG.assign(**{role: LOG[role].where(LOG.index % 3 > 0, stand_in).astype(float)})
-    with pytest.raises(RecpodError, match=f"has 34% of the events.*missing_{role}s={stand_in}"):
+    with pytest.raises(RecpodError, match=f"has 34% of the events.*missing_{role}s.: .?{stand_in}"):
         recpod.inspect(log)
     missing = recpod.inspect(log, settings={f"data.missing_{role}s": stand_in})
     assert missing["dropped"] == {f"no {role}": 134}
@@ -73,7 +73,7 @@ def test_a_stand_in_that_holds_much_of_the_log_is_questioned(role, stand_in):
 @pytest.mark.parametrize(("role", "word"), [("user", "Guest User"), ("item", "#REF!")])
 def test_a_word_that_holds_much_of_the_log_is_questioned(role, word):
     log = LOG.assign(**{role: LOG[role].astype(str).where(LOG.index % 3 > 0, word)})
-    with pytest.raises(RecpodError, match=f"missing_{role}s='{word}'"):
+    with pytest.raises(RecpodError, match=f"missing_{role}s.: '{word}'"):
         recpod.inspect(log)
     assert recpod.inspect(log, settings={f"data.missing_{role}s": word})["rows"] == 266
     assert recpod.inspect(log, settings={"data.real_ids": word})["rows"] == 400

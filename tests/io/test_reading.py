@@ -159,7 +159,7 @@ def test_ties_keep_file_order_unless_shuffled():
         (CLEAN + "\nu3,8,yesterday\n", "line 8, column 'timestamp': 'yesterday' is not a time"),
         (CLEAN + '"u\n3",8,1\nu3,9,\n', "line 9, column 'timestamp': an empty cell"),
         (CLEAN + 'u3,"8,1\nu3,9,2\n', "line 7: a quote is not closed"),
-        ("who,what,n\n1,2,3\n", "which column .* is the user.*--user-col"),
+        ("who,what,n\n1,2,3\n", "which column .* is the user.*user_col"),
         ("user,product_id,sku\n1,2,3\n", "is the item \\(among product_id, sku\\)"),
         ("ann,pear\nbob,plum\n", "whether 'ann,pear' is a header"),
         ("".join(f"{n} {n} {n}\n" for n in range(40)), "what column 2 .* is"),
@@ -188,7 +188,7 @@ def test_what_cannot_be_found_is_named(tmp_path):
     ]:
         with pytest.raises(RecpodError, match=message):
             recpod.inspect(tmp_path / name)
-    with pytest.raises(RecpodError, match="--user-col.*no column 'usr'. Did you mean 'user'"):
+    with pytest.raises(RecpodError, match="user_col.*no column 'usr'. Did you mean 'user'"):
         recpod.inspect(write(tmp_path, CLEAN), user_col="usr")
     with pytest.raises(RecpodError, match="other lacks the column 'timestamp'"):
         recpod.inspect([write(tmp_path, CLEAN), write(tmp_path, "user,item\n1,2\n", "other")])

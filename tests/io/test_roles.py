@@ -159,7 +159,7 @@ def test_outcomes_are_features_only_when_named():
 )
 def test_a_column_that_gives_the_label_away_stops_the_run(leak, flag):
     rows = ROWS.assign(f7=leak)
-    with pytest.raises(RecpodError, match=f"'f7' gives the label 'click' away.*--{flag}-col 'f7'"):
+    with pytest.raises(RecpodError, match=f"'f7' gives the label 'click' away.*{flag}_cols=.'f7'"):
         columns(rows)
     assert columns(rows, ignore_cols=["f7"]) == columns(ROWS)
     assert "f7" in columns(rows, **{f"{flag}_cols": ["f7"]})[flag]

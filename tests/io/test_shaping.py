@@ -135,7 +135,7 @@ def test_unreadable_rows_are_skipped_only_on_request_and_listed(tmp_path, header
     rows = [good.format(n=n) for n in range(10)] * 5
     clean.write_text("\n".join([header, *rows]))
     mixed.write_text("\n".join([header, *rows[:3], "", *bad, *rows[3:]]))
-    with pytest.raises(RecpodError, match=r"mixed.csv, line \d.*--skip-bad"):
+    with pytest.raises(RecpodError, match=r"mixed.csv, line \d.*skip_bad=True"):
         recpod.inspect(mixed)
     summary = recpod.inspect(mixed, rejects=rejects)
     assert summary["fingerprint"] == recpod.inspect(clean)["fingerprint"]

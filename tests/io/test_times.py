@@ -276,7 +276,7 @@ def test_a_zero_is_refused_in_any_piece_unless_times_count_from_it(pieces):
 def test_a_time_far_in_the_future_is_questioned(tmp_path, stand_in):
     log = {"user": [1] * 3, "item": [1, 2, 3], "date": ["2023-11-13", stand_in, "2023-11-14"]}
     for command in (recpod.inspect, lambda log: recpod.prepare(log, tmp_path / "prepared")):
-        with pytest.raises(RecpodError, match="in the future.*data.until=2023-11-16"):
+        with pytest.raises(RecpodError, match="in the future.*data.until.: .2023-11-16"):
             command(log)
     assert recpod.inspect(log, settings={"data.until": "2023-11-16"})["rows"] == 2
     assert recpod.inspect(log, settings={"data.until": "2201-01-01"})["rows"] == 3
@@ -292,7 +292,7 @@ def test_times_that_a_float32_has_rounded_are_refused():
 
 def test_a_date_in_three_columns_is_not_passed_over():
     log = {"user": [1, 1], "item": [1, 2], "Year": [2023] * 2, "Month": [2, 1], "Day": [5, 6]}
-    with pytest.raises(RecpodError, match="three columns.*--ignore-col 'Day'"):
+    with pytest.raises(RecpodError, match="three columns.*ignore_cols=.'Day'"):
         recpod.inspect(log)
     assert recpod.inspect(log, ignore_cols=["Day"])["last_time"] is None
 

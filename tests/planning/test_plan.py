@@ -64,7 +64,7 @@ def test_hstu_compiles_for_h100s_with_their_kernel_and_options():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"accelerator": "v6e-16"}, "Give DATA, or --preset"),
+        ({"accelerator": "v6e-16"}, "Give `data`, or `preset`"),
         ({"accelerator": "v6e-15", "preset": "hstu-long"}, "The nearest: v6e-8 or v6e-16"),
         ({"accelerator": "cpu", "preset": "hstu-lung"}, "Did you mean 'hstu-long'"),
         ({"accelerator": "cpu", "settings": ["train.seed=1"]}, "settings must be a dict"),

@@ -118,7 +118,7 @@ def test_too_little_memory_or_disk_is_named_and_the_work_is_kept(tmp_path, small
     data, out = in_files(tmp_path / "data", shop_log().to_pandas()), tmp_path / "out"
     with monkeypatch.context() as patch:
         patch.setattr(budget, "_PER_ID", 1_000_000)
-        with pytest.raises(RecpodError, match=r"users and items .* --memory is 700 MB"):
+        with pytest.raises(RecpodError, match=r"users and items .* `memory` is 700 MB"):
             recpod.prepare(data, out, skip_bad=True, memory="700MB")
     with monkeypatch.context() as patch:
         patch.setattr(job, "_ESTIMATE_BYTES", 0)

@@ -202,7 +202,7 @@ def test_verify_is_a_gate(server, rows_run, shop_run, popular_run, tmp_path):
     changed = recpod.export(rows_run, tmp_path, "int8", quantize="int8")
     assert not recpod.verify(changed, server.url, name="rows", cases=rows_run)["passed"]
     assert recpod.verify(changed, server.url, name="rows", cases=rows_run, tolerance=0.02)["passed"]
-    with pytest.raises(RecpodError, match="Give --name"):
+    with pytest.raises(RecpodError, match="Give `name`"):
         recpod.verify(rows_run, server.url)
     with pytest.raises(RecpodError, match="Cannot reach"):
         recpod.verify(rows_run, f"127.0.0.1:{free_port()}")

@@ -134,10 +134,10 @@ def test_the_server_ranks_and_logs_padded_rows(rated_run, model, protocol, tmp_p
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda run, out: recpod.train(rated_log(), out, model="hstu-rank"), "goes with --action"),
-        (lambda run, out: recpod.train(rated_log(), out, actions="rating"), "--action takes a"),
+        (lambda run, out: recpod.train(rated_log(), out, model="hstu-rank"), "goes with `actions`"),
+        (lambda run, out: recpod.train(rated_log(), out, actions="rating"), "`actions` takes a"),
         (lambda run, out: recpod.train(rated_log(), out, actions="rating>5"), "is 0 in all"),
-        (lambda run, out: recpod.train(rated_log(), out, actions=LIKES, seen="allow"), "no --seen"),
+        (lambda run, out: recpod.train(rated_log(), out, actions=LIKES, seen="allow"), "no `seen`"),
         (
             lambda run, out: recpod.train(rated_log(), out, actions=LIKES[::-1], warm_start=run),
             "data.actions=.* a warm start cannot change",
@@ -156,7 +156,10 @@ def test_the_server_ranks_and_logs_padded_rows(rated_run, model, protocol, tmp_p
             ),
             "table_penalty does nothing",
         ),
-        (lambda run, out: recpod.export(run, out, "m", index=True), "--index needs a sequence"),
+        (
+            lambda run, out: recpod.export(run, out, "m", index=True),
+            "`index=True` needs a sequence",
+        ),
         (lambda run, out: recpod.recommend(run, user=1), "Use `rank`"),
         (lambda run, out: recpod.rank(run, [1], history=[2]), "with its actions"),
         (lambda run, out: recpod.rank(run, [1], history=[2], actions=[4]), "from 0 to 3"),

@@ -219,14 +219,14 @@ def test_it_learns_an_easy_task_on_its_defaults(name, run):
 
 @each(UNBLENDED)
 def test_it_resumes_to_the_same_bytes(name, run, tmp_path, monkeypatch):
-    clean, signals = Stepper.batch, [signal.SIGTERM]
+    clean, signals = Stepper.feed, [signal.SIGTERM]
 
-    def stopping(self, step):
-        if step == 9 and signals:
+    def stopping(self, steps, pool):
+        if 9 in steps and signals:
             os.kill(os.getpid(), signals.pop())
-        return clean(self, step)
+        return clean(self, steps, pool)
 
-    monkeypatch.setattr(Stepper, "batch", stopping)
+    monkeypatch.setattr(Stepper, "feed", stopping)
     with pytest.raises(recpod.TrainingStoppedError):
         recpod.train(data_of(name), tmp_path, **arguments_of(name))
     progress = recpod.train(data_of(name), tmp_path, **arguments_of(name))["train"]

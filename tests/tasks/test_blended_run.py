@@ -155,16 +155,16 @@ def test_the_lists_for_all_users_are_those_for_each(blended_run):
 def test_stopped_in_the_selection_and_in_the_catch_up_it_resumes_to_the_same_bytes(
     blended_run, tmp_path, monkeypatch
 ):
-    clean, stops = Stepper.batch, {"selection", "catch-up"}
+    clean, stops = Stepper.feed, {"selection", "catch-up"}
 
-    def stopping(self, step):
+    def stopping(self, steps, pool):
         stage = "catch-up" if (tmp_path / "selection/metrics.json").exists() else "selection"
-        if step == 2 and stage in stops:
+        if 2 in steps and stage in stops:
             stops.remove(stage)
             os.kill(os.getpid(), signal.SIGTERM)
-        return clean(self, step)
+        return clean(self, steps, pool)
 
-    monkeypatch.setattr(Stepper, "batch", stopping)
+    monkeypatch.setattr(Stepper, "feed", stopping)
     for _ in range(2):
         with pytest.raises(recpod.TrainingStoppedError):
             recpod.train(trend_log(), tmp_path, **BLENDED)

@@ -112,7 +112,7 @@ def test_weights_reach_their_rows_from_a_prepared_folder_too(tmp_path):
         ("liked", "maybe", {}, "row 8, column 'liked'.*is not a label"),
         ("liked", "no", {"label_col": ["clicked", "clicked"]}, "given twice"),
         ("liked", "no", {"label_col": ["watch_ms", "clicked"]}, "is not a label"),
-        ("liked", "no", {"weight_col": "watch_ms"}, "both --weight-col and --label-col"),
+        ("liked", "no", {"weight_col": "watch_ms"}, "both `weight_col` and `label_col`"),
     ],
 )
 def test_a_bad_label_is_named(column, value, flags, message):

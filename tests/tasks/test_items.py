@@ -62,7 +62,7 @@ def test_an_item_file_reads_alike_in_any_format(tmp_path):
             "which column .* is the item's id.*items.item_col",
         ),
         (LOG, ITEMS.assign(text=[[0.5], *ITEMS["text"][1:]]), "row 1, column 'text'.* vector of 4"),
-        ("synthetic:clicks,rows=100", ITEMS, "which column of the rows .* --item-col"),
+        ("synthetic:clicks,rows=100", ITEMS, "which column of the rows .* `item_col`"),
     ],
 )
 def test_a_wrong_item_file_is_refused(tmp_path, data, items, message):

@@ -160,10 +160,10 @@ def test_sessions_that_come_once_are_scored_and_served_by_their_next_step(tmp_pa
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"horizon": "90d"}, "--horizon 90d does not suit this log"),
+        ({"horizon": "90d"}, "90d.` does not suit this log"),
         ({"horizon": "soon"}, "must be a time such as"),
         ({"horizon": "0d"}, "at least a second"),
-        ({"horizon": "7d", "split": "last"}, "Leave it out, or --split last"),
+        ({"horizon": "7d", "split": "last"}, "Leave it out, or `split=.last"),
         ({"split": "last", "settings": {"train.signals": True}}, "needs a sequence model and a"),
     ],
 )

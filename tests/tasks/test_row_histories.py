@@ -88,10 +88,11 @@ def test_a_user_without_rows_is_scored_by_the_user_file(tmp_path):
     users = np.random.default_rng(0).integers(0, 1000, 3000)
     rows = {"user_id": users, "item_id": np.arange(3000) % 7, "clicked": users % 2}
     file = {"user_id": np.arange(1002), "club": ["red", "blue"] * 501}
+    file["name"] = [f"Person number {n}" for n in range(1002)]  # it needs no sentence model
     recpod.train(rows, tmp_path, users=file, epochs=3)
     red, blue = recpod.predict(tmp_path, {"user_id": [1000, 1001], "item_id": [1, 1]})
     assert red + 0.2 < blue
-    with pytest.raises(RecpodError, match="Give --users"):
+    with pytest.raises(RecpodError, match="Give the file again with `users`"):
         recpod.train(rows, tmp_path.parent / "warm", warm_start=tmp_path)
 
 

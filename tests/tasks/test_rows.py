@@ -61,7 +61,7 @@ def test_prepared_rows_take_their_item_column_in_training(tmp_path):
     recpod.prepare(shop_rows(600), tmp_path)
     items = {"id": ["d1", "d2"], "title": ["One", "Two"]}
     plan = make_job(tmp_path, None, gather(None, {"data.item_col": "device"}), items=items).plan
-    assert any(note.startswith("Items: titles") for note in plan.notes)
+    assert any("They have titles" in note for note in plan.notes)
 
 
 def test_an_item_file_is_refused_for_a_hashed_column():

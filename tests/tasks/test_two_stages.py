@@ -97,15 +97,15 @@ def test_what_cannot_be_chained_is_named(run, retriever, rated_run, cycle_run, t
         ({"retriever": run}, "has two stages already"),
         ({"retriever": rated_run}, "needs a run that recommends items"),
         ({"retriever": retriever / "bundle"}, "is only a bundle"),
-        ({"retriever": retriever, "model": "hstu"}, "Leave --model out"),
-        ({"model": "reranker"}, "Name that with --retriever"),
+        ({"retriever": retriever, "model": "hstu"}, "Leave `model` out"),
+        ({"model": "reranker"}, "Name that with `retriever`"),
         ({"retriever": retriever, "actions": ["rating=1"]}, "No validation case meets"),
-        ({"retriever": retriever, "seen": "allow"}, "--seen is part of the retriever"),
+        ({"retriever": retriever, "seen": "allow"}, "`seen` is part of the retriever"),
     ):
         with pytest.raises(RecpodError, match=message):
             recpod.train(ratings(), tmp_path, **options)
     earlier = cycle_log().filter(np.arange(1000) % 10 < 8)
-    with pytest.raises(RecpodError, match="--retriever has trained on the events"):
+    with pytest.raises(RecpodError, match="`retriever` has trained on the events"):
         recpod.train(earlier, tmp_path, retriever=cycle_run)
 
 

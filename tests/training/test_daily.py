@@ -100,7 +100,7 @@ def test_before_its_first_step_it_is_the_old_model_with_the_old_optimizers(days)
         ({"ignore_cols": ["price"]}, r"has data.ignore_cols=\[\], which a warm start cannot"),
         ({"model": "dcnv2"}, "is a dlrm model"),
         ({"data": DAYS[1].drop(columns="price")}, "lacks the earlier run's column 'price'"),
-        ({"warm_start": None, "settings": {"train.retire": "3d"}}, "Give --warm-start"),
+        ({"warm_start": None, "settings": {"train.retire": "3d"}}, "Give `warm_start`"),
     ],
 )
 def test_what_cannot_go_on_is_refused(days, tmp_path, arguments, message):

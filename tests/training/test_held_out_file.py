@@ -76,12 +76,12 @@ def test_targets_that_tie_fill_the_places_up_to_their_rank():
 
 def test_the_file_is_part_of_the_run_and_never_trains(run, tmp_path):
     for other in (TEST[1:], None):
-        with pytest.raises(RecpodError, match="another --test file, or with none"):
+        with pytest.raises(RecpodError, match="another `test` file, or with none"):
             recpod.train(TRAIN, run, test=other, model="popularity")
-    with pytest.raises(RecpodError, match="does not go with --warm-start"):
+    with pytest.raises(RecpodError, match="does not go with `warm_start`"):
         recpod.train(TRAIN, tmp_path, test=TEST, warm_start=run)
     recpod.train(TRAIN, tmp_path, test=TEST[1:], model="popularity", refit=True)
-    with pytest.raises(RecpodError, match="not scored on the same --test file"):
+    with pytest.raises(RecpodError, match="not scored on the same `test` file"):
         recpod.compare(run, tmp_path)
     counts = recpod.load(tmp_path).bundle.items().to_pandas().set_index("id")["count"]
     assert counts.to_dict() == TRAIN["item"].value_counts().to_dict()

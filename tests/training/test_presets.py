@@ -49,10 +49,10 @@ def test_a_preset_trains_scaled_down_under_the_users_settings(tmp_path, preset, 
 @pytest.mark.parametrize(
     ("data", "arguments", "message"),
     [
-        (None, {"preset": "hstu-long"}, "Give DATA.*train.scale"),
+        (None, {"preset": "hstu-long"}, "Give `data`.*train.scale"),
         (None, {"preset": "hstu-ml1m", "settings": {"train.scale": 0.1}}, "is for real data"),
         (None, {"preset": "hstu-long", "model": "dlrm"}, "is a hstu model"),
-        ("synthetic:events", {"settings": {"train.scale": 0.1}}, "Name one with --preset"),
+        ("synthetic:events", {"settings": {"train.scale": 0.1}}, "Name one with `preset`"),
         ("synthetic:events", {"model": "popularity", "profile": True}, "no step to profile"),
         ("synthetic:events", {"settings": {"hardware.remat_save": "atention"}}, "matches no"),
     ],

@@ -103,7 +103,7 @@ def test_sigterm_saves_and_the_run_resumes_to_the_same_bytes(
 def test_only_the_same_command_may_touch_a_run(cycle_run, tmp_path, monkeypatch):
     run = shutil.copytree(cycle_run, tmp_path / "run")
     for data, changes, message in [
-        (cycle_log(), {"seed": 1}, "train.seed is 0, not 1"),
+        (cycle_log(), {"seed": 1}, "train.seed is 0, and not 1"),
         (cycle_log(), {"seen": "allow"}, "data.seen is exclude, not allow"),
         (cycle_log(), {"model": "popularity"}, "a run of hstu"),
         (cycle_log()[1:], {}, "other data"),
@@ -123,7 +123,7 @@ def test_only_the_same_command_may_touch_a_run(cycle_run, tmp_path, monkeypatch)
         ({"label": [1] * 50, "x": range(50)}, {}, "'label' is 1 in all 50 of the rows"),
         ({"label": [0] * 9 + [1] * 41, "x": range(50)}, {}, "validation rows.*sorted by label"),
         ({"rating": [1, 5], "x": [1, 2]}, {"label_col": "rating"}, "5 is not a label"),
-        (cycle_log(), {"model": "dlrm"}, "--label-col"),
+        (cycle_log(), {"model": "dlrm"}, "`label_col`"),
         (cycle_log(), {"model": "hsut"}, "Did you mean 'hstu'"),
         (cycle_log(), {"settings": {"model.widht": 8}}, "Did you mean 'width'"),
         (cycle_log(), {"settings": {"model.heads": 3}}, "multiple of model.heads"),
@@ -131,7 +131,7 @@ def test_only_the_same_command_may_touch_a_run(cycle_run, tmp_path, monkeypatch)
         (cycle_log(), {"settings": {"hardware.micro_batches": 77}}, "at most the batch's"),
         (cycle_log(), {"settings": {"hardware.placement": "item=rows"}}, "Did you mean 'items'"),
         (cycle_log(), {"settings": {"hardware.device_gb": 1e-6}}, "need 24 kB .* Use 25 devices"),
-        (cycle_log(), {"user_col": "item", "item_col": 1}, "both --user-col and --item-col"),
+        (cycle_log(), {"user_col": "item", "item_col": 1}, "both `user_col` and `item_col`"),
         (shop_rows(), {"model": "hstu", "label_col": "clicked"}, "is for labelled rows"),
         (shop_rows(), {"split": "last"}, "for event logs"),
     ],

@@ -45,7 +45,7 @@ def demo(
     ),
     epochs: Annotated[int | None, Option(metavar="N", help="The most passes over the log.")] = None,
 ) -> None:
-    """Train and serve a model on a real grocery log."""
+    """Train and serve a model on a grocery log."""
     from recpod.cli.demo import run_demo
 
     options.tune_process()

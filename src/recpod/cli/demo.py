@@ -1,4 +1,4 @@
-"""`recpod demo`: the whole job on a real grocery log, through the public API alone."""
+"""`recpod demo`: the whole job on a grocery log, through the public API alone."""
 
 import importlib.util
 import json
@@ -95,6 +95,7 @@ def _ask_server(run: Path, log: pa.Table, titles: pa.Table) -> None:
     last_second = pc.max(log["time"]).cast(pa.timestamp("s"), safe=False).value
     history = list(map(str, BASKET))
     request = {"history": history, "timestamps": [last_second] * len(history), "k": 5}
+    request["new_only"] = True
     with api.serve(run, name="groceries", http_port=0) as server:
         route = "/v1/models/groceries/recommend"
         reply = _post(server.url + route, request)

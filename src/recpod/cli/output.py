@@ -22,7 +22,7 @@ def inspection(report: dict[str, Any]) -> list[str]:
             lines += [
                 "",
                 f"The {role} file has {file['rows']:,} {role}s. {file['matched']:,} of them are in "
-                f"the data, and it lacks {file['lacking']:,} of the data's.",
+                f"the data. The data's {role}s that it lacks: {file['lacking']:,}.",
             ]
             columns = {name: [file["columns"][name]] for name in ("id", "title")}
             for name, kind in file["attributes"].items():

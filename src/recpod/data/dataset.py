@@ -28,6 +28,7 @@ from recpod.io.filters import filtered
 from recpod.io.frame import Frame, Reject
 from recpod.io.roles import Kind, Roles, check_lacking, find_column
 from recpod.io.settings import DataConfig
+from recpod.messages import counted
 from recpod.schema import Schema
 
 _ROLE_WORDS = {"other_labels": "other labels", "numeric_context": "numeric context"}
@@ -172,5 +173,5 @@ def describe(summary: Summary) -> list[str]:
             lines.append(f"  {_ROLE_WORDS.get(role, role)}: {listed}")
     if not span:
         lines.append("  time: none, so file order is time order")
-    lines += [f"Dropped {count:,} rows: {why}." for why, count in summary["dropped"].items()]
+    lines += [f"Dropped {counted(rows, 'row')}: {why}." for why, rows in summary["dropped"].items()]
     return lines + kind.remarks(summary)

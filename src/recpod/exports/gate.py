@@ -36,6 +36,7 @@ from recpod.training.run_folder import read_json
 log = logging.getLogger(__name__)
 
 _MOST_LOST_IDS, _LEAST_DATA = 1 / 3, 1 / 2
+_LOG_LOSS = "logloss"
 _QUESTIONS = {
     HORIZON: "lists for the next days",
     NEXT_VISIT: "lists for the next visit",
@@ -120,8 +121,20 @@ def _against_baselines(new: Candidate) -> Iterator[Finding]:
         best = Estimate(rivals[rival][metric], *metrics["intervals"]["baselines"][rival][metric])
         result = Comparison.unpaired(metric, Estimate(*card.scores[SINGLE_CASES]), best, card.users)
     yield _judged(f"the baseline {rival}", result)
+    if not new.bundle.manifest["data"].get("weight_col"):  # weights move probabilities on purpose
+        yield from _miscalibrated(metrics)
     if TWO_STAGES in metrics:
         yield _judged("its retriever alone", Comparison.of_lead(metrics[TWO_STAGES]))
+
+
+def _miscalibrated(metrics: Mapping[str, Any]) -> Iterator[Finding]:
+    """AUC does not show it. Even a constant probability should have no clearly lower log loss."""
+    spans, loss = metrics["intervals"], metrics["test"].get(_LOG_LOSS)
+    rivals = [span for name, span in spans["baselines"].items() if name != "previous_run"]
+    highest = max((span[_LOG_LOSS][1] for span in rivals if _LOG_LOSS in span), default=None)
+    if highest is not None and spans["test"][_LOG_LOSS][0] > highest:
+        text = f"Its probabilities are off: the log loss of {loss:.4f} is above every baseline's."
+        yield Finding(text, refuses=True)
 
 
 def _against_version(new: Candidate, model: Folder) -> Iterator[Finding]:

@@ -244,6 +244,6 @@ class UsersConfig(ItemsConfig):
     """The `users.` settings say how [the file of `--users`](docs/features.md#users) is read."""
 
     role: ClassVar[str] = "user"
-    text: str | None = "none"
+    text: str | None = "off"
     """As `items.text`. People's names say nothing about their tastes, so text is read only on
     request. Default: `off`."""

@@ -16,8 +16,8 @@ _Saved = tuple[jax.Array, jax.Array, jax.Array]
 
 def dense_relu(x: jax.Array, weights: jax.Array, bias: jax.Array, name: str) -> jax.Array:
     """`relu(x @ weights + bias)`. Remat knows the result by its `name`."""
-    is_large = x.dtype == jnp.float32 and x.size * len(bias) >= _LEAST_PRODUCTS
-    if target.current().platform == "cpu" and is_large:
+    has_kernel = target.current().platform == "cpu" and x.dtype == jnp.float32
+    if has_kernel and x.size * len(bias) >= _LEAST_PRODUCTS:
         rows = _with_kernel(x.reshape(-1, len(weights)), weights, bias)
         return checkpoint_name(rows.reshape(*x.shape[:-1], -1), name)
     return jax.nn.relu(checkpoint_name(x @ weights + bias, name))

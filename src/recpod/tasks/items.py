@@ -56,7 +56,8 @@ def check_shares_ids(file: ItemFile, keys: np.ndarray, example_id: str | None) -
 
 def describe_users(file: ItemFile, keys: np.ndarray) -> str:
     lacking = int((file.index.find(keys) < 0).sum())
-    return f"Users: attributes: {_kinds(file)}. The file lacks {lacking:,} of the log's."
+    note = f"The users' attributes: {_kinds(file)}."
+    return f"{note} The user file lacks {lacking:,} of the data's users." if lacking else note
 
 
 def _kinds(file: ItemFile) -> str:
@@ -98,11 +99,12 @@ class JoinedItems:
         text = file.featurizer.text if file.featurizer else None
         without_row = int((~np.isin(file.index.keys, self.trained_keys)).sum())
         unknown = without_row - len(self.added) if file.kinds else 0
-        note = (
-            f"Items: {'titles' if file.titles else 'no titles'}; attributes: {_kinds(file)}. "
-            f"The file lacks {lacking:,} of the log's, and adds {len(self.added):,} that are known "
-            "only by their attributes."
-        )
+        titles = "titles" if file.titles else "no titles"
+        note = f"The items' attributes: {_kinds(file)}. They have {titles}."
+        if lacking:
+            note += f" The item file lacks {lacking:,} of the data's items."
+        if len(self.added):
+            note += f" New items, which are scored by their attributes alone: {len(self.added):,}."
         if unknown:
             note += f" Nothing is known of {unknown:,} more, which count as unknown ids."
         if text and text.source:

@@ -28,6 +28,7 @@ from recpod.fs.folder import MANIFEST
 from recpod.hardware.settings import HardwareConfig
 from recpod.io import rejects
 from recpod.io.output import write_rows
+from recpod.messages import counted
 from recpod.ops.attention_check import verify_kernel
 from recpod.ops.target import targeting
 from recpod.tasks.plan import TrainingPlan
@@ -279,7 +280,9 @@ def _learn(
         if steps:
             length = f"{steps:,}"
         else:
-            length = f"at most {plan.train.epochs} epochs of {stepper.steps_per_epoch:,}"
+            length = (
+                f"at most {counted(plan.train.epochs or 0, 'epoch')} of {stepper.steps_per_epoch:,}"
+            )
             if stepper.devices.platform != "cpu" or not stepper.is_as_usual:
                 for line in stepper.describe():
                     log.info(line)

@@ -172,9 +172,10 @@ class HistoryPlan(TrainingPlan):
             training = f"{len(split.train):,} events"
         else:
             training = f"{len(self._new_events):,} new events"
-        periods = f", in periods of {self.data.horizon}" if self.data.horizon else ""
+        rule = "in time" if self.data.split == "time" else "at each user's last events"
+        periods = f", with a horizon of {self.data.horizon}" if self.data.horizon else ""
         self.notes.append(
-            f"Split {self.data.split}{periods}: {training} train, "
+            f"Split {rule}{periods}: {training} train, "
             f"{len(split.validation):,} validate, {len(split.test):,} test."
         )
         if source is None:

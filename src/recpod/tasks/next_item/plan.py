@@ -267,7 +267,10 @@ class NextItemPlan(HistoryPlan):
         repeats = count_repeats(events.items, events.starts, items) / len(events.items)
         seen: Seen = self.data.seen or ("allow" if repeats >= REPEAT_SHARE else "exclude")
         self.data = with_defaults(self.data, seen=seen)
-        self.notes.append(f"Seen items: {seen} ({repeats:.1%} of training events repeat an item).")
+        self.notes.append(
+            f"Lists {'may hold' if seen == 'allow' else 'leave out'} items that the user already "
+            f"had. Such repeats are {repeats:.1%} of the training events."
+        )
         return seen
 
     def _plan_steps(self, events: TrainingEvents, counts: np.ndarray) -> None:
