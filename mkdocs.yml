@@ -22,6 +22,7 @@ nav:
       - docs/guides/scale.md
       - docs/guides/migrate.md
       - docs/guides/own-model.md
+      - examples/README.md
   - Data:
       - docs/data.md
       - docs/files.md
