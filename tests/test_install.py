@@ -57,7 +57,8 @@ def test_a_wheel_trains_recommends_and_serves(wheel, tmp_path, version, resoluti
     recpod = install(tmp_path / "env", find_python(version), *requirements) / "recpod"
 
     train = "train", "synthetic:events,users=200", "--out", "run", "--epochs", 10, "--json"
-    metrics = json.loads(run(recpod, *train, cwd=tmp_path))
+    without_signals = ("--split", "last") if version == OLDEST else ()  # their kernels take long
+    metrics = json.loads(run(recpod, *train, *without_signals, cwd=tmp_path))
     assert metrics["test"]["ndcg@10"] > metrics["baselines"]["popularity"]["ndcg@10"]
 
     recommend = "recommend", "run", "--history", "1,2,3", "--json"

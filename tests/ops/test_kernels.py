@@ -1,6 +1,5 @@
 import functools
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 
 from recpod.ops import dense
 from recpod.ops.cpu import calling
+from recpod.ops.cpu.vectors import REGISTER
 from recpod.ops.dropout import Dropout
 from recpod.ops.interaction import interaction, plain_interaction
 from recpod.ops.norms import l2_normalize, layer_norm
@@ -127,12 +127,19 @@ def test_mambas_operations_are_their_recurrences_in_each_window():
 
 @pytest.mark.slow
 def test_the_kernels_hold_on_a_processor_with_narrow_vectors(tmp_path):
-    cpu = "nehalem" if platform.machine() == "x86_64" else "generic"
-    narrow = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    narrow = {
+        "NUMBA_CPU_NAME": "nehalem",
+        "NUMBA_CPU_FEATURES": "",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
     chosen = "-k", "_kernel and _equal", Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-q", *chosen]
     process = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
+
+
+# Without AVX-512, the other tests have run the narrow kernels already.
+test_the_kernels_hold_on_a_processor_with_narrow_vectors.__test__ = REGISTER == 16
 
 
 def test_dropout_is_unbiased_and_keyed_by_row():
