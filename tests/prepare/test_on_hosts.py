@@ -67,7 +67,7 @@ def assert_same(datasets, wanted):
             assert getattr(dataset, field) == getattr(wanted, field)
 
 
-@pytest.mark.parametrize("on_objects", [False, True])
+@pytest.mark.parametrize("on_objects", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_log_is_parsed_once_and_keeps_its_titles(tmp_path, monkeypatch, on_objects):
     log = shop_log().to_pandas()
     log["title"] = [f"The {item}" if row % 50 else "?" for row, item in enumerate(log.iloc[:, 1])]

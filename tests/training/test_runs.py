@@ -104,7 +104,7 @@ def test_only_the_same_command_may_touch_a_run(cycle_run, tmp_path, monkeypatch)
     run = shutil.copytree(cycle_run, tmp_path / "run")
     for data, changes, message in [
         (cycle_log(), {"seed": 1}, "train.seed is 0, and not 1"),
-        (cycle_log(), {"seen": "allow"}, "data.seen is exclude, not allow"),
+        (cycle_log(), {"seen": "allow"}, "data.seen is .exclude., and not .allow"),
         (cycle_log(), {"model": "popularity"}, "a run of hstu"),
         (cycle_log()[1:], {}, "other data"),
     ]:
