@@ -23,7 +23,7 @@ Result = dict[str, Any]
 AIM = 1.5
 USUAL_SCORES = {
     "hstu_score": ("ml-1m.txt*", "ndcg@10", 0.1915),
-    "dlrm_score": ("sample.tsv*", "auc", 0.7579),
+    "dlrm_score": ("sample.tsv*", "auc", 0.7611),
 }
 """The file, and the test score of `recpod train` on a CPU."""
 CHECKS, CONTESTS = ("tests", *USUAL_SCORES), ("attention", "hstu", "dlrm")

@@ -85,12 +85,10 @@ def started(
             "--enable_latency_logging",
             "false",
         ]
-    elif kind == "mlserver":
+    else:
         _write_mlserver(folder, runs, workers, ports)
         command = [f"{peers}mlserver/bin/mlserver", "start", folder]
         environment["PYTHONPATH"] = str(HERE / "peers")
-    else:
-        command = [sys.executable, HERE / "peers/null_server.py", ports[0]]
     with (folder / "log").open("w") as log:
         process = pinned(command, env=environment, stdout=log, stderr=log, cwd=folder)
     try:
