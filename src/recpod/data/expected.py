@@ -28,6 +28,9 @@ class Expected(NamedTuple):
         return assign_roles(sample, config, self.kind)
 
 
+NOTHING_EXPECTED = Expected()
+
+
 def _kept_roles(frame: Frame, earlier: Roles) -> Roles:
     """The roles of an earlier run, under this data's names. It may lack sessions and outcomes."""
 

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from recpod.data.attributes.titles import column_to_count
-from recpod.data.expected import Expected
+from recpod.data.expected import NOTHING_EXPECTED, Expected
 from recpod.errors import RecpodError
 from recpod.io import sources
 from recpod.io.cells.id_normalization import (
@@ -51,29 +51,28 @@ def read_head(
     config: DataConfig,
     piece_bytes: int,
     to_the_end: bool,
-    expected: Expected | None = None,
+    expected: Expected = NOTHING_EXPECTED,
 ) -> Head:
     """With `to_the_end`, it reads all of the data to find the columns that begin late.
 
     Data that is read for one run has that run's `expected`.
     """
-    known = expected or Expected()
-    pieces = (sources.pieces(source, config, piece_bytes, known.names) for source in inputs)
+    pieces = (sources.pieces(source, config, piece_bytes, expected.names) for source in inputs)
     sample = sample_of_pieces((piece.read() for piece in chain.from_iterable(pieces)), to_the_end)
     empty = empty_columns(sample)
     try:
-        roles = known.roles_in(sample, config)
+        roles = expected.roles_in(sample, config)
     except RecpodError:
         if to_the_end or not (empty or len(inputs) > 1):
             raise
         return read_head(inputs, config, piece_bytes, True, expected)
     config = with_rating_scale(config, sample, roles)
     entities = entity_spellings(sample, roles, config)
-    if known.spellings is None:
+    if expected.spellings is None:
         decimals = decimal_spellings(passing_rows(sample, roles, config), roles)
         spellings = decimals | entities | feature_spellings(sample, roles, config)
     else:
-        spellings = entities | known.spellings
+        spellings = entities | expected.spellings
     return Head(
         header=replace(sample, table=sample.table.schema.empty_table(), locate=str, rejects=()),
         roles=roles,
@@ -82,6 +81,6 @@ def read_head(
         filled=None if to_the_end else set(sample.names).difference(empty),
         spellings=spellings,
         respelled=any(has_points(sample.column(name)) for name in entities),
-        expected_names=known.names,
+        expected_names=expected.names,
         title=column_to_count(sample, roles, config, spellings),
     )

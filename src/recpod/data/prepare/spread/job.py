@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from recpod.data.expected import Expected
+from recpod.data.expected import NOTHING_EXPECTED, Expected
 from recpod.data.kinds import Summary, kind_of
 from recpod.data.prepare import folder, reader
 from recpod.data.prepare.budget import Budget
@@ -43,7 +43,7 @@ class Reading(NamedTuple):
     """Each by a name that holds on every machine, and as the user named it."""
     config: DataConfig
     task_bytes: int
-    expected: Expected | None = None
+    expected: Expected = NOTHING_EXPECTED
 
 
 def prepare_on(
