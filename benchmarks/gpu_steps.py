@@ -55,12 +55,12 @@ class Trainer:
     def _apart(self) -> dict[str, float]:
         """The time to make a batch and send it, and that of a step on batches already sent."""
         stepper, first = self._stepper, int(self._state["step"])
-        size = stepper.steps_per_call
+        size = stepper.feeder.steps_per_call
         calls = -(-self._steps // size)
         starts = [first + size * call for call in range(min(calls, _KEPT_CALLS))]
         began = time.perf_counter()
-        with ThreadPoolExecutor(stepper.input_threads) as pool:
-            fed = [stepper.feed(range(start, start + size), pool) for start in starts]
+        with ThreadPoolExecutor(stepper.feeder.threads) as pool:
+            fed = [stepper.feeder.feed(range(start, start + size), pool) for start in starts]
         inputs = jax.block_until_ready([each.result() for each in fed])
         made = time.perf_counter()
         for batches in itertools.islice(itertools.cycle(inputs), calls):

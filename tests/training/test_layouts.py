@@ -25,6 +25,7 @@ TASKS = {
     "sampled": ("hstu", SMALL_HSTU | {"train.weight_decay": 0.5}),
     "full": ("hstu", SMALL_HSTU | {"train.loss": "full"}),
     "dlrm": ("dlrm", {"train.batch_size": 500}),  # the seventh batch ends an epoch, and is short
+    "odd": ("dlrm", {"train.batch_size": 501}),
     "dcnv2": ("dcnv2", {"train.batch_size": 500, "train.table_optimizer": "adam"}),
 }
 ROWS = {"placement": ("rows",)}
@@ -117,6 +118,15 @@ def test_micro_batches_double_until_the_step_fits():
     np.testing.assert_allclose(curve(stepper)[1], on_one_device("dlrm")[1], rtol=1e-4)
     with pytest.raises(RecpodError, match="A step of 1 micro-batches needs"):
         stepper_of("dlrm", device_gb=0.9 * needed, micro_batches=1).fit_memory()
+
+
+def test_calls_of_several_steps_take_the_padding_of_more_micro_batches():
+    use = stepper_of("odd", steps_per_call=3).compiled().memory_analysis()
+    needed = (use.argument_size_in_bytes + use.temp_size_in_bytes) / 1e9
+    stepper = stepper_of("odd", steps_per_call=3, device_gb=0.9 * needed)
+    stepper.fit_memory()
+    assert stepper.micro_batches > 1
+    np.testing.assert_allclose(curve(stepper)[1], on_one_device("odd")[1], rtol=1e-4)
 
 
 @pytest.mark.parametrize("seen", ["allow", "exclude"])

@@ -1,19 +1,29 @@
-"""Splitting a global batch among the devices, and packing several steps' batches together.
+"""Getting batches to the devices: split among them, packed for several steps, and sent ahead.
 
 A host makes only its own devices' rows.
 """
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
 from operator import itemgetter
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
 
+from recpod.distributed.devices import Devices
+from recpod.hardware.cores import usable_cores
+from recpod.hardware.settings import HardwareConfig
 from recpod.schema import AnyArray, Feature
 
 Rows = dict[str, np.ndarray]
+
+_CALL_BYTES = 1 << 25
+"""The most input that one call of several steps takes on a device."""
+_INPUT_THREADS = 8
+"""With more than this, they mostly wait for Python's lock."""
 
 
 class LossInputs(Protocol):
@@ -67,11 +77,22 @@ def split_batch(
     return by_device
 
 
+class DeviceBatch(NamedTuple):
+    """A global batch on the devices, ready for `Stepper.step`."""
+
+    prepared: object  # only the embedding back end can read it
+    inputs: LossInputs
+
+
 class PackedBatches(NamedTuple):
     """One device's batches for the steps of one call."""
 
     buffers: dict[str, AnyArray]  # by type: `[steps, numbers]`
     count: AnyArray  # [1]: how many of the steps have a batch
+
+
+CallInput = DeviceBatch | PackedBatches
+"""What one call of the compiled program takes: one step's batch, or those of several."""
 
 
 class BatchPacker(Generic[Batch]):
@@ -104,3 +125,59 @@ class BatchPacker(Generic[Batch]):
         rows = {kind: buffer[index] for kind, buffer in packed.buffers.items()}
         arrays = [rows[kind][span].reshape(shape) for kind, span, shape in self._places]
         return jax.tree.unflatten(self._structure, arrays)
+
+
+class Feeder:
+    """Makes the input of each call of the compiled step, and sends it to the devices."""
+
+    def __init__(
+        self,
+        make_batches: Callable[[int, range], list[DeviceBatch]],
+        devices: Devices,
+        hardware: HardwareConfig,
+    ) -> None:
+        """`make_batches` takes a step and some devices. Its arrays must keep their shapes."""
+        self._make_batches, self._devices, self._hardware = make_batches, devices, hardware
+
+    @functools.cached_property
+    def steps_per_call(self) -> int:
+        """The other back ends do work on the host between two steps."""
+        most = self._hardware.steps_per_call or 1
+        if most == 1 or self._hardware.embedding != "sharded":
+            return 1
+        return max(min(most, _CALL_BYTES // self.packer.batch_bytes), 1)
+
+    @property
+    def threads(self) -> int:
+        """A CPU needs its cores for the step, and the other back ends prepare batches in order."""
+        if self._devices.platform == "cpu" or self._hardware.embedding != "sharded":
+            return 1
+        return max(min(usable_cores() - 1, _INPUT_THREADS), 1)
+
+    @functools.cached_property
+    def packer(self) -> BatchPacker[DeviceBatch]:
+        return BatchPacker(self._make_batches(0, range(1))[0])
+
+    def shapes(self) -> CallInput:
+        """Those of the first call's input."""
+        if self.steps_per_call > 1:
+            return self._devices.split_shapes(self.packer.empty(self.steps_per_call, 0))
+        return self._devices.split_shapes(self._make_batches(0, range(1))[0])
+
+    def feed(self, steps: range, pool: Executor) -> Future[CallInput]:
+        """Start to make and send the batches of a call's steps. The pool must work in order."""
+        devices = self._devices
+        if self.steps_per_call == 1:
+            return pool.submit(lambda: devices.split(self._make_batches(steps[0], devices.local)))
+        packs = [self.packer.empty(self.steps_per_call, len(steps)) for _ in devices.local]
+
+        def make(step: int) -> None:
+            for pack, batch in zip(packs, self._make_batches(step, devices.local), strict=True):
+                self.packer.write(pack, step - steps.start, batch)
+
+        def send(made: list[Future[None]]) -> CallInput:
+            for batch in made:
+                batch.result()
+            return devices.split(packs)
+
+        return pool.submit(send, [pool.submit(make, step) for step in steps])

@@ -78,7 +78,7 @@ def fit(
 
         while record.step < last and record.stale < config.patience:
             until = min((record.step // config.validate_every + 1) * config.validate_every, last)
-            on_step = _step_recorder(record, progress, last, stepper.steps_per_call)
+            on_step = _step_recorder(record, progress, last, stepper.feeder.steps_per_call)
             state = run_steps(stepper, state, until, on_step, pause)
             if record.step == until and callable(validate):
                 metrics = hosts.gather("validation", validate(stepper.trained(state)))[0]

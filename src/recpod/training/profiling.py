@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from recpod.training.feed import DeviceBatch
 from recpod.training.run_folder import RunFolder, write_json
 from recpod.training.runner import run_steps
-from recpod.training.step import DeviceBatch, StepFunction, Stepper, StepReport, TrainState
+from recpod.training.step import StepFunction, Stepper, StepReport, TrainState
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +30,12 @@ _ADVICE = {
 
 def profile(stepper: Stepper, run: RunFolder) -> dict[str, Any]:
     """It works on a state of its own, so the run's result is the same without it."""
-    hosts, size = run.hosts, stepper.steps_per_call
+    hosts, size = run.hosts, stepper.feeder.steps_per_call
     calls = (range(first, first + size) for first in itertools.count(0, size))
     tables_only = functools.partial(_tables_only, stepper)
-    with ThreadPoolExecutor(stepper.input_threads) as pool:
-        state, batch = stepper.init(), stepper.feed(next(calls), pool).result()
-        input_seconds = _median_seconds(lambda: stepper.feed(next(calls), pool).result())
+    with ThreadPoolExecutor(stepper.feeder.threads) as pool:
+        state, batch = stepper.init(), stepper.feeder.feed(next(calls), pool).result()
+        input_seconds = _median_seconds(lambda: stepper.feeder.feed(next(calls), pool).result())
 
     def advance(function: StepFunction | None = None) -> TrainState:
         nonlocal state

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 from recpod.errors import TrainingDivergedError
-from recpod.training.step import CallInput, Stepper, StepReport, TrainState
+from recpod.training.feed import CallInput
+from recpod.training.step import Stepper, StepReport, TrainState
 
 _CALLS_AHEAD = 3
 
@@ -41,7 +42,7 @@ def run_steps(
             on_step(step + 1, loss, int(count))
         return any(paused)
 
-    all_steps, size = range(int(state["step"]), until), stepper.steps_per_call
+    all_steps, size = range(int(state["step"]), until), stepper.feeder.steps_per_call
     calls = [all_steps[first : first + size] for first in range(0, len(all_steps), size)]
     hosts = stepper.devices.hosts
     for steps, batches in zip(calls, _prefetched(stepper, calls), strict=True):
@@ -57,10 +58,10 @@ def run_steps(
 
 
 def _prefetched(stepper: Stepper, calls: Sequence[range]) -> Iterator[CallInput]:
-    with ThreadPoolExecutor(stepper.input_threads, "recpod-input") as pool:
-        ahead = deque(stepper.feed(steps, pool) for steps in calls[:_CALLS_AHEAD])
+    with ThreadPoolExecutor(stepper.feeder.threads, "recpod-input") as pool:
+        ahead = deque(stepper.feeder.feed(steps, pool) for steps in calls[:_CALLS_AHEAD])
         for steps in calls[_CALLS_AHEAD:]:
-            ahead.append(stepper.feed(steps, pool))
+            ahead.append(stepper.feeder.feed(steps, pool))
             yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -17,7 +16,6 @@ from recpod.distributed.devices import AXES, COPIED, SPLIT, Devices
 from recpod.embedding.backend import EmbeddingBackend, InitialRows, Rows, TableState
 from recpod.embedding.choice import find_backend
 from recpod.errors import TooLargeError
-from recpod.hardware.cores import usable_cores
 from recpod.hardware.rules import choose
 from recpod.hardware.settings import HardwareConfig
 from recpod.messages import size_text
@@ -28,10 +26,11 @@ from recpod.training.compiling import check_batch, compile_step, device_bytes
 from recpod.training.dense import Arrays, DenseLayout, DenseState, named_leaves
 from recpod.training.feed import (
     Batches,
-    BatchPacker,
+    CallInput,
+    DeviceBatch,
+    Feeder,
     Inputs,
     LossInputs,
-    PackedBatches,
     split_batch,
 )
 from recpod.training.optimizer import dense_optimizer, schedule
@@ -44,10 +43,6 @@ _MOST_LOGITS = 1 << 25
 _REPLICATED_BYTES = 1 << 30
 """Dense state up to this, and up to a tenth of a device, is replicated by default."""
 _SAMPLE_STEPS = 8
-_CALL_BYTES = 1 << 25
-"""The most input that one call of several steps takes on a device."""
-_INPUT_THREADS = 8
-"""With more than this, they mostly wait for Python's lock."""
 
 
 class Objective(Protocol[Model, Inputs]):
@@ -68,17 +63,6 @@ class Objective(Protocol[Model, Inputs]):
 
 class TrainState(DenseState):
     tables: TableState
-
-
-class DeviceBatch(NamedTuple):
-    """A global batch on the devices, ready for `Stepper.step`."""
-
-    prepared: object  # only the embedding back end can read it
-    inputs: LossInputs
-
-
-CallInput = DeviceBatch | PackedBatches
-"""What one call of the compiled program takes: one step's batch, or those of several."""
 
 
 class StepReport(NamedTuple):
@@ -138,7 +122,7 @@ class Stepper(Generic[Model]):
         self.total_steps = config.epochs * self.steps_per_epoch
         self._rows_each = -(-objective.batches.rows // devices.count)
         self.memory = int(hardware.device_gb * 1e9) if hardware.device_gb else devices.memory
-        self.micro_batches = min(hardware.micro_batches or self._fitting_parts(), self._rows_each)
+        self._set_micro_batches(hardware.micro_batches or self._fitting_parts())
 
         self._abstract_model = AbstractModel(objective.create_model)
         is_matrix = {name: len(shape) > 1 for name, shape in self._abstract_model.shapes.items()}
@@ -161,25 +145,6 @@ class Stepper(Generic[Model]):
             memory=self.memory,
         )
         self._programs: dict[object, jax.stages.Compiled] = {}
-
-    @functools.cached_property
-    def steps_per_call(self) -> int:
-        """The other back ends do work on the host between two steps."""
-        most = self.hardware.steps_per_call or 1
-        if most == 1 or self.hardware.embedding != "sharded":
-            return 1
-        return max(min(most, _CALL_BYTES // self._packer.batch_bytes), 1)
-
-    @property
-    def input_threads(self) -> int:
-        """A CPU needs its cores for the step, and the other back ends prepare batches in order."""
-        if self.devices.platform == "cpu" or self.hardware.embedding != "sharded":
-            return 1
-        return max(min(usable_cores() - 1, _INPUT_THREADS), 1)
-
-    @functools.cached_property
-    def _packer(self) -> BatchPacker[DeviceBatch]:
-        return BatchPacker(self._device_batches(0, range(1))[0])
 
     @functools.cached_property
     def _pause_flags(self) -> dict[bool, jax.Array]:
@@ -214,24 +179,6 @@ class Stepper(Generic[Model]):
         dense = self.layout.place(jax.tree.unflatten(jax.tree.structure(random), leaves))
         return {**dense, "tables": self.backend.init(self.seed)}
 
-    def feed(self, steps: range, pool: Executor) -> Future[CallInput]:
-        """Start to make and send the batches of a call's steps. The pool must work in order."""
-        devices = self.devices
-        if self.steps_per_call == 1:
-            return pool.submit(lambda: devices.split(self._device_batches(steps[0], devices.local)))
-        packs = [self._packer.empty(self.steps_per_call, len(steps)) for _ in devices.local]
-
-        def make(step: int) -> None:
-            for pack, batch in zip(packs, self._device_batches(step, devices.local), strict=True):
-                self._packer.write(pack, step - steps.start, batch)
-
-        def send(made: list[Future[None]]) -> CallInput:
-            for batch in made:
-                batch.result()
-            return devices.split(packs)
-
-        return pool.submit(send, [pool.submit(make, step) for step in steps])
-
     def step(
         self,
         state: TrainState,
@@ -246,7 +193,7 @@ class Stepper(Generic[Model]):
 
     def compiled(self, batch: CallInput | None = None, function: StepFunction | None = None) -> Any:
         """The step, or a `function` like it, compiled for such a batch: by default the first."""
-        batch = batch or self._first_batch_shapes()
+        batch = batch or self.feeder.shapes()
         key = jax.tree.structure(batch), self.micro_batches, function
         if key not in self._programs:
             with self._tracing():
@@ -272,7 +219,7 @@ class Stepper(Generic[Model]):
         )
         pause = self.devices.split_shapes(np.zeros(1, np.float32))
         with self._tracing():
-            return program.trace(state, batch or self._first_batch_shapes(), pause)
+            return program.trace(state, batch or self.feeder.shapes(), pause)
 
     def fit_memory(self) -> None:
         """Micro-batches double until the compiler's own count of the step's bytes fits."""
@@ -297,7 +244,7 @@ class Stepper(Generic[Model]):
                     "or model, or hardware.remat_save.",
                     needed,
                 )
-            self.micro_batches = min(2 * self.micro_batches, self._rows_each)
+            self._set_micro_batches(2 * self.micro_batches)
             before = needed
 
     def trained(self, state: TrainState) -> TrainedModel[Model]:
@@ -307,6 +254,11 @@ class Stepper(Generic[Model]):
         model = self._abstract_model.fill({name: weight / unbias for name, weight in dense.items()})
         read = functools.partial(self.backend.read, state["tables"], step)
         return TrainedModel(model, read, self.devices, self._large)
+
+    def _set_micro_batches(self, count: int) -> None:
+        """A device's rows are padded to a multiple of it, so the input's shapes change too."""
+        self.micro_batches = min(count, self._rows_each)
+        self.feeder = Feeder(self._device_batches, self.devices, self.hardware)
 
     def _fitting_parts(self) -> int:
         """The fewest micro-batches whose logits are within the default limit."""
@@ -338,11 +290,6 @@ class Stepper(Generic[Model]):
         rows, inputs = zip(*self._split_batch(step, devices), strict=True)
         return list(map(DeviceBatch, self.backend.prepare(rows), inputs))
 
-    def _first_batch_shapes(self) -> CallInput:
-        if self.steps_per_call > 1:
-            return self.devices.split_shapes(self._packer.empty(self.steps_per_call, 0))
-        return self.devices.split_shapes(self._device_batches(0, range(1))[0])
-
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
         """Exact products must be asked for, or an accelerator multiplies float32 in fewer bits."""
@@ -360,12 +307,12 @@ class Stepper(Generic[Model]):
         def one_step(
             index: jax.Array, carry: tuple[TrainState, StepReport]
         ) -> tuple[TrainState, StepReport]:
-            state, report = step(carry[0], self._packer.read(batch, index), pause)
+            state, report = step(carry[0], self.feeder.packer.read(batch, index), pause)
             return state, jax.tree.map(
                 lambda array, new: array.at[index].set(new), carry[1], report
             )
 
-        reports = StepReport(*jnp.zeros((3, self.steps_per_call)))
+        reports = StepReport(*jnp.zeros((3, self.feeder.steps_per_call)))
         return jax.lax.fori_loop(0, batch.count[0], one_step, (state, reports))
 
     def _step(
