@@ -94,7 +94,7 @@ def exp(x: Vector) -> Vector:
 
 @inlined
 def sigmoid(x: Vector) -> Vector:
-    """It is within 1e-6 of itself, and stops at e**-40: denormal numbers would be slow.
+    """Its relative error is under 1e-6. It stops at e**-40, since denormal numbers are slow.
 
     With `-x / log(2)` as a whole number and a rest `f`, `2**f` is about `(even + odd) / (even -
     odd)`. That fraction shares the sigmoid's own division.

@@ -4,6 +4,9 @@ from recpod.errors import RecpodError, quote
 
 UNSUPPORTED = ("shared_memory_region", "classification", "sequence_id")
 """Parameters that ask for an extension which this server lacks."""
+LONGEST_CACHED_HEAD = 1 << 14
+"""A request's names, shapes and parameters are parsed only once if they take at most this many
+bytes, since a client tends to send the same ones again."""
 
 
 def timeout_seconds(microseconds: object) -> float | None:

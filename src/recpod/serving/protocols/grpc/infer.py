@@ -21,10 +21,9 @@ from recpod.inference.tensors import (
     to_bytes,
 )
 from recpod.serving.proto import messages
-from recpod.serving.protocols.parameters import UNSUPPORTED, timeout_seconds
+from recpod.serving.protocols.parameters import LONGEST_CACHED_HEAD, UNSUPPORTED, timeout_seconds
 
 _SMALL_TENSOR = 1024
-_LONGEST_CACHED_HEAD = 1 << 14
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -43,33 +42,30 @@ _Head = tuple[tuple[Header, ...], dict[str, bool], float | None]
 def decode_request(message: messages.InferRequest, check: Check | None) -> InferRequest:
     """`check` may refuse a large request before its typed contents are read."""
     inputs, raw, request_id = message.inputs, message.raw_input_contents, message.id
-    if not check and 0 < len(raw) == len(inputs):
-        blobs = raw[:]
-        if len(head := _take_head(message)) <= _LONGEST_CACHED_HEAD:
-            layout, outputs, timeout = _read_cached_head(head)
-        else:
-            layout, outputs, timeout = _read_head(message)
-        return InferRequest(Tensors.joined(layout, blobs), request_id, outputs, True, timeout)
     if len(raw) != len(inputs):
         for tensor in inputs:
             _supported(tensor.parameters)
         if raw:
             raise RecpodError(f"There are {len(inputs)} inputs and {len(raw)} raw_input_contents.")
-    layout, outputs, timeout = _read_head(message)
-    if check:
-        check(_preview(message, layout))
-    blobs = raw[:] if raw else list(map(_typed_bytes, inputs, layout))
+    if raw and not check:
+        blobs = raw[:]
+        layout, outputs, timeout = _take_head(message)
+    else:
+        layout, outputs, timeout = _read_head(message)
+        if check:
+            check(_preview(message, layout))
+        blobs = raw[:] if raw else list(map(_typed_bytes, inputs, layout))
     return InferRequest(Tensors.joined(layout, blobs), request_id, outputs, True, timeout)
 
 
-def _take_head(message: messages.InferRequest) -> bytes:
-    """The message without its id and its raw contents. It loses those contents."""
+def _take_head(message: messages.InferRequest) -> _Head:
+    """The head, from the cache if it is short. The message loses its raw contents."""
     request_id = message.id
     message.ClearField("raw_input_contents")
     message.ClearField("id")
     head = message.SerializeToString()
     message.id = request_id
-    return head
+    return _read_cached_head(head) if len(head) <= LONGEST_CACHED_HEAD else _read_head(message)
 
 
 def _read_head(message: messages.InferRequest) -> _Head:
@@ -82,7 +78,6 @@ def _read_head(message: messages.InferRequest) -> _Head:
 
 @functools.lru_cache(256)
 def _read_cached_head(text: bytes) -> _Head:
-    """A client's head is often the same from one request to the next."""
     return _read_head(messages.InferRequest.FromString(text))
 
 

@@ -24,7 +24,7 @@ from recpod.inference.tensors import (
     to_array,
     to_bytes,
 )
-from recpod.serving.protocols.parameters import UNSUPPORTED, timeout_seconds
+from recpod.serving.protocols.parameters import LONGEST_CACHED_HEAD, UNSUPPORTED, timeout_seconds
 from recpod.serving.settings import LARGE_BODY
 
 T = TypeVar("T")
@@ -77,7 +77,6 @@ class _Head(NamedTuple):
 
 
 _NO_PARAMETERS = _Parameters()
-_LONGEST_CACHED_HEAD = 1 << 14
 _header = operator.attrgetter("name", "datatype", "shape")
 _decoder: Any = functools.cache(msgspec.json.Decoder)
 
@@ -132,7 +131,7 @@ def decode_request(body: bytes, header_length: bytes | None, check: Check) -> In
             )
         length = int(header_length)
     text, binary = body[:length], body[length:]
-    if binary and length <= _LONGEST_CACHED_HEAD:
+    if binary and length <= LONGEST_CACHED_HEAD:
         head = _read_cached_head(text)
     else:
         head = _read_head(text, check)
