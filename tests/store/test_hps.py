@@ -13,6 +13,7 @@ from recpod.store.hps import fields as hps_fields
 from recpod.store.hps import importing
 from recpod.store.hps.config import read_config
 from recpod.store.ledgers.folder import TableFolder
+from recpod.store.store import open_config
 from tables import holds, hps_config, hps_folder, hps_rocksdb, made_up, rocksdb_rows
 
 KEYS, VECTORS = made_up()
@@ -167,6 +168,29 @@ def test_rows_that_came_from_no_file_are_not_dropped_for_another_width(tmp_path)
         with pytest.raises(RecpodError, match="has updates that its files lack"):
             Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS[:, :2])]))
         assert holds(table, KEYS, VECTORS)
+
+
+def test_changed_files_are_noticed_after_rows_from_no_file(tmp_path):
+    config = hps_config(tmp_path, [(KEYS, VECTORS)])
+    Store.from_hps(config).close()
+    with Store(tmp_path / "dlrm.store") as store:
+        store.add(NAME, (KEYS, VECTORS + 5), replace=True)
+    with open_config(config, discard_updates=True) as store:
+        assert holds(store.table(NAME), KEYS, VECTORS + 5)
+    with pytest.raises(RecpodError, match="would replace updates"):
+        Store.from_hps(hps_config(tmp_path, [(KEYS, VECTORS + 1)]))
+    with open_config(config, discard_updates=True) as store:
+        assert holds(store.table(NAME), KEYS, VECTORS + 1)
+
+
+def test_files_replace_a_table_that_never_had_any_only_when_told(tmp_path):
+    with Store(tmp_path / "dlrm.store") as store:
+        store.add(NAME, (KEYS, VECTORS + 5))
+    config = hps_config(tmp_path, [(KEYS, VECTORS)])
+    with Store.from_hps(config) as store:
+        assert holds(store.table(NAME), KEYS, VECTORS + 5)
+    with open_config(config, discard_updates=True) as store:
+        assert holds(store.table(NAME), KEYS, VECTORS)
 
 
 def test_a_removal_that_was_killed_half_way_is_finished(tmp_path):

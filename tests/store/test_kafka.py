@@ -7,6 +7,7 @@ import pytest
 
 from recpod import RecpodError
 from recpod.store import Store, Tiers
+from samples import cli
 from services import eventually, free_port
 from tables import holds, hps_config
 
@@ -164,3 +165,15 @@ def test_an_hps_configs_feed_stops_at_a_torn_message_or_a_gap(tmp_path, cluster,
         assert holds(store.table("m/t"), [1], [[2, 2]])
         store.follow(cluster.brokers, skip_bad=True).catch_up()
         assert holds(store.table("m/t"), [1], [[3, 3]])
+
+
+def test_the_command_updates_only_the_tables_that_an_hps_config_lets_follow(tmp_path, cluster):
+    top = {"volatile_db": {"update_filters": [r"^hps_et\.m\.live$"]}}
+    tables, names = [([1], np.zeros((1, 2)))] * 2, ["live", "frozen"]
+    config = hps_config(tmp_path, tables, "m", top, embedding_table_names=names)
+    for name in names:
+        cluster.send(message((1, 9)), topic=f"hps_et.m.{name}")
+    done = cli("store", "update", config, "--kafka", cluster.brokers, "--skip-bad")
+    assert done.returncode == 0, done.stderr
+    with Store.from_hps(config) as store:
+        assert [store.table(f"m/{name}").lookup([1])[0, 0] for name in names] == [9, 0]

@@ -12,6 +12,7 @@ import pytest
 from recpod import RecpodError
 from recpod.cli.main import main
 from recpod.store import Store
+from recpod.store.store import open_config
 from tables import hps_config
 
 pytest.importorskip("confluent_kafka")
@@ -85,6 +86,9 @@ def test_an_hps_config_can_hold_the_options(broker, tmp_path):
     with Store.from_hps(config) as store, pytest.raises(RecpodError, match="Kafka at"):
         store.feeds[0].catch_up()
     assert broker.logins == {(b"ann", b"x")}
+    with open_config(config, warm=False) as store, pytest.raises(RecpodError, match="the login"):
+        store.follow(broker.url, options={"sasl.password": "y"})
+    assert (b"ann", b"y") in broker.logins
 
 
 @pytest.mark.parametrize(

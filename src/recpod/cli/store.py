@@ -112,7 +112,12 @@ def import_(
         str | None, Option(metavar="NAME", help="The table to import, if the source has several.")
     ] = None,
     replace: Annotated[
-        bool, Option("--replace", help="Replace an existing table's rows, and discard its updates.")
+        bool,
+        Option(
+            "--replace",
+            help="Replace an existing table's rows, and discard its updates. With an HPS config, "
+            "a table whose files have not changed stays as it is.",
+        ),
     ] = False,
     ram: Ram = None,
     as_json: options.Json = False,
@@ -296,8 +301,9 @@ def update(
             updates.commit(chain, updates.from_files(chain.spec, upsert, deleted), version)
         else:
             names = [table] if table else list(store.settings) or store.names()
+            tables = names if table or not store.settings else None
             with exiting_on_sigterm():
-                feed = store.follow(kafka, names, skip_bad=skip_bad, options=client_options)
+                feed = store.follow(kafka, tables, skip_bad=skip_bad, options=client_options)
                 if follow:
                     feed.wait()
                 else:

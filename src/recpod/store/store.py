@@ -43,6 +43,8 @@ class TableSettings(NamedTuple):
 
     tiers: Tiers
     default: float | None = None
+    followed: bool = True
+    """Whether the config's `update_filters` let it follow Kafka."""
 
 
 class Store:
@@ -62,6 +64,7 @@ class Store:
         if self.path is None:
             check_without_disk(self.tiers)
         self.settings: dict[str, TableSettings] = {}
+        self.kafka_options: Mapping[str, Any] = {}
         self.feeds: list[Feed] = []
         self._open: dict[str, Table] = {}
         self._opening = Mutex("Opening a table")
@@ -202,11 +205,17 @@ class Store:
         """Apply HPS's Kafka messages to these tables, or to all, from a thread.
 
         A torn message or a gap stops the feed, unless `skip_bad`. `options` go to librdkafka.
+        In a store from an HPS config, the tables are by default those of its `update_filters`, and
+        `options` are added to those of its `update_source`.
         """
         from recpod.store.hps.kafka import Feed
 
         names = [tables] if isinstance(tables, str) else tables
-        feed = Feed(self, brokers, names, skip_bad, options)
+        if names is None and self.settings:
+            names = [name for name, settings in self.settings.items() if settings.followed]
+            if not names:
+                raise RecpodError("The config's update_filters match no table. Name one to update.")
+        feed = Feed(self, brokers, names, skip_bad, {**self.kafka_options, **(options or {})})
         feed.connect()
         self.feeds.append(feed.start())
         return feed
@@ -337,8 +346,9 @@ def open_config(
 def store_of(config: Config) -> Store:
     """An HPS config's store with each table's settings, and nothing imported."""
     store = Store(importing.folder_of(config))
+    store.kafka_options = config.kafka_options
     for table in config.tables:
-        store.settings[table.name] = TableSettings(table.tiers, table.default)
+        store.settings[table.name] = TableSettings(table.tiers, table.default, table.followed)
     return store
 
 

@@ -159,8 +159,10 @@ class _Import:
     def _needs_replacing(self, folder: TableFolder) -> bool:
         start, version = folder.state()
         origin, source = start.origin, self._source
-        if origin["files"] is None or source.fingerprint in (origin["files"], None):
+        if source.fingerprint in (origin["files"], None):
             return False
+        if origin["files"] is None:  # no files were ever imported, so none can have changed
+            return self._discard_updates
         if self._checksum == origin["checksum"]:
             return False
         if _has_updates(start, version) and not self._discard_updates:
@@ -194,7 +196,8 @@ def _has_updates(start: Generation, version: int) -> bool:
     """Whether a table may hold rows that the files of its last import did not."""
     origin = start.origin
     streamed_by_hps = origin.get("adopted") and not origin.get("equal")
-    return version != origin["version"] or origin["files"] is None or bool(streamed_by_hps)
+    from_no_file = origin["files"] is None or origin.get("overwritten")
+    return bool(version != origin["version"] or from_no_file or streamed_by_hps)
 
 
 def _families(database: Path) -> list[str]:

@@ -138,7 +138,11 @@ class DiskLedger(Ledger):
     def replace(self, source: RowSource) -> None:
         with self.folder.next_generation() as draft:
             version = self.mark.version + 1
-            Generation.imported(draft, self.spec, source, version, self.positions).save(draft)
+            start = Generation.imported(draft, self.spec, source, version, self.positions)
+            if source.fingerprint is None:  # an HPS config must still notice that its files change
+                last_files = {name: self.origin[name] for name in ("files", "checksum")}
+                start = replace(start, origin=start.origin | last_files | {"overwritten": True})
+            start.save(draft)
 
     def compaction_due(self) -> bool:
         cost = self._open.logs[-1].cost
