@@ -447,15 +447,18 @@ def load(
 
     The tables are memory-mapped, unless you put [`tiers`](docs/store.md#tiers) in front of them. A
     `Recommender` also reads the events, items and erasures in a server's `histories`. By default
-    these are the run's own histories.
+    these are the run's own histories. It never lists the items that a server of `path` had
+    withdrawn when it was loaded.
     """
     from recpod.tasks import registry
-    from recpod.workflows.histories import follow_server
+    from recpod.workflows.histories import follow_server, follow_withdrawals
 
-    model = registry.load(_readable(path), tiers)
+    served, local = Path(path).expanduser(), _readable(path)
+    model = registry.load(local, tiers)
     if model.live:
         with showing_logs():
-            follow_server(model, Path(path).expanduser(), _place(histories))
+            follow_server(model, served, _place(histories))
+            follow_withdrawals(model, served, local)
     return cast("Recommender | ActionRanker | Ranker", model)
 
 
@@ -567,9 +570,10 @@ def import_histories(
     """Fill [a server's histories](docs/live.md#where-histories-are-kept) from an event log.
 
     The log is read as `train` would read it. `histories` is a SQLite file or a Redis URL, and
-    `history_length` is the most events to keep for each user. Events that are already stored are
-    skipped, and so are those of erased users. The result counts the `users`, the events `added` and
-    `not_added`, the `erased_users` and the `guest_events`.
+    `history_length` is how many of each user's latest events to take from the log. Nothing is
+    deleted. Events that are already stored are skipped, and so are those of erased users. The
+    result counts the `users`, the events `added` and `not_added`, the `erased_users` and the
+    `guest_events`.
 
         recpod.import_histories("events.csv", "histories.sqlite")["added"]
     """

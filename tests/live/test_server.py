@@ -162,6 +162,22 @@ def test_stock_changes_at_once_and_a_new_item_is_recommended(shop):
     shop.ask("restore", {"items": ["twin"]})
 
 
+@pytest.mark.parametrize(
+    ("served", "listed"), [("run", "run"), ("run/bundle", "run/bundle"), ("models", "models/m/1")]
+)
+def test_batch_lists_leave_out_what_a_server_has_withdrawn(trending_run, tmp_path, served, listed):
+    recpod.export(shutil.copytree(trending_run, tmp_path / "run"), tmp_path / "models", "m")
+    best, *others = scores(recpod.recommend(tmp_path / listed, history=["i3"], k=4))
+    with recpod.serve(tmp_path / served, name="m", http_port=0) as server:
+        assert send(server, "/v1/models/m/withdraw", {"items": [best]})[0] == 200
+    assert list(scores(recpod.recommend(tmp_path / listed, history=["i3"], k=3))) == others
+    assert (
+        best not in recpod.similar(tmp_path / listed, all_items=True, k=99)["similar"].to_pylist()
+    )
+    if listed == "run":
+        assert best not in recpod.recommend(tmp_path / "run", all_users=True)["item"].to_pylist()
+
+
 def test_many_visits_set_a_trend_but_verify_sees_the_bundles_own(shop, run):
     shop.ask("items", {"items": [{"id": "hit"}]})
     shop.tell("fan", *["i33"] * 300)

@@ -147,6 +147,15 @@ def test_merging_counts_an_event_as_often_as_either_side_has_it(first, second):
     assert all(pairs.count(p) == max(first.count(p), second.count(p)) for p in [*first, *second])
 
 
+def test_an_import_deletes_nothing_that_a_server_with_wider_limits_stored(place):
+    with opened(place) as store:
+        store.add([Event("u", f"sent{n}", NOW + n, Use.TARGET) for n in range(5)])
+    log = {"user": ["u"] * 3, "item": list("abc"), "time": range(NOW + 5, NOW + 8)}
+    assert recpod.import_histories(log, place, history_length=2)["added"] == 2
+    with opened(place) as store:
+        assert store.record("u").items == [*(f"sent{n}" for n in range(5)), "b", "c"]
+
+
 def test_a_log_comes_back_from_import_and_export_as_training_reads_it(place, tmp_path):
     users, items = ["=1+1", "007", 'é,"b"'] * 4, [f"i{n % 5}" for n in range(12)]
     log = {"user": users, "item": items, "time": range(NOW, NOW + 12), "quantity": [2] * 11 + [-1]}

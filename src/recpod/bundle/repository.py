@@ -13,6 +13,7 @@ from recpod.fs.atomic import json_bytes, sync, sync_all
 from recpod.fs.drafts import held_draft
 from recpod.fs.folder import MANIFEST, Folder, ObjectFolder, open_folder
 from recpod.fs.locks import try_lock
+from recpod.fs.objects import Url
 from recpod.fs.versions import NUMBER, upload_version
 
 CONFIG, STATE, ONNX = "config.pbtxt", "serving.json", "model.onnx"
@@ -94,6 +95,32 @@ def remove_version(version: Path) -> None:
     """It is hidden first, so that nobody sees a part of it."""
     with held_draft(version.parent) as hidden:
         version.rename(hidden)
+
+
+def lone_state_file(model: Path, is_run: bool) -> Path | None:
+    """Where a server of one run or bundle saves decisions. `model` may be on object storage.
+
+    A bundle never changes, so its file lies beside it.
+    """
+    if is_run:
+        return model / STATE
+    url = Url.of(model)
+    if url and "/" not in url.path:  # nothing lies beside a bucket
+        return None
+    # A link is not followed, so that the decisions stay when it is switched to another bundle.
+    bundle = model if url else Path(os.path.normpath(model.absolute()))
+    return bundle.with_name(f"{bundle.name}.{STATE}")
+
+
+def withdrawn_from(model: Path, is_run: bool) -> frozenset[str]:
+    """The items that servers have withdrawn from a run, a bundle or a repository's version."""
+    file = lone_state_file(model, is_run)
+    if file is None:
+        return frozenset()
+    withdrawn = RepositoryState.read(file.parent, file.name).withdrawn
+    if not is_run and NUMBER.fullmatch(file.name.removesuffix(f".{STATE}")):
+        withdrawn |= RepositoryState.read(file.parent).withdrawn
+    return withdrawn
 
 
 @dataclass(frozen=True)

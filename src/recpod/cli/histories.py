@@ -31,7 +31,9 @@ def import_(
     context: typer.Context,
     data: options.Data,
     place: At,
-    history_length: options.HistoryLength = api.HISTORY_LENGTH,
+    history_length: Annotated[
+        int, Option(metavar="N", help="How many of each user's latest events to take from DATA.")
+    ] = api.HISTORY_LENGTH,
     user_col: options.User = None,
     item_col: options.Item = None,
     session_col: options.Session = None,

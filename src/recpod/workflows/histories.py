@@ -1,4 +1,4 @@
-"""`recpod histories`: filling a server's histories from a log, and writing them out as one."""
+"""A server's histories outside the server: imported, exported, or read by a loaded model."""
 
 import contextlib
 import functools
@@ -12,14 +12,18 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import pyarrow as pa
 
+from recpod.bundle.format import RUN
+from recpod.bundle.repository import withdrawn_from
 from recpod.data.dataset import load_dataset
 from recpod.data.events.log import EventLog
 from recpod.errors import RecpodError
 from recpod.inference.live import NO_TIME, Event, Use
+from recpod.io.cells.id_normalization import keys_by_spelling
 from recpod.io.cells.times import to_times
 from recpod.io.output import EVENTS, check_target, write_rows
 from recpod.io.settings import DataConfig
 from recpod.io.sources import from_memory
+from recpod.messages import counted
 from recpod.schema import SECOND
 from recpod.serving.users.database import Position
 from recpod.serving.users.store import HistoryStore, Limits, default_place, open_database
@@ -58,6 +62,13 @@ def follow_server(model: "Predictor[Any]", served: Path, place: str | None) -> N
     if items or visits:
         log.info(f"It uses the events and items in {hide_password(str(place))} too.")
         model.live.update(items, visits)
+
+
+def follow_withdrawals(model: "Predictor[Any]", served: Path, local: Path) -> None:
+    """Withdraw what a server of `served` has. `local` is that folder, or its copy on this disk."""
+    if withdrawn := withdrawn_from(served, is_run=(local / RUN).exists()):
+        log.info(f"Lists leave out {counted(len(withdrawn), 'withdrawn item')}.")
+        model.withdraw(keys_by_spelling(withdrawn)[model.item_spelling])
 
 
 def active_users(served: Path, place: str | None) -> list[str]:

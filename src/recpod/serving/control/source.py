@@ -81,17 +81,11 @@ class ModelSource:
     def state_file(self, name: str) -> Path | None:
         """Where operators' decisions are saved: at the origin, and never in a local copy.
 
-        A bundle never changes, so its file lies beside it. An HPS config has none.
+        An HPS config has none.
         """
         if not self._is_one_model:
             return None if self.path.is_file() else self._origin / name / repository.STATE
-        if (self.path / RUN).exists():
-            return self._origin / repository.STATE
-        if self._url and "/" not in self._url.path:  # nothing lies beside a bucket
-            return None
-        # A link is not followed, so that the decisions stay when it is switched to another bundle.
-        bundle = self._origin if self._url else Path(os.path.normpath(self._origin.absolute()))
-        return bundle.with_name(f"{bundle.name}.{repository.STATE}")
+        return repository.lone_state_file(self._origin, (self.path / RUN).exists())
 
     def state(self, name: str) -> repository.RepositoryState:
         file = self.state_file(name)

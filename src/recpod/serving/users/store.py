@@ -112,6 +112,7 @@ class HistoryStore:
     def fill(self, logged: Mapping[str, Sequence[Event]]) -> tuple[int, int]:
         """Add each user's events from a log, unless they are here already. They set no trend.
 
+        Nothing is deleted, because the server's limits may be wider than these.
         Returns how many events were added, and how many users were passed over as erased.
         """
         added: dict[str, int] = {}
@@ -128,7 +129,7 @@ class HistoryStore:
                     added[user] = len(places)
             return []
 
-        self._edit_users(list(logged), edit)
+        self._edit_users(list(logged), edit, trim=False)
         return sum(added.values()), len(logged) - len(added)
 
     def erase(self, user: str) -> None:
@@ -182,7 +183,10 @@ class HistoryStore:
         )
 
     def _edit_users(
-        self, users: Sequence[str], edit: Callable[[dict[str, Record]], list[Visit]]
+        self,
+        users: Sequence[str],
+        edit: Callable[[dict[str, Record]], list[Visit]],
+        trim: bool = True,
     ) -> None:
         keys = {user: key_of(user) for user in users}
 
@@ -190,7 +194,8 @@ class HistoryStore:
             edited = dict(zip(keys, map(records.decode, stored), strict=True))
             visits, changed, earliest = edit(edited), {}, self._limits.earliest
             for (user, record), before in zip(edited.items(), stored, strict=True):
-                record.trim(self._limits.length, earliest)
+                if trim:
+                    record.trim(self._limits.length, earliest)
                 if (after := records.encode(record)) != before:
                     changed[keys[user]] = after
             return Change(changed, records.encode(visits), len(visits))
