@@ -70,6 +70,16 @@ def test_the_server_runs_the_exports_for_triton(stored):
         assert_serves_the_bundles(server, stored)
 
 
+def test_a_new_version_goes_under_its_config_for_triton(stored, tmp_path):
+    models = shutil.copytree(stored / "triton", tmp_path / "triton")
+    config = (models / "shop/config.pbtxt").read_text()
+    recpod.export(stored / "triton/shop/1", models, "shop", format="triton", force=True)
+    assert (models / "shop/config.pbtxt").read_text() == config
+    with recpod.serve(models, http_port=0) as server:
+        assert (models / "shop/2").is_dir()
+        assert_serves_the_bundles(server, stored)
+
+
 def test_onnx_exports_take_this_releases_inputs(stored):
     shop, rows = (recpod.load(stored / "triton" / name / "1") for name in ("shop", "rows"))
     with recpod.serve(stored / "onnx", http_port=0) as server, connect(server) as client:

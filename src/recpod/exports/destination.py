@@ -88,7 +88,8 @@ def keep_config(model: Folder, config: ModelConfig) -> None:
         shared = listed.keys() & needed.keys()
         changed = {name for name in shared if _conflict(listed[name], needed[name])}
         if side == "input" and listed and needed:
-            changed |= listed.keys() ^ needed.keys()
+            required = {name for name, spec in needed.items() if not spec.optional}
+            changed |= (listed.keys() - needed.keys()) | (required - listed.keys())
         if changed:
             raise RecpodError(
                 f"{model}/{repository.CONFIG} has other {side}s than this model: "
