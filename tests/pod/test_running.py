@@ -115,6 +115,14 @@ def test_what_holds_an_accelerator_is_listed(project, monkeypatch):
     assert (holder["pid"], holder["devices"]) == (os.getpid(), [f"{project}/accel0"])
 
 
+def test_sync_takes_every_file_that_a_flag_names_but_not_the_run(project):
+    names = ["log.csv", "users.csv", "test.csv", "a=b.csv"]
+    for name in [*names, "run"]:
+        (project / name).write_text("")
+    flags = ["log.csv", "--users=users.csv", "--test", "test.csv", "a=b.csv"]
+    assert pod._data_in([*flags, "--out=run"]) == pod._data_in([*flags, "--out", "run"]) == names
+
+
 def test_sync_sends_what_changed_and_removes_only_what_it_sent(project, tmp_path_factory, capsys):
     there = tmp_path_factory.mktemp("there")
     files = {

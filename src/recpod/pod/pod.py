@@ -325,8 +325,8 @@ def _data_in(arguments: Sequence[str]) -> list[str]:
     """The paths inside the working folder that the arguments name, other than the run's."""
     paths = []
     for previous, word in pairwise(["", *arguments]):
-        name = word.removeprefix("--config=").removeprefix("--items=")
+        flag, name = word.split("=", 1) if re.match(r"--[\w-]+=", word) else (previous, word)
         is_inside = not Path(name).is_absolute() and ".." not in Path(name).parts
-        if name and is_inside and previous != "--out":
+        if name and is_inside and flag != "--out":
             paths += [name] if os.path.exists(name) else glob.glob(name, recursive=True)  # noqa: PTH110
     return paths
