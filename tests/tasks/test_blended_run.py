@@ -12,14 +12,17 @@ import recpod
 from archives import scores
 from clients import send
 from recpod import RecpodError
+from recpod.config import gather
 from recpod.evaluation.lists import NDCG
 from recpod.tasks.next_item.batches import TrainingEvents
 from recpod.tasks.next_item.signals.new_items import NewItemOdds
 from recpod.training.step import Stepper
+from recpod.workflows.job import make_job
 from samples import (
     BLENDED,
     DAY,
     SMALL_BLEND,
+    SMALL_HSTU,
     TREND_START,
     histories_of,
     item_file,
@@ -289,3 +292,19 @@ def test_a_test_file_is_scored_over_its_period_and_never_counted(tmp_path):
     for run in (tmp_path, tmp_path / "selection"):
         assert "i71" in known_items(run) and "i72" not in known_items(run)
         assert manifest(run)["trained_until"] < 10**9 * later["timestamp"].min()
+
+
+def planned_split(settings):
+    data = make_job(trend_log(), "hstu", gather(None, settings)).plan.data
+    return data.split, data.horizon
+
+
+def test_a_share_that_is_given_is_used_even_if_it_is_the_default():
+    assert planned_split(SMALL_BLEND | {"data.test_share": 0.1}) == ("time", None)
+    assert planned_split(SMALL_BLEND)[1] is not None
+
+
+def test_a_warm_start_takes_a_horizon_after_a_run_that_had_none(tmp_path):
+    recpod.train(days_between(0, 30), tmp_path, split="last", epochs=1, settings=SMALL_HSTU)
+    warm = {"train.warm_start": str(tmp_path), "data.horizon": "7d"}
+    assert planned_split(warm) == ("time", "7d")

@@ -52,7 +52,12 @@ class Split:
 
 
 def by_time_if_possible(
-    log: EventLog, config: DataConfig, fresh: np.ndarray | None, *, with_test: bool
+    log: EventLog,
+    config: DataConfig,
+    fresh: np.ndarray | None,
+    *,
+    with_test: bool,
+    shares_are_asked: bool = False,
 ) -> DataConfig:
     """`config` with its split chosen, and unless shares of the events were asked for, a horizon."""
     if config.split or config.horizon:
@@ -60,7 +65,7 @@ def by_time_if_possible(
     if log.times is not None:
         usual = DataConfig()
         shares = (config.validation_share, config.test_share)
-        has_shares = shares != (usual.validation_share, usual.test_share)
+        has_shares = shares_are_asked or shares != (usual.validation_share, usual.test_share)
         for horizon in (None,) if has_shares else (choose_horizon(log), None):
             by_time = replace(config, split="time", horizon=horizon)
             if can_cut_in_time(log, by_time, fresh, with_test=with_test):

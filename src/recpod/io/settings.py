@@ -94,7 +94,8 @@ class DataConfig:
     """The conditions that [`hstu-rank`](docs/models.md#hstu-rank) predicts, as `--action`."""
     goals: tuple[str, ...] = ()
     """The [goals of a reranker](docs/two-stages.md#goals). With `--retriever`, the flags `--action`
-    and `--label-col` set them. Default: a high rating, if the log has ratings."""
+    and `--label-col` set them. Default: a rating in the top quarter of the scale, if the log has
+    ratings and is not a prepared folder."""
     where: tuple[str, ...] = ()
     """Keep only the rows that meet [these conditions](docs/data.md#shaping), as `--where`."""
     since: str | None = None
@@ -166,7 +167,7 @@ class DataConfig:
         if self.horizon is not None and not seconds_of(self.horizon, "--horizon"):
             raise RecpodError("--horizon must be at least a second, as in 14d or 12h.")
         if self.horizon and self.split == "last":
-            raise RecpodError("--horizon cuts the log in time. Leave it out, or --split last.")
+            raise RecpodError("--horizon does not go with --split last. Leave one of them out.")
         scale = self.rating_scale
         if scale is not None and not (len(scale) == 2 and scale[0] < scale[1]):
             raise RecpodError("data.rating_scale is the lowest rating and the highest, as in 1,5.")
@@ -193,7 +194,8 @@ def stored_settings(data: Mapping[str, Any]) -> dict[str, Any]:
     return {**FIRST_RULES, **data}
 
 
-SPLITTING = ("split", "horizon", "validation_share", "test_share")
+SHARES = ("validation_share", "test_share")
+SPLITTING = ("split", "horizon", *SHARES)
 """Giving one of these to a trained run sets its horizon aside."""
 
 AFTER_READING = (

@@ -65,6 +65,8 @@ class Setup:
     model_is_chosen: bool = False
     """Whether `model` is an earlier run's, in which None is a choice too."""
     width_is_asked: bool = False
+    shares_are_asked: bool = False
+    """Whether the user gave a share to hold out, even if it is the default one."""
     selection: Selection | None = None
     """If it is given, nothing is held out."""
     test_file: Dataset | None = None

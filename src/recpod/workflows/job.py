@@ -10,7 +10,7 @@ from recpod.data.dataset import Dataset, load_dataset
 from recpod.data.holdout.reading import read_test_file
 from recpod.data.items import ItemFile, read_items
 from recpod.errors import RecpodError
-from recpod.io.settings import FIRST_RULES, DataConfig, ItemsConfig, UsersConfig
+from recpod.io.settings import FIRST_RULES, SHARES, DataConfig, ItemsConfig, UsersConfig
 from recpod.models.registry import find_model
 from recpod.models.spec import ModelSpec
 from recpod.tasks.defaults import WARM_EPOCHS
@@ -141,6 +141,7 @@ def make_plan(
     model_is_chosen = is_resumed or source is not None
     width_is_asked = "width" in sections["model"]
     setup = Setup(dataset, spec, config, train, source, model_is_chosen, width_is_asked)
+    setup = replace(setup, shares_are_asked=bool(sections["data"].keys() & SHARES))
     setup = replace(setup, test_file=test_file, is_first_release=is_first_release)
     plan = task.plan(replace(setup, retriever=retriever.runs if retriever else None))
     if test_file:

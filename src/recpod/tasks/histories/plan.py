@@ -50,7 +50,13 @@ class HistoryPlan(TrainingPlan):
         is_fresh = source.fresh(watermark.learned_events(log, before)) if source else None
         self._log = log
         if self.prefers_time or self.data.horizon:
-            self.data = by_time_if_possible(log, self.data, is_fresh, with_test=not setup.test_file)
+            self.data = by_time_if_possible(
+                log,
+                self.data,
+                is_fresh,
+                with_test=not setup.test_file,
+                shares_are_asked=setup.shares_are_asked,
+            )
         self.split = setup.selection.split if setup.selection else self._split(is_fresh)
         self.data = with_defaults(self.data, split="last")
         targets = self.split.validation

@@ -78,6 +78,8 @@ class SourceRun:
         data = {"ids": FIRST_RULES["ids"]} | self._settings["data"] | UNDATED
         if sections["data"].keys() & SPLITTING:
             data["horizon"] = None
+        if sections["data"].get("horizon"):
+            data["split"] = None
         earlier = self._settings | {"train": train, "data": data}
         return {name: earlier.get(name, {}) | values for name, values in sections.items()}
 
