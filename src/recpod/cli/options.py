@@ -30,9 +30,7 @@ Config = Annotated[
 ]
 Set = Annotated[
     list[str] | None,
-    Option(
-        "--set", metavar="a.b=value", help="Change one setting, as in train.epochs=5. Repeatable."
-    ),
+    Option("--set", metavar="a.b=value", help="Change one setting by its full name. Repeatable."),
 ]
 
 User = Annotated[

@@ -317,7 +317,12 @@ def slurm(
     ],
     gpus: Gpus = 0,
     name: Name = "recpod",
-    restarts: Restarts = 0,
+    restarts: Annotated[
+        int,
+        Option(
+            metavar="N", help="Requeue up to this many times, after a lost host or the time limit."
+        ),
+    ] = 0,
     environment: Environment = None,
 ) -> None:
     """Print a Slurm script that runs a command on every node."""
@@ -349,7 +354,9 @@ def jobset(
     ] = None,
     gpus: Gpus = 0,
     name: Name = "recpod",
-    restarts: Restarts = 0,
+    restarts: Annotated[
+        int, Option(metavar="N", help="Restart the job up to this many times, after any failure.")
+    ] = 0,
     environment: Environment = None,
     service_account: Annotated[
         str | None,

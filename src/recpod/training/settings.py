@@ -56,7 +56,7 @@ class TrainConfig:
     log, and `constant` for labelled rows."""
     average: float | None = bounded(None, 0, below=1)
     """The decay of the weights' moving average. 0 turns the average off. Default: up to 0.99 for an
-    event log and up to 0.997 for labelled rows, and lower in a short run."""
+    event log and up to 0.997 for labelled rows, and lower in a short run. `reranker` has none."""
     loss: Literal["sampled", "full"] | None = None
     """Whether the next-item softmax covers sampled negatives or the full catalogue. Default:
     `sampled`, or `full` if there are no more items than negatives."""
@@ -75,10 +75,10 @@ class TrainConfig:
     with signals at most a tenth of the run. For labelled rows it is an eighth of an epoch."""
     validation_size: int | None = bounded(None, 1)
     """The most validation cases to score during training. Default: 10,000 for an event log, 1,000
-    with signals, 5,000 for `hstu-rank` and 200,000 for labelled rows."""
+    with signals, 5,000 for `hstu-rank` and `reranker`, and 200,000 for labelled rows."""
     patience: int | None = bounded(None, 1)
-    """Training stops after this many validations without a gain. Default: 5 for an event log, and
-    10 for labelled rows."""
+    """Training stops after this many validations without a gain. Default: 5 for an event log, 3
+    for `reranker`, and 10 for labelled rows."""
     pretrained: tuple[str, ...] = ()
     """[Tables in a store](docs/training.md#pretrained-tables) to take the initial
     embeddings from."""

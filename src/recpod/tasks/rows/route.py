@@ -67,7 +67,7 @@ class RankReply(msgspec.Struct, omit_defaults=True):
 
 class RankRoute(JsonRoute):
     name = "rank"
-    summary = "Give the probability of each labelled row, as `recpod predict` does."
+    summary = "Give the probability of each row, as `recpod predict` does."
     request, reply = RankRequest, RankReply
 
     def check(self, members: list[Outline], most_rows: int) -> None:

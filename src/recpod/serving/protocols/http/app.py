@@ -313,7 +313,7 @@ class Application:
         return await self._control.index((await self._decoded(call, _IndexRequest)).ready)
 
     async def _load(self, call: Call) -> object:
-        """Loads or reloads a model, and answers `{}`.
+        """Loads or reloads a model, and answers `{}`. It needs `--model-control-mode explicit`.
 
         The request's `parameters` may have a `config`, and files in base64 under `file:PATH`.
         """
@@ -329,7 +329,10 @@ class Application:
         return {}
 
     async def _unload(self, call: Call) -> object:
-        """Unloads a model, and answers `{}`. The request may have Triton's `parameters`."""
+        """Unloads a model, and answers `{}`. It needs `--model-control-mode explicit`.
+
+        The request may have Triton's `parameters`.
+        """
         await self._control.unload(
             call.name, (await self._decoded(call, _ControlRequest)).parameters
         )
