@@ -11,7 +11,7 @@ pip = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m p
 .PHONY: demo install test test-slow test-tpu test-gpu lint lock proto docs reference
 .PHONY: bench-hstu bench-dlrm bench-store bench-serve bench-scaling bench-prepare bench-daily bench-plan bench-gpu
 .PHONY: bench-accuracy bench-presets bench-parts bench-rank bench-growth bench-classical bench-similar bench-next-days
-.PHONY: bench-goals bench-two-stages bench-ray bench-tune bench-start
+.PHONY: bench-goals bench-two-stages bench-ray bench-tune bench-start bench-reports
 
 demo: install
 	$(BIN)/recpod demo
@@ -68,6 +68,10 @@ bench-accuracy: $(VENV)/dev.stamp $(PEERS)/peers.stamp
 bench-presets: $(VENV)/dev.stamp
 	@test -n "$(DATA)" || { echo "Give DATA=folder, with the files: see docs/benchmarks.md."; exit 2; }
 	@$(BIN)/python benchmarks/presets.py "$(DATA)" $(ARGS)
+
+bench-reports: $(VENV)/dev.stamp
+	@test -n "$(DATA)" || { echo "Give DATA=folder, with the logs: see docs/benchmarks.md."; exit 2; }
+	@$(BIN)/python benchmarks/reports.py "$(DATA)" $(ARGS)
 
 bench-parts: install
 	@test -n "$(DATA)" || { echo "Give DATA=folder, with the logs: see docs/benchmarks.md."; exit 2; }
