@@ -36,7 +36,7 @@ def write_log(folder: Path, events: int, users: int = 1, items: int = ITEMS) -> 
     random = np.random.default_rng(0)
     user = np.append(np.arange(events) % users, users + np.arange(OTHER_USERS).repeat(20))
     columns = {
-        "user": random.permutation(user),
+        "user": 1000 + random.permutation(user),  # a busy user 0 would be taken for a placeholder
         "item": (items * random.random(len(user)) ** 3).astype(int),
         "time": 1_700_000_000 + 60 * np.arange(len(user)),
         "rating": random.integers(1, 6, len(user)),
@@ -151,6 +151,8 @@ def main() -> None:
                     print(*row, sep="  ", file=sys.stderr, flush=True)
         table += rows.values()
     print_table(table)
+    if any(str(cell).startswith("exit") for row in table for cell in row):
+        sys.exit("A command failed.")
 
 
 if __name__ == "__main__":
