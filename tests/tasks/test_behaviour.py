@@ -35,6 +35,7 @@ from recpod.store import Tiers
 from recpod.tasks.histories.sides import SIDES
 from recpod.tasks.items import MAP_NAMES
 from recpod.tasks.new_items import NewItemEncoder
+from recpod.training.feed import Feeder
 from recpod.training.runner import run_steps
 from recpod.training.step import Stepper, TrainedModel
 from recpod.training.warm_start.source import SourceRun
@@ -219,14 +220,14 @@ def test_it_learns_an_easy_task_on_its_defaults(name, run):
 
 @each(UNBLENDED)
 def test_it_resumes_to_the_same_bytes(name, run, tmp_path, monkeypatch):
-    clean, signals = Stepper.feed, [signal.SIGTERM]
+    clean, signals = Feeder.feed, [signal.SIGTERM]
 
     def stopping(self, steps, pool):
         if 9 in steps and signals:
             os.kill(os.getpid(), signals.pop())
         return clean(self, steps, pool)
 
-    monkeypatch.setattr(Stepper, "feed", stopping)
+    monkeypatch.setattr(Feeder, "feed", stopping)
     with pytest.raises(recpod.TrainingStoppedError):
         recpod.train(data_of(name), tmp_path, **arguments_of(name))
     progress = recpod.train(data_of(name), tmp_path, **arguments_of(name))["train"]

@@ -16,6 +16,7 @@ from recpod.config import gather
 from recpod.evaluation.lists import NDCG
 from recpod.tasks.next_item.batches import TrainingEvents
 from recpod.tasks.next_item.signals.new_items import NewItemOdds
+from recpod.training.feed import Feeder
 from recpod.training.step import Stepper
 from recpod.workflows.job import make_job
 from samples import (
@@ -158,7 +159,7 @@ def test_the_lists_for_all_users_are_those_for_each(blended_run):
 def test_stopped_in_the_selection_and_in_the_catch_up_it_resumes_to_the_same_bytes(
     blended_run, tmp_path, monkeypatch
 ):
-    clean, stops = Stepper.feed, {"selection", "catch-up"}
+    clean, stops = Feeder.feed, {"selection", "catch-up"}
 
     def stopping(self, steps, pool):
         stage = "catch-up" if (tmp_path / "selection/metrics.json").exists() else "selection"
@@ -167,7 +168,7 @@ def test_stopped_in_the_selection_and_in_the_catch_up_it_resumes_to_the_same_byt
             os.kill(os.getpid(), signal.SIGTERM)
         return clean(self, steps, pool)
 
-    monkeypatch.setattr(Stepper, "feed", stopping)
+    monkeypatch.setattr(Feeder, "feed", stopping)
     for _ in range(2):
         with pytest.raises(recpod.TrainingStoppedError):
             recpod.train(trend_log(), tmp_path, **BLENDED)

@@ -163,7 +163,7 @@ def test_sessions_that_come_once_are_scored_and_served_by_their_next_step(tmp_pa
         ({"horizon": "90d"}, "90d.` does not suit this log"),
         ({"horizon": "soon"}, "must be a time such as"),
         ({"horizon": "0d"}, "at least a second"),
-        ({"horizon": "7d", "split": "last"}, "Leave it out, or `split=.last"),
+        ({"horizon": "7d", "split": "last"}, "does not go with `split=.last"),
         ({"split": "last", "settings": {"train.signals": True}}, "needs a sequence model and a"),
     ],
 )
