@@ -85,10 +85,14 @@ def test_a_run_of_actions_takes_the_exports_that_it_could_not(stored, tmp_path):
 
 
 @pytest.mark.slow
-def test_runs_and_versions_give_the_answers_that_they_gave(stored):
+def test_runs_and_versions_give_the_answers_that_they_gave(stored, tmp_path):
+    """Release 0.1.0 recorded its answers with the item that its server had withdrawn."""
+    restored = shutil.copytree(stored, tmp_path / "restored")
+    (restored / "models/m/serving.json").unlink()
     for path, wanted in recorded(stored).items():
-        found = {str(name): value for name, value in answer(stored / path).items()}
+        found = {str(name): value for name, value in answer(restored / path).items()}
         assert found == pytest.approx(wanted, abs=1e-4), path
+    assert recorded(stored)["models/m/1"].keys() - answer(stored / "models/m/1").keys() == {"5"}
     assert recpod.recommend(stored / "runs/hstu", user=0)["history"]
     assert recpod.compare(stored / "runs/hstu", stored / "runs/sasrec")["runs"][1]["difference"]
 
