@@ -37,6 +37,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(shop_run, tmp_path):
             while max(saved_steps(run), default=0) < 20:
                 assert process.poll() is None
                 time.sleep(0.05)
+            process.send_signal(signal.SIGSTOP)  # or it could finish while this process imports
             with pytest.raises(RecpodError, match="Another process is training"):
                 recpod.train(shop_log(), run, epochs=8, settings=SMALL_HSTU)
         finally:
