@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 
 from harness import find_data, print_table, train_command
+from recpod.evaluation.lists import NDCG
 
-NDCG = "ndcg@10"
 DATED_BEAUTY, KUAIRAND = "beauty-text/events.csv*", "log_standard_4_25*"
 CLICKS = "--model=hstu", "--where=is_click=1"
 Row = list[str]

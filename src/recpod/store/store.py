@@ -212,7 +212,7 @@ class Store:
 
         names = [tables] if isinstance(tables, str) else tables
         if names is None and self.settings:
-            names = [name for name, settings in self.settings.items() if settings.followed]
+            names = _followed_tables(self)
             if not names:
                 raise RecpodError("The config's update_filters match no table. Name one to update.")
         feed = Feed(self, brokers, names, skip_bad, {**self.kafka_options, **(options or {})})
@@ -330,7 +330,7 @@ def open_config(
     try:
         for table in config.tables:
             store.table(table.name)
-        followed = [table.name for table in config.tables if table.followed]
+        followed = _followed_tables(store)
         if config.brokers and followed:
             from recpod.store.hps.kafka import Feed
 
@@ -350,6 +350,11 @@ def store_of(config: Config) -> Store:
     for table in config.tables:
         store.settings[table.name] = TableSettings(table.tiers, table.default, table.followed)
     return store
+
+
+def _followed_tables(store: Store) -> list[str]:
+    """The tables of an HPS config that its `update_filters` let follow Kafka."""
+    return [name for name, settings in store.settings.items() if settings.followed]
 
 
 def _checked(tiers: object) -> Tiers:

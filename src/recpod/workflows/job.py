@@ -138,12 +138,20 @@ def make_plan(
     if source:
         settings = {"data": asdict(dataset.config), "model": asdict(config), "train": asdict(train)}
         source.check(settings, dataset.content.times is not None, task.fixed_data_settings)
-    model_is_chosen = is_resumed or source is not None
-    width_is_asked = "width" in sections["model"]
-    setup = Setup(dataset, spec, config, train, source, model_is_chosen, width_is_asked)
-    setup = replace(setup, shares_are_asked=bool(sections["data"].keys() & SHARES))
-    setup = replace(setup, test_file=test_file, is_first_release=is_first_release)
-    plan = task.plan(replace(setup, retriever=retriever.runs if retriever else None))
+    setup = Setup(
+        dataset,
+        spec,
+        config,
+        train,
+        source,
+        model_is_chosen=is_resumed or source is not None,
+        width_is_asked="width" in sections["model"],
+        shares_are_asked=bool(sections["data"].keys() & SHARES),
+        test_file=test_file,
+        is_first_release=is_first_release,
+        retriever=retriever.runs if retriever else None,
+    )
+    plan = task.plan(setup)
     if test_file:
         plan.notes.insert(0, _test_file_note(test_file))
     return plan
